@@ -1,0 +1,29 @@
+//! What can go wrong in the core.
+
+use std::io;
+use std::path::PathBuf;
+
+/// Why recording could not start, or its file could not be finished.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The trace's path cannot be used.
+    #[error("cannot record to {}: {source}; {}", path.display(), remedy(source))]
+    Path {
+        /// The path as the user gave it.
+        path: PathBuf,
+        /// What the system said.
+        source: io::Error,
+    },
+    /// An option has a value that makes no sense.
+    #[error("{0}")]
+    Option(String),
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::NotFound => "create its folder first, or choose another path",
+        io::ErrorKind::IsADirectory => "name a file in that folder, such as trace.parquet",
+        _ => "choose a path in a folder that you can write to",
+    }
+}

@@ -1,0 +1,160 @@
+//! What the recorder was told, in the form in which it waits for a device's numbers.
+
+use traintape_schemas::{Role, Row, Text};
+
+use crate::{Moments, Pass, Reading, Samples, fingerprint};
+
+/// Beyond this many samples in a batch, only the batch's own fingerprint is kept.
+const MOST_SAMPLES: usize = 1 << 16;
+
+/// One term of a loss.
+#[derive(Clone, Debug)]
+pub struct Component {
+    /// Its name in the trace.
+    pub name: Text,
+    /// The term before weighting; `None` for the one that stands for the rest of the sum.
+    pub value: Option<Reading>,
+    /// The gradient that reached it, which is its weight times the loss scale; `None` for 1.
+    pub gradient: Option<Reading>,
+}
+
+/// The start of a backward pass.
+#[derive(Clone, Debug, Default)]
+pub struct Backward {
+    /// The tensors that it starts from.
+    pub roots: Vec<Reading>,
+    /// The loss scaler's factor, which all its gradients carry.
+    pub scale: Option<Reading>,
+    /// Whether the roots carry that factor too.
+    pub roots_are_scaled: bool,
+    /// True for a closure's further calls within a step, which add nothing to the loss.
+    pub is_repeat: bool,
+}
+
+/// What a row's numbers come from.
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    Nothing,
+    Tensor { reading: Reading, scale: Option<Reading> },
+    Scalar(Reading),
+    Batch { reading: Reading, samples: Samples },
+}
+
+/// A row that lacks its numbers and its step.
+#[derive(Clone, Debug)]
+pub(crate) struct Observation {
+    pub row: Row,
+    pub pass: Option<Pass>,
+    pub source: Source,
+}
+
+/// The factor that undoes a loss scale. A scale that collapsed to 0 cannot be undone.
+pub(crate) fn unscaling(scale: Option<&Reading>) -> Option<f64> {
+    let scale = scale.map_or(Some(1.0), Reading::sum)?;
+    Some(if scale > 0.0 { scale.recip() } else { 1.0 })
+}
+
+pub(crate) fn with_value(row: Row, value: f64) -> Row {
+    Row { value: Some(value), stats: Some(Moments::of(value).stats()), ..row }
+}
+
+fn all_settled<'a>(readings: impl IntoIterator<Item = &'a Reading>) -> bool {
+    readings.into_iter().all(|reading| reading.cell().is_settled())
+}
+
+impl Observation {
+    pub fn new(row: Row, source: Source) -> Self {
+        Self { row, pass: None, source }
+    }
+
+    pub fn within(self, pass: Option<&Pass>) -> Self {
+        Self { pass: pass.cloned(), ..self }
+    }
+
+    fn is_settled(&self) -> bool {
+        match &self.source {
+            Source::Nothing => true,
+            Source::Tensor { reading, scale } => all_settled(scale.iter().chain([reading])),
+            Source::Scalar(reading) => all_settled([reading]),
+            Source::Batch { reading, samples } => all_settled([reading]) && samples.cell().is_settled(),
+        }
+    }
+
+    /// The row with its numbers, or `None` if they were lost.
+    pub fn finish(self) -> Option<(Row, Option<Pass>)> {
+        let mut row = self.row;
+        match self.source {
+            Source::Nothing => {}
+            Source::Tensor { reading, scale } => {
+                row.stats = Some(reading.moments()?.scaled(unscaling(scale.as_ref())?).stats());
+            }
+            Source::Scalar(reading) => {
+                let moments = reading.moments()?;
+                row.value = Some(moments.sum() / moments.numel() as f64);
+                row.stats = Some(moments.stats());
+            }
+            Source::Batch { reading, samples } => {
+                let samples = samples.fingerprints()?;
+                row.stats = Some(reading.moments()?.stats());
+                row.fingerprint = Some(fingerprint::combine(samples.iter().copied()));
+                let worth_keeping = row.role != Some(Role::Reused) && samples.len() <= MOST_SAMPLES;
+                row.samples = worth_keeping.then(|| samples.clone());
+            }
+        }
+        Some((row, self.pass))
+    }
+}
+
+/// How a step ends.
+#[derive(Clone, Debug)]
+pub(crate) enum Ending {
+    /// An optimizer stepped, or the user said so; `skipped` is not 0 if a scaler skipped it.
+    Certain { skipped: Option<Reading> },
+    /// Only if one of these updates is not zero.
+    IfChanged(Vec<Reading>),
+    /// The run ended within the step.
+    Unfinished,
+}
+
+impl Ending {
+    /// Whether the step ends; `None` while that hangs on numbers from a device.
+    pub fn happened(&self) -> Option<bool> {
+        let Self::IfChanged(updates) = self else { return Some(true) };
+        let changed = |update: &Reading| update.moments().is_some_and(|moments| moments.zeros < moments.numel());
+        all_settled(updates).then(|| updates.iter().any(changed))
+    }
+}
+
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "nearly all events are the large variant")]
+pub(crate) enum Event {
+    Observed(Observation),
+    Backward(Backward),
+    /// The terms of the loss whose backward pass came last.
+    Components(Vec<Component>),
+    Step {
+        optimizer: Option<Text>,
+        ending: Ending,
+        observations: Vec<Observation>,
+    },
+}
+
+impl Event {
+    /// Whether all its numbers have arrived, or are known to be lost.
+    pub fn is_settled(&self) -> bool {
+        match self {
+            Self::Observed(observation) => observation.is_settled(),
+            Self::Backward(backward) => all_settled(backward.roots.iter().chain(&backward.scale)),
+            Self::Components(terms) => {
+                all_settled(terms.iter().flat_map(|term| term.value.iter().chain(&term.gradient)))
+            }
+            Self::Step { ending, observations, .. } => {
+                let decided = match ending {
+                    Ending::Certain { skipped } => all_settled(skipped),
+                    _ => ending.happened().is_some(),
+                };
+                decided && observations.iter().all(Observation::is_settled)
+            }
+        }
+    }
+}

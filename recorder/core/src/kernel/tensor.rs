@@ -1,0 +1,95 @@
+//! A bounds-checked view of a strided tensor in host memory.
+
+use super::{BLOCK, DType, Element};
+
+#[derive(Clone, Copy, Debug)]
+struct Axis {
+    size: usize,
+    stride: usize,
+}
+
+/// The bytes from a tensor's first element to the end of its last, or `None` on overflow.
+pub fn byte_span(dtype: DType, shape: &[usize], strides: &[usize]) -> Option<usize> {
+    if shape.contains(&0) {
+        return Some(0);
+    }
+    let reach = |total: usize, (size, stride): (&usize, &usize)| total.checked_add((size - 1).checked_mul(*stride)?);
+    shape.iter().zip(strides).try_fold(1, reach)?.checked_mul(dtype.size())
+}
+
+/// A tensor that the kernels can read.
+#[derive(Clone, Debug)]
+pub struct HostTensor<'a> {
+    bytes: &'a [u8],
+    dtype: DType,
+    axes: Vec<Axis>,
+}
+
+impl<'a> HostTensor<'a> {
+    /// A view of `bytes`, with strides in elements. `None` if they are misaligned or too few.
+    pub fn new(bytes: &'a [u8], dtype: DType, shape: &[usize], strides: &[usize]) -> Option<Self> {
+        let bytes = bytes.get(..byte_span(dtype, shape, strides)?)?;
+        let aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(dtype.size());
+        let axes = shape.iter().zip(strides).map(|(&size, &stride)| Axis { size, stride }).collect();
+        (aligned && shape.len() == strides.len()).then_some(Self { bytes, dtype, axes })
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> impl Iterator<Item = usize> {
+        self.axes.iter().map(|axis| axis.size)
+    }
+
+    /// The same elements, less expanded axes and ordered as in memory, and the copies left out.
+    pub(super) fn in_memory_order(&self) -> (Self, u64) {
+        let (expanded, mut axes): (Vec<_>, Vec<_>) =
+            self.axes.iter().partition(|axis| axis.stride == 0 && axis.size > 0);
+        axes.sort_by_key(|axis: &Axis| std::cmp::Reverse(axis.stride));
+        (Self { axes, ..*self }, expanded.iter().map(|axis: &Axis| axis.size as u64).product())
+    }
+
+    /// The elements, if they lie in memory one after the other in logical order.
+    pub(super) fn contiguous<E: Element>(&self) -> Option<&'a [E]> {
+        if self.bytes.is_empty() {
+            return Some(&[]);
+        }
+        let mut inner = self.axes.iter().rev().filter(|axis| axis.size > 1);
+        inner.try_fold(1, |stride, axis| (axis.stride == stride).then(|| stride * axis.size))?;
+        Some(bytemuck::cast_slice(self.bytes))
+    }
+
+    /// Visits all elements in logical order: at once if they are contiguous, or else gathered
+    /// into blocks.
+    pub(crate) fn for_each_run<E: Element>(&self, mut visit: impl FnMut(&[E])) {
+        if let Some(elements) = self.contiguous() {
+            return visit(elements);
+        }
+        let mut block = Vec::with_capacity(BLOCK);
+        gather(bytemuck::cast_slice(self.bytes), &self.axes, &mut block, &mut visit);
+        visit(&block);
+    }
+}
+
+fn gather<E: Element>(memory: &[E], axes: &[Axis], block: &mut Vec<E>, visit: &mut impl FnMut(&[E])) {
+    let Some((axis, inner)) = axes.split_first() else { return };
+    if !inner.is_empty() {
+        return (0..axis.size).for_each(|at| gather(&memory[at * axis.stride..], inner, block, visit));
+    }
+    let mut start = 0;
+    while start < axis.size {
+        let end = axis.size.min(start + BLOCK - block.len());
+        match axis.stride {
+            1 => block.extend_from_slice(&memory[start..end]),
+            stride => block.extend((start..end).map(|at| memory[at * stride])),
+        }
+        start = end;
+        if block.len() == BLOCK {
+            visit(block);
+            block.clear();
+        }
+    }
+}

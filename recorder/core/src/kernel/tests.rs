@@ -1,0 +1,132 @@
+use proptest::prelude::*;
+use strum::IntoEnumIterator;
+use traintape_schemas::Stats;
+
+use super::*;
+
+const BOTH: [Isa; 2] = [Isa::Best, Isa::Portable];
+
+/// Roughly normal numbers, the same on every run.
+fn noise(count: usize, mean: f64, spread: f64) -> Vec<f64> {
+    let uniform = |seed: usize| crate::fingerprint::combine([seed as u64]) as f64 / u64::MAX as f64 - 0.5;
+    (0..count).map(|at| mean + spread * (0..12).map(|term| uniform(at * 12 + term)).sum::<f64>()).collect()
+}
+
+fn vector<E: Element>(elements: &[E], dtype: DType) -> HostTensor<'_> {
+    HostTensor::new(bytemuck::cast_slice(elements), dtype, &[elements.len()], &[1]).unwrap()
+}
+
+#[track_caller]
+fn assert_matches_reference(stats: Stats, elements: &[f64]) {
+    let count = |matches: fn(&f64) -> bool| elements.iter().filter(|element| matches(element)).count() as u64;
+    assert_eq!(
+        (stats.numel, stats.nan_count, stats.inf_count, stats.zero_count),
+        (count(|_| true), count(|x| x.is_nan()), count(|x| x.is_infinite()), count(|x| *x == 0.0)),
+    );
+    let finite: Vec<f64> = elements.iter().copied().filter(|x| x.is_finite()).collect();
+    let unit = finite.iter().fold(f64::MIN_POSITIVE, |largest, x| largest.max(x.abs()));
+    let average =
+        |of: &dyn Fn(f64) -> f64| finite.iter().map(|x| of(x / unit)).sum::<f64>() / finite.len().max(1) as f64;
+    let mean = average(&|x| x);
+    for (name, found, expected) in [
+        ("mean", stats.mean, mean),
+        ("std", stats.std, average(&|x| (x - mean).powi(2)).sqrt()),
+        ("l2", stats.l2, (average(&|x| x * x) * finite.len() as f64).sqrt()),
+        ("mean_abs", stats.mean_abs, average(&f64::abs)),
+    ] {
+        let error = (found / unit - expected).abs();
+        assert!(error <= 1e-9 * expected.abs() + 1e-13, "{name} is {found}, not {}", expected * unit);
+    }
+    assert_eq!(stats.min, finite.iter().copied().reduce(f64::min).unwrap_or(0.0));
+    assert_eq!(stats.max, finite.iter().copied().reduce(f64::max).unwrap_or(0.0));
+}
+
+fn widened<E: Element>(elements: &[E]) -> Vec<f64> {
+    E::widen(elements, &mut Vec::new()).iter().map(|&element| element.into()).collect()
+}
+
+#[test]
+fn f32_is_right_at_large_means_and_extreme_magnitudes() {
+    for (mean, spread) in
+        [(0.0, 1.0), (100.0, 1.0), (0.0, 1e-30), (1e-28, 1e-30), (0.0, 1e30), (1e32, 1e30), (0.0, 1e-42)]
+    {
+        let elements: Vec<f32> = noise(50_001, mean, spread).into_iter().map(|x| x as f32).collect();
+        for isa in BOTH {
+            assert_matches_reference(measure(&vector(&elements, DType::Float32), isa).stats(), &widened(&elements));
+        }
+    }
+}
+
+#[test]
+fn f64_is_right_where_its_squares_are_out_of_range() {
+    for spread in [1e-300, 1e300] {
+        let elements = noise(9_000, spread, spread);
+        assert_matches_reference(measure(&vector(&elements, DType::Float64), Isa::Best).stats(), &elements);
+    }
+}
+
+#[test]
+fn narrow_types_widen_to_their_values() {
+    assert_eq!(widened(&[half::bf16::from_f32(-1.5), half::bf16::INFINITY]), [-1.5, f64::INFINITY]);
+    assert_eq!(widened(&[half::f16::from_f32(0.25), half::f16::MAX]), [0.25, 65504.0]);
+    assert_eq!(widened(&[i8::MIN, 7]), [-128.0, 7.0]);
+    assert_eq!(widened(&[i32::MAX]), [2_147_483_647.0]);
+}
+
+#[test]
+fn equal_elements_have_no_spread() {
+    let stats = measure(&vector(&[0.1f32; 10_001], DType::Float32), Isa::Best).stats();
+    assert_eq!((stats.mean, stats.std), (f64::from(0.1f32), 0.0));
+}
+
+#[test]
+fn an_update_is_measured_and_the_snapshot_refreshed() {
+    let old: Vec<f32> = noise(10_000, 1.0, 0.1).into_iter().map(|x| x as f32).collect();
+    let new: Vec<f32> = old.iter().enumerate().map(|(at, x)| x + (at % 3) as f32 * 1e-4).collect();
+    let change: Vec<f64> = new.iter().zip(&old).map(|(&new, &old)| f64::from(new) - f64::from(old)).collect();
+    for isa in BOTH {
+        let mut snapshot = old.clone();
+        let tensor = vector(&new, DType::Float32);
+        let (weight, update) = measure_update(&tensor, bytemuck::cast_slice_mut(&mut snapshot), isa).unwrap();
+        assert_matches_reference(weight.stats(), &widened(&new));
+        assert_matches_reference(update.stats(), &change);
+        assert_eq!(snapshot, new);
+    }
+}
+
+#[test]
+fn a_view_beyond_its_memory_is_refused() {
+    let memory = [0f32; 6];
+    let bytes = bytemuck::cast_slice(&memory);
+    assert!(HostTensor::new(bytes, DType::Float32, &[2, 3], &[3, 1]).is_some());
+    assert!(HostTensor::new(bytes, DType::Float32, &[2, 3], &[4, 1]).is_none());
+    assert!(HostTensor::new(bytes, DType::Float32, &[3], &[usize::MAX]).is_none());
+    assert!(HostTensor::new(&bytes[1..], DType::Float32, &[2], &[1]).is_none());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn any_bits_in_any_layout_match_the_reference(
+        dtype in prop::sample::select(DType::iter().collect::<Vec<_>>()),
+        axes in prop::collection::vec((0usize..30, 0usize..40), 0..4),
+        seed: u64,
+    ) {
+        let (shape, strides): (Vec<_>, Vec<_>) = axes.iter().copied().unzip();
+        let memory: Vec<u64> = (0..4000).map(|at| crate::fingerprint::combine([seed, at])).collect();
+        let tensor = HostTensor::new(bytemuck::cast_slice(&memory), dtype, &shape, &strides).unwrap();
+        let offsets = axes.iter().fold(vec![0], |offsets: Vec<usize>, &(size, stride)| {
+            offsets.iter().flat_map(|offset| (0..size).map(move |at| offset + at * stride)).collect()
+        });
+        let elements = with_element!(dtype, E => {
+            let memory: &[E] = bytemuck::cast_slice(&memory);
+            widened(&offsets.iter().map(|&offset| memory[offset]).collect::<Vec<_>>())
+        });
+        // Near the top of f64 the norm itself is out of range.
+        prop_assume!(elements.iter().all(|x| !x.is_finite() || x.abs() < 1e305));
+        for isa in BOTH {
+            assert_matches_reference(measure(&tensor, isa).stats(), &elements);
+        }
+    }
+}

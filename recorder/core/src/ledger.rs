@@ -1,0 +1,254 @@
+//! Gives each row its step, phase and optimizer.
+//!
+//! None of them is known when a row is observed: a forward pass opens the next step only if a
+//! backward follows, and which optimizer will step shows last. So rows are held until the step
+//! ends. Rows held for too long go out on a best guess, since a hung run may be killed at any time.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
+
+use crate::event::{Backward, Component, Ending, Event, Observation, unscaling, with_value};
+use crate::{Pass, Reading};
+
+/// With the writer's own interval, this keeps what a kill loses under five seconds.
+const LONGEST_HOLD: Duration = Duration::from_secs(2);
+/// Bounds memory in a step that never ends.
+const MOST_HELD: usize = 100_000;
+
+struct Held {
+    row: Row,
+    pass: Option<Pass>,
+    since: Instant,
+}
+
+/// The sums over a step's backward passes.
+#[derive(Default)]
+struct Losses {
+    backwards: u32,
+    total: Option<f64>,
+    components: Vec<(Text, f64)>,
+    /// The root and the unscaling factor of the last backward, if it counts.
+    last: Option<(f64, f64)>,
+}
+
+impl Losses {
+    /// Returns the unscaled root.
+    fn add(&mut self, backward: &Backward) -> Option<f64> {
+        self.backwards += 1;
+        self.last = None;
+        let unscale = unscaling(backward.scale.as_ref())?;
+        let root = backward.roots.iter().map(Reading::sum).reduce(|sum, root| Some(sum? + root?))??;
+        let root = if backward.roots_are_scaled { root * unscale } else { root };
+        if !backward.is_repeat {
+            *self.total.get_or_insert(0.0) += root;
+            self.last = Some((root, unscale));
+        }
+        Some(root)
+    }
+
+    fn add_components(&mut self, terms: Vec<Component>) -> Option<()> {
+        let (root, unscale) = self.last?;
+        let weighted = |term: &Component| {
+            let weight = term.gradient.as_ref().map_or(Some(1.0), |gradient| Some(gradient.sum()? * unscale))?;
+            Some(term.value.as_ref()?.sum()? * weight)
+        };
+        let rest = root - terms.iter().filter_map(weighted).sum::<f64>();
+        for term in terms {
+            let value = if term.value.is_some() { weighted(&term)? } else { rest };
+            match self.components.iter_mut().find(|(name, _)| *name == term.name) {
+                Some((_, sum)) => *sum += value,
+                None => self.components.push((term.name, value)),
+            }
+        }
+        Some(())
+    }
+
+    fn into_rows(self) -> impl Iterator<Item = Row> {
+        let total = self.total.map(|total| with_value(Row::new(Kind::Scalar, name::LOSS), total));
+        let component =
+            |(name, value)| with_value(Row { role: Some(Role::Component), ..Row::new(Kind::Scalar, name) }, value);
+        total.into_iter().chain(self.components.into_iter().map(component))
+    }
+}
+
+pub(crate) struct Ledger {
+    began: Instant,
+    /// Events in order, from the first whose numbers are still on a device.
+    waiting: VecDeque<(Event, Instant)>,
+    held: VecDeque<Held>,
+    finished: Vec<Row>,
+    order: u64,
+    step: u64,
+    /// Whether the current step has anything in it but descriptions.
+    step_is_used: bool,
+    /// The optimizers that have ended the current step.
+    stepped: Vec<Option<Text>>,
+    losses: Losses,
+    logged: HashMap<Text, u32>,
+    training_loaders: HashSet<u32>,
+    pub lost_rows: u64,
+}
+
+impl Ledger {
+    pub fn new(start_step: u64) -> Self {
+        Self {
+            began: Instant::now(),
+            waiting: VecDeque::new(),
+            held: VecDeque::new(),
+            finished: Vec::new(),
+            order: 0,
+            step: start_step,
+            step_is_used: false,
+            stepped: Vec::new(),
+            losses: Losses::default(),
+            logged: HashMap::new(),
+            training_loaders: HashSet::new(),
+            lost_rows: 0,
+        }
+    }
+
+    /// The last step's number plus one.
+    pub fn steps(&self) -> u64 {
+        self.step + u64::from(self.step_is_used)
+    }
+
+    pub fn push(&mut self, event: Event) {
+        self.waiting.push_back((event, Instant::now()));
+        self.advance();
+    }
+
+    /// Takes in the events whose numbers have arrived.
+    fn advance(&mut self) {
+        while let Some((event, at)) = self.waiting.pop_front_if(|(event, _)| event.is_settled()) {
+            self.apply(event, at);
+        }
+        if self.held.len() > MOST_HELD {
+            self.release(MOST_HELD / 2, None, true);
+        }
+    }
+
+    /// The rows that are ready for the file, with those that have been held for too long.
+    pub fn take_rows(&mut self) -> Vec<Row> {
+        self.advance();
+        let stale = self.held.partition_point(|held| held.since.elapsed() > LONGEST_HOLD);
+        self.release(stale, None, true);
+        std::mem::take(&mut self.finished)
+    }
+
+    pub fn rows_ready(&self) -> usize {
+        self.finished.len()
+    }
+
+    /// Lets go of everything, numbers that never arrived counting as lost.
+    pub fn drain(&mut self) {
+        while let Some((event, at)) = self.waiting.pop_front() {
+            self.apply(event, at);
+        }
+        self.end_step(None, &Ending::Unfinished, Vec::new(), Instant::now());
+    }
+
+    fn seconds(&self, at: Instant) -> f64 {
+        at.duration_since(self.began).as_secs_f64()
+    }
+
+    fn apply(&mut self, event: Event, at: Instant) {
+        match event {
+            Event::Observed(observation) => self.observe(observation, at),
+            Event::Backward(backward) => {
+                let row = Row { backward: Some(self.losses.backwards), ..Row::new(Kind::Backward, name::LOSS) };
+                let row = match self.losses.add(&backward) {
+                    Some(root) => with_value(row, root),
+                    None => row,
+                };
+                self.hold(row, None, at);
+            }
+            Event::Components(terms) => {
+                self.losses.add_components(terms);
+            }
+            Event::Step { optimizer, ending, observations } => {
+                if ending.happened() != Some(false) {
+                    self.end_step(optimizer, &ending, observations, at);
+                }
+            }
+        }
+    }
+
+    fn observe(&mut self, observation: Observation, at: Instant) {
+        let Some((mut row, pass)) = observation.finish() else {
+            self.lost_rows += 1;
+            return;
+        };
+        match row.kind {
+            Kind::GradInput | Kind::GradOutput => row.backward = self.losses.backwards.checked_sub(1),
+            Kind::Pass => row.value = Some(self.seconds(at)),
+            _ => {}
+        }
+        self.hold(row, pass, at);
+    }
+
+    fn hold(&mut self, row: Row, pass: Option<Pass>, since: Instant) {
+        self.held.push_back(Held { row, pass, since });
+    }
+
+    fn end_step(&mut self, optimizer: Option<Text>, ending: &Ending, observations: Vec<Observation>, at: Instant) {
+        let unfinished = matches!(ending, Ending::Unfinished);
+        self.release(self.held.len(), optimizer.as_ref(), unfinished);
+        if !unfinished && self.stepped.contains(&optimizer) {
+            self.open_step();
+        }
+        for row in std::mem::take(&mut self.losses).into_rows() {
+            self.hold(row, None, at);
+        }
+        for observation in observations {
+            self.observe(observation, at);
+        }
+        if !unfinished {
+            let skipped =
+                matches!(ending, Ending::Certain { skipped: Some(flag) } if flag.sum().is_some_and(|flag| flag != 0.0));
+            let row = Row::new(Kind::Step, optimizer.clone().unwrap_or_default());
+            self.hold(Row { role: skipped.then_some(Role::Skipped), value: Some(self.seconds(at)), ..row }, None, at);
+        }
+        self.release(self.held.len(), optimizer.as_ref(), false);
+        if !unfinished {
+            self.stepped.push(optimizer);
+        }
+    }
+
+    fn open_step(&mut self) {
+        self.step += 1;
+        self.step_is_used = false;
+        self.stepped.clear();
+        self.logged.clear();
+    }
+
+    /// Finishes the oldest held rows. The first that is training opens the next step.
+    fn release(&mut self, count: usize, optimizer: Option<&Text>, backward_may_come: bool) {
+        for _ in 0..count {
+            let Some(Held { mut row, pass, .. }) = self.held.pop_front() else { return };
+            if let Some(pass) = &pass {
+                row.pass = Some(pass.id());
+                row.phase = Some(pass.phase(&mut self.training_loaders, backward_may_come));
+                if row.kind == Kind::Pass {
+                    row = row.with_detail(&pass.describe());
+                }
+            }
+            let is_training = row.phase == Some(Phase::Train) || row.kind == Kind::Backward;
+            if is_training && !self.stepped.is_empty() {
+                self.open_step();
+            }
+            let is_description = row.kind.is_description();
+            self.step_is_used |= !is_description;
+            if row.role == Some(Role::Logged) {
+                let times = self.logged.entry(row.name.clone()).or_default();
+                row.call = Some(std::mem::replace(times, *times + 1));
+            } else if !is_description && (is_training || pass.is_none()) {
+                row.optimizer = optimizer.cloned();
+            }
+            (row.step, row.order) = (self.step, self.order);
+            self.order += 1;
+            self.finished.push(row);
+        }
+    }
+}

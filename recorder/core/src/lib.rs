@@ -1,0 +1,33 @@
+//! The core of the traintape recorder, which knows no training framework.
+//!
+//! A front end turns tensors into [`Reading`]s, with the [`kernel`] for host memory and with a
+//! [`Manifest`] for a device, and tells the [`Recorder`] what happened. The recorder decides what
+//! the passes and steps are, and a background thread writes the rows.
+//!
+//! This crate serves traintape's own front ends, and its API may change in any release.
+
+mod descriptions;
+pub mod device;
+mod error;
+mod event;
+pub mod fingerprint;
+pub mod kernel;
+mod ledger;
+mod moments;
+mod options;
+mod pass;
+mod reading;
+mod recorder;
+mod schedule;
+mod step;
+mod writer;
+
+pub use device::Manifest;
+pub use error::Error;
+pub use event::{Backward, Component};
+pub use moments::Moments;
+pub use options::Options;
+pub use pass::{Entry, Pass, Site};
+pub use reading::{Reading, Samples};
+pub use recorder::{BatchTensor, Recorder, Summary};
+pub use step::Step;

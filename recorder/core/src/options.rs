@@ -1,0 +1,85 @@
+//! What the user may choose about a recording.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use wildmatch::WildMatch;
+
+use crate::Error;
+
+/// Integers above this do not survive a re-save by pandas.
+const LARGEST_START_STEP: u64 = 1 << 52;
+
+/// The options that all front ends share.
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(default)]
+pub struct Options {
+    /// Tensor statistics are taken at each Nth step.
+    pub every: u64,
+    /// Globs of the names to record; all names if empty.
+    pub include: Vec<String>,
+    /// Globs of the names to leave out.
+    pub exclude: Vec<String>,
+    /// Whether to keep a copy of the weights, to measure their updates.
+    pub updates: bool,
+    /// The run's id; a fresh one if `None`.
+    pub run_id: Option<String>,
+    /// The number of the first step.
+    pub start_step: u64,
+    /// This process's rank in a distributed run.
+    pub rank: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { every: 1, include: vec![], exclude: vec![], updates: true, run_id: None, start_step: 0, rank: 0 }
+    }
+}
+
+impl Options {
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        if self.every == 0 {
+            return Err(Error::Option("`every` is 0; use 1 to record each step, or N for each Nth".into()));
+        }
+        if self.start_step > LARGEST_START_STEP {
+            return Err(Error::Option(format!("`start_step` is too large; use at most {LARGEST_START_STEP}")));
+        }
+        Ok(())
+    }
+
+    /// Whether the globs let a name through. A glob that matches a module covers all within it.
+    pub fn selects(&self, name: &str) -> bool {
+        let matches = |glob: &String| {
+            let glob = WildMatch::new(glob);
+            glob.matches(name) || name.match_indices('.').any(|(dot, _)| glob.matches(&name[..dot]))
+        };
+        (self.include.is_empty() || self.include.iter().any(matches)) && !self.exclude.iter().any(matches)
+    }
+
+    pub(crate) fn describe(&self) -> BTreeMap<String, Value> {
+        [
+            ("every", json!(self.every)),
+            ("include", json!(self.include)),
+            ("exclude", json!(self.exclude)),
+            ("updates", json!(self.updates)),
+            ("start_step", json!(self.start_step)),
+        ]
+        .into_iter()
+        .map(|(option, value)| (option.to_owned(), value))
+        .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_glob_covers_what_its_module_holds() {
+        let options = Options { include: vec!["encoder".into()], exclude: vec!["*.bias".into()], ..Options::default() };
+        assert!(options.selects("encoder"));
+        assert!(options.selects("encoder.0.weight"));
+        assert!(!options.selects("encoder.0.bias"));
+        assert!(!options.selects("encoder2.weight"));
+    }
+}

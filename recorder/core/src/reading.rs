@@ -1,0 +1,109 @@
+//! Measurements, which from a device arrive some steps after they were asked for.
+
+use std::sync::{Arc, OnceLock};
+
+use traintape_schemas::detail::Layout;
+
+use crate::Moments;
+use crate::kernel::{self, HostTensor, Isa};
+
+/// A value that arrives later, or is found to be lost.
+#[derive(Debug)]
+pub(crate) struct Awaited<T>(OnceLock<Option<T>>);
+
+impl<T> Awaited<T> {
+    fn pending() -> Self {
+        Self(OnceLock::new())
+    }
+
+    fn ready(value: T) -> Self {
+        Self(OnceLock::from(Some(value)))
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn settle(&self, value: Option<T>) {
+        self.0.get_or_init(|| value);
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub(crate) fn get(&self) -> Option<&T> {
+        self.0.get()?.as_ref()
+    }
+}
+
+/// The layout and moments of a tensor. Clones share them, so one measurement can fill many rows.
+#[derive(Clone, Debug)]
+pub struct Reading(Arc<(Layout, Awaited<Moments>)>);
+
+impl Reading {
+    /// Measures a tensor in host memory.
+    pub fn of_tensor(tensor: &HostTensor) -> Self {
+        Self::on_host(tensor, kernel::measure(tensor, Isa::Best))
+    }
+
+    /// Measures a weight and its update in host memory, as [`kernel::measure_update`] does.
+    pub fn of_update(weight: &HostTensor, snapshot: &mut [u8]) -> Option<(Self, Self)> {
+        let (now, change) = kernel::measure_update(weight, snapshot, Isa::Best)?;
+        Some((Self::on_host(weight, now), Self::on_host(weight, change)))
+    }
+
+    /// A plain number.
+    pub fn of_number(value: f64) -> Self {
+        Self(Arc::new((Layout::default(), Awaited::ready(Moments::of(value)))))
+    }
+
+    fn on_host(tensor: &HostTensor, moments: Moments) -> Self {
+        let dtype: &'static str = tensor.dtype().into();
+        let layout = Layout { shape: tensor.shape().collect(), dtype: dtype.into(), device: "cpu".into() };
+        Self(Arc::new((layout, Awaited::ready(moments))))
+    }
+
+    pub(crate) fn pending(layout: Layout) -> Self {
+        Self(Arc::new((layout, Awaited::pending())))
+    }
+
+    /// The measured tensor's shape, dtype and device.
+    pub fn layout(&self) -> &Layout {
+        &self.0.0
+    }
+
+    /// The moments, once they have arrived.
+    pub fn moments(&self) -> Option<Moments> {
+        self.cell().get().copied()
+    }
+
+    pub(crate) fn cell(&self) -> &Awaited<Moments> {
+        &self.0.1
+    }
+
+    pub(crate) fn sum(&self) -> Option<f64> {
+        self.moments().map(|moments| moments.sum())
+    }
+}
+
+/// The fingerprints of a tensor's samples.
+#[derive(Clone, Debug)]
+pub struct Samples(Arc<Awaited<Arc<[u64]>>>);
+
+impl Samples {
+    /// Fingerprints a tensor in host memory.
+    pub fn of_tensor(tensor: &HostTensor) -> Self {
+        Self(Arc::new(Awaited::ready(crate::fingerprint::of_samples(tensor, Isa::Best).into())))
+    }
+
+    pub(crate) fn pending() -> Self {
+        Self(Arc::new(Awaited::pending()))
+    }
+
+    /// The fingerprints, once they have arrived.
+    pub fn fingerprints(&self) -> Option<&Arc<[u64]>> {
+        self.0.get()
+    }
+
+    pub(crate) fn cell(&self) -> &Awaited<Arc<[u64]>> {
+        &self.0
+    }
+}

@@ -1,0 +1,88 @@
+//! What a front end observes around an optimizer's step.
+
+use traintape_schemas::detail::{Holding, Layout};
+use traintape_schemas::{Kind, Role, Row, Text, name};
+
+use crate::Reading;
+use crate::event::{Ending, Observation, Source};
+use crate::schedule::Plan;
+
+/// A step in the making, from [`Recorder::begin_step`](crate::Recorder::begin_step).
+#[derive(Debug)]
+pub struct Step {
+    pub(crate) optimizer: Option<Text>,
+    pub(crate) ending: Ending,
+    pub(crate) observations: Vec<Observation>,
+    pub(crate) layouts: Vec<(Role, Text, Layout, Option<Holding>)>,
+    plan: Plan,
+}
+
+impl Step {
+    pub(crate) fn new(optimizer: Option<Text>, plan: Plan) -> Self {
+        let ending = Ending::Certain { skipped: None };
+        Self { optimizer, ending, observations: Vec::new(), layouts: Vec::new(), plan }
+    }
+
+    /// Whether gradients, weights, updates and buffers are due at this step.
+    pub fn is_detailed(&self) -> bool {
+        self.plan.measure
+    }
+
+    /// Whether the snapshots must be current after this step, because the next one is detailed.
+    pub fn prepares_next(&self) -> bool {
+        self.plan.prepare
+    }
+
+    fn tensor(&mut self, kind: Kind, name: &Text, reading: Reading, scale: Option<Reading>) {
+        self.observations.push(Observation::new(Row::new(kind, name.clone()), Source::Tensor { reading, scale }));
+    }
+
+    /// The gradient that the optimizer consumes, with the loss scale that it still carries.
+    pub fn gradient(&mut self, name: &Text, reading: Option<Reading>, scale: Option<Reading>) {
+        match reading {
+            Some(reading) => self.tensor(Kind::Grad, name, reading, scale),
+            None => self.observations.push(Observation::new(Row::new(Kind::Grad, name.clone()), Source::Nothing)),
+        }
+    }
+
+    /// A parameter after the step, and its change if that was measured.
+    pub fn weight(&mut self, name: &Text, holding: Holding, weight: Reading, update: Option<Reading>) {
+        self.layouts.push((Role::Weight, name.clone(), weight.layout().clone(), Some(holding)));
+        self.tensor(Kind::Weight, name, weight, None);
+        if let Some(update) = update {
+            self.tensor(Kind::Update, name, update, None);
+        }
+    }
+
+    /// A buffer after the step.
+    pub fn buffer(&mut self, name: &Text, reading: Reading) {
+        self.layouts.push((Role::Buffer, name.clone(), reading.layout().clone(), None));
+        self.tensor(Kind::Buffer, name, reading, None);
+    }
+
+    /// The learning rate of a parameter group.
+    pub fn rate(&mut self, group: u32, reading: Reading) {
+        let row = Row { index: Some(group), ..Row::new(Kind::Scalar, name::LR) };
+        self.observations.push(Observation::new(row, Source::Scalar(reading)));
+    }
+
+    /// A number for the analyzer, such as the loss scale.
+    pub fn signal(&mut self, name: &str, reading: Reading) {
+        self.observations.push(Observation::new(Row::new(Kind::Signal, name), Source::Scalar(reading)));
+    }
+
+    /// Marks the step as skipped by a loss scaler, unless `flag` is 0.
+    pub fn skipped_if(&mut self, flag: Reading) {
+        self.ending = Ending::Certain { skipped: Some(flag) };
+    }
+
+    /// Makes this a step only if one of `updates` is not zero, for loops without an optimizer.
+    pub fn only_if_changed(&mut self, updates: Vec<Reading>) {
+        self.ending = Ending::IfChanged(updates);
+    }
+
+    /// Says that the run ended before the optimizer stepped.
+    pub fn unfinished(&mut self) {
+        self.ending = Ending::Unfinished;
+    }
+}

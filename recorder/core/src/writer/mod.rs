@@ -1,0 +1,124 @@
+//! The background thread that encodes and writes rows. Training never waits for it.
+
+mod claim;
+mod encode;
+mod files;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use traintape_schemas::Row;
+
+use files::Files;
+
+/// How often the writer comes for rows.
+const INTERVAL: Duration = Duration::from_secs(1);
+/// About 120 MB. If the disk falls further behind, rows are dropped and counted.
+const MOST_QUEUED_ROWS: usize = 500_000;
+
+#[derive(Default)]
+struct Backlog {
+    queued: AtomicUsize,
+    dropped: AtomicU64,
+}
+
+pub(crate) struct Writer {
+    rows: Sender<Vec<Row>>,
+    thread: JoinHandle<io::Result<()>>,
+    backlog: Arc<Backlog>,
+    path: PathBuf,
+    moved_aside: Option<PathBuf>,
+}
+
+fn warn(message: std::fmt::Arguments) {
+    writeln!(io::stderr(), "traintape: {message}").ok();
+}
+
+impl Writer {
+    /// `collect` is called on the writer's thread at each interval, to [`send`](Self::send) what
+    /// there is, so that rows reach the disk even when training hangs.
+    pub fn start(path: &Path, run: String, rank: u32, collect: impl Fn() + Send + 'static) -> io::Result<Self> {
+        let claim::Claim { file, path, moved_aside } = claim::claim(path)?;
+        let mut files = Files::create(file, &path, run, rank)?;
+        let (rows, received) = mpsc::channel();
+        let backlog = Arc::<Backlog>::default();
+        let (shared, shown) = (backlog.clone(), path.clone());
+        let thread = thread::Builder::new().name("traintape-writer".into()).spawn(move || {
+            let written = write_until_closed(&mut files, &received, &shared, collect).and_then(|()| files.close());
+            if let Err(error) = &written {
+                files.abandon();
+                warn(format_args!(
+                    "cannot write {}: {error}; training goes on, and what was written is kept",
+                    shown.display()
+                ));
+                // Keeps the lock on the journal until the run ends.
+                received.iter().for_each(|rows| _ = shared.queued.fetch_sub(rows.len(), Relaxed));
+            }
+            written
+        })?;
+        Ok(Self { rows, thread, backlog, path, moved_aside })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn moved_aside(&self) -> Option<&Path> {
+        self.moved_aside.as_deref()
+    }
+
+    pub fn dropped_rows(&self) -> u64 {
+        self.backlog.dropped.load(Relaxed)
+    }
+
+    pub fn send(&self, rows: Vec<Row>) {
+        if self.backlog.queued.load(Relaxed) < MOST_QUEUED_ROWS {
+            self.enqueue(rows);
+        } else if !rows.is_empty() && self.backlog.dropped.fetch_add(rows.len() as u64, Relaxed) == 0 {
+            warn(format_args!(
+                "the disk cannot keep up, so rows are being dropped; record to a faster disk, or raise `every`"
+            ));
+        }
+    }
+
+    fn enqueue(&self, rows: Vec<Row>) {
+        if !rows.is_empty() {
+            self.backlog.queued.fetch_add(rows.len(), Relaxed);
+            self.rows.send(rows).ok();
+        }
+    }
+
+    /// Writes the last rows and waits for the final file.
+    pub fn finish(self, last_rows: Vec<Row>) -> io::Result<()> {
+        self.enqueue(last_rows);
+        drop(self.rows);
+        self.thread.join().unwrap_or_else(|_| Err(io::Error::other("the writer panicked")))
+    }
+}
+
+fn write_until_closed(
+    files: &mut Files,
+    received: &Receiver<Vec<Row>>,
+    backlog: &Backlog,
+    collect: impl Fn(),
+) -> io::Result<()> {
+    let mut due = Instant::now() + INTERVAL;
+    loop {
+        match received.recv_timeout(due.saturating_duration_since(Instant::now())) {
+            Ok(rows) => {
+                files.append(&rows)?;
+                backlog.queued.fetch_sub(rows.len(), Relaxed);
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                collect();
+                due = Instant::now() + INTERVAL;
+            }
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The JSON objects in the `detail` column. Readers ignore fields that they do not know, and take
+//! defaults for those that are missing.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// How a run began.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    /// The [format version](crate::FORMAT_VERSION).
+    pub format: u32,
+    /// The framework that was recorded, such as `pytorch` or `tch`.
+    pub front_end: String,
+    /// The version of each library involved, the recorder's among them.
+    pub versions: BTreeMap<String, String>,
+    /// The recorder's options.
+    pub options: BTreeMap<String, Value>,
+}
+
+/// Why a run ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// The program closed the recorder.
+    #[default]
+    Finished,
+    /// The program asked to exit.
+    Exit,
+    /// An exception or a panic.
+    Exception,
+    /// A reason from a later version of the format.
+    #[serde(other)]
+    Unknown,
+}
+
+/// How a run ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct End {
+    /// Why.
+    pub reason: Reason,
+    /// The exception's type. Its message is left out, as it may hold paths or data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exception: Option<String>,
+    /// The innermost recorded module that the exception came through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module: Option<String>,
+    /// Rows given up because the disk or the device did not keep up.
+    pub dropped_rows: u64,
+}
+
+/// Something that the recorder could not observe.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unseen {
+    /// The signal that is missing, such as `activations` or `updates`.
+    pub signal: String,
+    /// Why, in words for the user.
+    pub reason: String,
+}
+
+/// A module.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Module {
+    /// The name of its class.
+    pub class: String,
+}
+
+/// The shape and type of a tensor, and where it lives.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Layout {
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+    /// PyTorch's name for the element type, such as `float32`.
+    pub dtype: std::borrow::Cow<'static, str>,
+    /// Such as `cpu` or `cuda:0`.
+    pub device: std::borrow::Cow<'static, str>,
+}
+
+/// What is known of a parameter besides its layout.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holding {
+    /// False for a frozen parameter.
+    pub requires_grad: bool,
+    /// The optimizer that holds it.
+    pub optimizer: Option<String>,
+    /// Its parameter group in that optimizer.
+    pub group: Option<u32>,
+}
+
+/// A tensor.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tensor {
+    /// Its layout.
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// For parameters only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parameter: Option<Holding>,
+}
+
+/// An optimizer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Optimizer {
+    /// The name of its class.
+    pub class: String,
+    /// The settings of each parameter group, less the rate, which is a scalar of each step.
+    pub groups: Vec<BTreeMap<String, Value>>,
+}
+
+/// How a loss function was called.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Criterion {
+    /// `mean`, `sum`, `none`, or another of the framework's words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reduction: Option<String>,
+    /// The target that stands for "no target".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ignore_index: Option<i64>,
+}
+
+/// The data loader that a batch came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Loader {
+    /// Loaders are numbered in the order of their first use.
+    pub id: u32,
+    /// How many times it had been started before.
+    pub epoch: u64,
+    /// The batches in one epoch, where the loader knows.
+    pub batches: Option<u64>,
+}
+
+/// A forward pass.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pass {
+    /// The name that the user gave to this evaluation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evaluation: Option<String>,
+    /// Where its batch came from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loader: Option<Loader>,
+}

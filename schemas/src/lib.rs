@@ -1,0 +1,16 @@
+//! The traintape trace format: its columns, its vocabulary, and the journal's framing.
+//!
+//! The recorder and the analyzer share this crate and nothing else. `docs/format.md` is the
+//! specification.
+
+pub mod column;
+pub mod detail;
+pub mod journal;
+mod row;
+mod vocabulary;
+
+pub use row::{Row, Stats, Text};
+pub use vocabulary::{Kind, Phase, Role, name};
+
+/// The format's major version. Adding columns, kinds or detail fields does not change it.
+pub const FORMAT_VERSION: u32 = 1;

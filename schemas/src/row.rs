@@ -1,0 +1,83 @@
+//! One observation, as the recorder hands it to the writer.
+
+use std::sync::Arc;
+
+use crate::{Kind, Phase, Role};
+
+/// A string that many rows share.
+pub type Text = Arc<str>;
+
+/// The statistics of one tensor. The floats cover its finite elements, and mean nothing without any.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[allow(missing_docs, reason = "each field is the column of the same name")]
+pub struct Stats {
+    pub l2: f64,
+    pub mean: f64,
+    pub std: f64,
+    pub min: f64,
+    pub max: f64,
+    pub mean_abs: f64,
+    pub numel: u64,
+    pub nan_count: u64,
+    pub inf_count: u64,
+    pub zero_count: u64,
+}
+
+impl Stats {
+    /// The number of elements that are neither NaN nor infinite.
+    pub fn finite_count(&self) -> u64 {
+        self.numel.saturating_sub(self.nan_count).saturating_sub(self.inf_count)
+    }
+}
+
+/// A row of the trace, less the run and rank, which are the same throughout a file.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each field is the column of the same name")]
+pub struct Row {
+    pub step: u64,
+    pub order: u64,
+    pub pass: Option<u64>,
+    pub phase: Option<Phase>,
+    pub backward: Option<u32>,
+    pub optimizer: Option<Text>,
+    pub kind: Kind,
+    pub name: Text,
+    pub role: Option<Role>,
+    pub call: Option<u32>,
+    pub index: Option<u32>,
+    pub stats: Option<Stats>,
+    pub value: Option<f64>,
+    pub fingerprint: Option<u64>,
+    pub samples: Option<Arc<[u64]>>,
+    pub detail: Option<Text>,
+}
+
+impl Row {
+    /// A row with nothing but its kind and name.
+    pub fn new(kind: Kind, name: impl Into<Text>) -> Self {
+        Self {
+            step: 0,
+            order: 0,
+            pass: None,
+            phase: None,
+            backward: None,
+            optimizer: None,
+            kind,
+            name: name.into(),
+            role: None,
+            call: None,
+            index: None,
+            stats: None,
+            value: None,
+            fingerprint: None,
+            samples: None,
+            detail: None,
+        }
+    }
+
+    /// The same row with one of the [`detail`](crate::detail) objects.
+    pub fn with_detail(mut self, detail: &impl serde::Serialize) -> Self {
+        self.detail = serde_json::to_string(detail).ok().map(Text::from);
+        self
+    }
+}

@@ -1,0 +1,120 @@
+//! The words that the `kind`, `phase`, `role` and `name` columns hold.
+
+use strum::{EnumString, IntoStaticStr};
+
+/// What a row observes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Kind {
+    /// A tensor passed to a module.
+    Input,
+    /// A tensor that a module returned.
+    Output,
+    /// The gradient at a module's input.
+    GradInput,
+    /// The gradient at a module's output.
+    GradOutput,
+    /// A parameter before the first step.
+    InitialWeight,
+    /// A parameter after the step.
+    Weight,
+    /// The gradient that the optimizer consumed, unscaled.
+    Grad,
+    /// A parameter's change since the step before.
+    Update,
+    /// A running statistic or other buffer after the step.
+    Buffer,
+    /// The loss, a rate, a loss component or a logged number.
+    Scalar,
+    /// A number that the recorder took for the analyzer's sake.
+    Signal,
+    /// One tensor of a batch, with its fingerprints.
+    Batch,
+    /// What a loss function returned.
+    Criterion,
+    /// What a loss function was given: index 0 is the prediction, and 1 the target.
+    Operand,
+    /// The start of a forward pass; its value is the time in seconds since the run began.
+    Pass,
+    /// The start of a backward pass; its value is the unscaled root.
+    Backward,
+    /// The end of a step; its value is the time in seconds since the run began.
+    Step,
+    /// Describes a module.
+    Module,
+    /// Describes the tensor that the row's role, name and index point to.
+    Tensor,
+    /// Describes an optimizer.
+    Optimizer,
+    /// Describes the run: how it began, how it ended, and what could not be seen.
+    Run,
+}
+
+impl Kind {
+    /// Whether such a row says how things are, rather than that something happened in its step.
+    pub fn is_description(self) -> bool {
+        matches!(self, Self::Run | Self::Module | Self::Optimizer | Self::Tensor | Self::InitialWeight)
+    }
+}
+
+/// What a forward pass was for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Phase {
+    /// A backward pass followed from it.
+    Train,
+    /// None did, and it computed a loss, drew from another loader, or was marked.
+    Eval,
+    /// A teacher, a rollout, or the like.
+    Other,
+}
+
+/// Tells rows of one kind apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Role {
+    /// A scalar that is a weighted term of the loss.
+    Component,
+    /// A scalar that the user logged.
+    Logged,
+    /// A batch tensor that is the very same object as in the pass before.
+    Reused,
+    /// A batch tensor that a model computed, or that did not come from the data.
+    Computed,
+    /// A step that the loss scaler skipped.
+    Skipped,
+    /// A description of a module's input.
+    Input,
+    /// A description of a module's output.
+    Output,
+    /// A description of a parameter.
+    Weight,
+    /// A description of a buffer.
+    Buffer,
+    /// A description of a batch tensor.
+    Batch,
+    /// A description of a loss function's operand.
+    Operand,
+}
+
+/// The names that the recorder gives to rows of its own.
+pub mod name {
+    /// The scalar that sums a step's backward roots.
+    pub const LOSS: &str = "loss";
+    /// The scalar that holds a parameter group's learning rate.
+    pub const LR: &str = "lr";
+    /// Goes before a logged scalar's name where that is `loss` or `lr`.
+    pub const LOGGED_PREFIX: &str = "logged/";
+    /// A batch's inputs.
+    pub const INPUTS: &str = "inputs";
+    /// A batch's targets.
+    pub const TARGETS: &str = "targets";
+    /// The signal that holds the loss scaler's factor.
+    pub const LOSS_SCALE: &str = "loss_scale";
+    /// The first `run` row.
+    pub const START: &str = "start";
+    /// The last `run` row, which a killed run lacks.
+    pub const END: &str = "end";
+    /// A `run` row that says what the recorder could not observe.
+    pub const UNSEEN: &str = "unseen";
+}
