@@ -1,0 +1,91 @@
+//! Reads a PyTorch CPU tensor's memory in place. All of this crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use strum::IntoEnumIterator;
+use traintape_core::kernel::{DType, HostTensor, byte_span};
+
+/// The objects of `torch` that a tensor's properties are compared with.
+struct Torch {
+    plain_types: [Py<PyAny>; 2],
+    strided: Py<PyAny>,
+    dtypes: Vec<(Py<PyAny>, DType)>,
+}
+
+impl Torch {
+    fn get(py: Python<'_>) -> PyResult<&Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let torch = py.import("torch")?;
+            let known = |dtype: DType| Some((torch.getattr(<&str>::from(dtype)).ok()?.unbind(), dtype));
+            Ok(Self {
+                plain_types: [torch.getattr("Tensor")?.unbind(), torch.getattr("nn")?.getattr("Parameter")?.unbind()],
+                strided: torch.getattr("strided")?.unbind(),
+                dtypes: DType::iter().filter_map(known).collect(),
+            })
+        })
+    }
+}
+
+/// A plain, strided CPU tensor whose elements all lie within its storage.
+pub struct Located<'py> {
+    /// Keeps the memory alive.
+    _storage: Bound<'py, PyAny>,
+    address: usize,
+    bytes: usize,
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+}
+
+impl<'py> Located<'py> {
+    /// `None` for every other tensor, including those that raise when asked for their memory.
+    pub fn new(tensor: &Bound<'py, PyAny>) -> Option<Self> {
+        let py = tensor.py();
+        let torch = Torch::get(py).ok()?;
+        let attribute = |name| tensor.getattr(name).ok();
+        let call = |name| tensor.call_method0(name).ok();
+        let is_plain = torch.plain_types.iter().any(|plain| tensor.get_type().is(plain))
+            && attribute(intern!(py, "is_cpu"))?.is_truthy().ok()?
+            && attribute(intern!(py, "layout"))?.is(&torch.strided)
+            && !attribute(intern!(py, "is_nested"))?.is_truthy().ok()?
+            && !call(intern!(py, "is_neg"))?.is_truthy().ok()?;
+        if !is_plain {
+            return None;
+        }
+        let dtype = attribute(intern!(py, "dtype"))?;
+        let dtype = torch.dtypes.iter().find(|(known, _)| dtype.is(known))?.1;
+        let shape: Vec<usize> = attribute(intern!(py, "shape"))?.extract().ok()?;
+        let strides: Vec<usize> = call(intern!(py, "stride"))?.extract().ok()?;
+        let address: usize = call(intern!(py, "data_ptr"))?.extract().ok()?;
+        let offset: usize = call(intern!(py, "storage_offset"))?.extract().ok()?;
+        let storage = call(intern!(py, "untyped_storage"))?;
+        let capacity: usize = storage.call_method0(intern!(py, "nbytes")).ok()?.extract().ok()?;
+
+        let bytes = byte_span(dtype, &shape, &strides)?;
+        let offset = offset.checked_mul(dtype.size())?;
+        let in_bounds = bytes == 0 || (address > offset && offset.checked_add(bytes)? <= capacity);
+        in_bounds.then_some(Self { _storage: storage, address, bytes, dtype, shape, strides })
+    }
+
+    /// The tensor as the kernels read it.
+    pub fn view(&self) -> Option<HostTensor<'_>> {
+        let bytes = match self.bytes {
+            0 => &[],
+            // SAFETY: `new` checked that these bytes lie in a storage that `self` keeps alive. The
+            // caller holds the GIL, so no Python code resizes it meanwhile.
+            length => unsafe { std::slice::from_raw_parts(self.address as *const u8, length) },
+        };
+        HostTensor::new(bytes, self.dtype, &self.shape, &self.strides)
+    }
+
+    /// The memory of a snapshot of `weight`, if it is laid out alike and apart from it.
+    pub fn as_snapshot_of(&mut self, weight: &Self) -> Option<&mut [u8]> {
+        let alike = (self.dtype, &self.shape, &self.strides) == (weight.dtype, &weight.shape, &weight.strides);
+        let apart = self.bytes > 0 && self.address.abs_diff(weight.address) >= self.bytes;
+        // SAFETY: as in `view`; and the only other live view, the weight's, does not overlap it.
+        (alike && apart).then(|| unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) })
+    }
+}

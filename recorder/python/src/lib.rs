@@ -1,0 +1,28 @@
+//! `traintape._native`: the recorder core for Python.
+//!
+//! It links no libtorch. CPU tensors are read by pointer, so one wheel serves every PyTorch.
+
+mod host;
+mod measure;
+mod recorder;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use traintape_core::{device, fingerprint};
+
+    #[pymodule_export]
+    use super::measure::{Manifest, Reading, Samples, read, read_number, read_samples, read_update};
+    #[pymodule_export]
+    use super::recorder::{Pass, Recorder, Site, Step};
+
+    #[pymodule_export]
+    const CHUNK: usize = device::CHUNK;
+    #[pymodule_export]
+    const GOLDEN: u64 = fingerprint::GOLDEN;
+    #[pymodule_export]
+    const ROUNDS: [(u32, u64); 3] = fingerprint::ROUNDS;
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

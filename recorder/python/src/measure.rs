@@ -1,0 +1,101 @@
+//! Readings, from host memory and from a device.
+
+use pyo3::prelude::*;
+use traintape_core as core;
+use traintape_core::device::Precision;
+use traintape_schemas::detail::Layout;
+
+use crate::host::Located;
+
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
+pub struct Reading(pub core::Reading);
+
+#[pymethods]
+impl Reading {
+    /// The statistics by column name, once they have arrived.
+    fn statistics(&self) -> Option<Vec<(&'static str, f64)>> {
+        use traintape_schemas::column::*;
+        let stats = self.0.moments()?.stats();
+        let floats = [
+            (L2, stats.l2),
+            (MEAN, stats.mean),
+            (STD, stats.std),
+            (MIN, stats.min),
+            (MAX, stats.max),
+            (MEAN_ABS, stats.mean_abs),
+        ];
+        let counts = [
+            (NUMEL, stats.numel),
+            (NAN_COUNT, stats.nan_count),
+            (INF_COUNT, stats.inf_count),
+            (ZERO_COUNT, stats.zero_count),
+        ];
+        Some(floats.into_iter().chain(counts.map(|(name, count)| (name, count as f64))).collect())
+    }
+}
+
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
+pub struct Samples(pub core::Samples);
+
+#[pymethods]
+impl Samples {
+    fn fingerprints(&self) -> Option<Vec<u64>> {
+        self.0.fingerprints().map(|fingerprints| fingerprints.to_vec())
+    }
+}
+
+#[pyfunction]
+pub fn read(tensor: &Bound<'_, PyAny>) -> Option<Reading> {
+    Some(Reading(core::Reading::of_tensor(&Located::new(tensor)?.view()?)))
+}
+
+#[pyfunction]
+pub fn read_number(value: f64) -> Reading {
+    Reading(core::Reading::of_number(value))
+}
+
+#[pyfunction]
+pub fn read_samples(tensor: &Bound<'_, PyAny>) -> Option<Samples> {
+    Some(Samples(core::Samples::of_tensor(&Located::new(tensor)?.view()?)))
+}
+
+#[pyfunction]
+pub fn read_update(weight: &Bound<'_, PyAny>, snapshot: &Bound<'_, PyAny>) -> Option<(Reading, Reading)> {
+    let (weight, mut snapshot) = (Located::new(weight)?, Located::new(snapshot)?);
+    let (now, change) = core::Reading::of_update(&weight.view()?, snapshot.as_snapshot_of(&weight)?)?;
+    Some((Reading(now), Reading(change)))
+}
+
+#[pyclass]
+#[derive(Default)]
+pub struct Manifest(core::Manifest);
+
+#[pymethods]
+impl Manifest {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn expect_moments(
+        &mut self,
+        shape: Vec<usize>,
+        dtype: String,
+        device: String,
+        elements: usize,
+        double: bool,
+    ) -> Reading {
+        let layout = Layout { shape, dtype: dtype.into(), device: device.into() };
+        Reading(self.0.expect_moments(layout, elements, if double { Precision::Double } else { Precision::Single }))
+    }
+
+    fn expect_samples(&mut self, count: usize) -> Samples {
+        Samples(self.0.expect_samples(count))
+    }
+
+    fn deliver(&mut self, words: Vec<i64>) {
+        std::mem::take(&mut self.0).deliver(&words);
+    }
+}

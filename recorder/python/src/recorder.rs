@@ -1,0 +1,244 @@
+//! The core's recorder, method for method. Details cross as JSON, in the schema's own shapes.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
+use traintape_core as core;
+use traintape_schemas::detail::{Criterion, Holding, Loader};
+use traintape_schemas::{Kind, Role, Text};
+
+use crate::measure::{Reading, Samples};
+
+fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+fn inner(reading: Option<Reading>) -> Option<core::Reading> {
+    reading.map(|reading| reading.0)
+}
+
+/// `requires_grad`, the optimizer and the group.
+type Held = (bool, Option<String>, Option<u32>);
+
+fn holding((requires_grad, optimizer, group): Held) -> Holding {
+    Holding { requires_grad, optimizer, group }
+}
+
+#[pyclass(frozen)]
+pub struct Pass(core::Pass);
+
+#[pymethods]
+impl Pass {
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.id()
+    }
+
+    #[getter]
+    fn is_detailed(&self) -> bool {
+        self.0.is_detailed()
+    }
+
+    fn count_call(&self, module: &str, recomputed: bool) -> u32 {
+        self.0.count_call(&module.into(), recomputed)
+    }
+
+    fn set_loader(&self, id: u32, epoch: u64, batches: Option<u64>) {
+        self.0.set_loader(Loader { id, epoch, batches });
+    }
+
+    fn site(&self, is_output: bool, name: &str, call: u32, index: u32) -> Site {
+        let side = if is_output { Kind::Output } else { Kind::Input };
+        Site(core::Site { pass: self.0.clone(), side, name: name.into(), call, index })
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Site(core::Site);
+
+/// Empty once it has been ended.
+#[pyclass]
+pub struct Step(Option<core::Step>);
+
+fn ended() -> PyErr {
+    PyRuntimeError::new_err("this step has ended already")
+}
+
+impl Step {
+    fn open(&mut self) -> PyResult<&mut core::Step> {
+        self.0.as_mut().ok_or_else(ended)
+    }
+}
+
+#[pymethods]
+impl Step {
+    #[getter]
+    fn is_detailed(&mut self) -> PyResult<bool> {
+        Ok(self.open()?.is_detailed())
+    }
+
+    #[getter]
+    fn prepares_next(&mut self) -> PyResult<bool> {
+        Ok(self.open()?.prepares_next())
+    }
+
+    fn gradient(&mut self, name: &str, reading: Option<Reading>, scale: Option<Reading>) -> PyResult<()> {
+        self.open().map(|step| step.gradient(&name.into(), inner(reading), inner(scale)))
+    }
+
+    fn weight(&mut self, name: &str, held: Held, weight: Reading, update: Option<Reading>) -> PyResult<()> {
+        self.open().map(|step| step.weight(&name.into(), holding(held), weight.0, inner(update)))
+    }
+
+    fn buffer(&mut self, name: &str, reading: Reading) -> PyResult<()> {
+        self.open().map(|step| step.buffer(&name.into(), reading.0))
+    }
+
+    fn rate(&mut self, group: u32, reading: Reading) -> PyResult<()> {
+        self.open().map(|step| step.rate(group, reading.0))
+    }
+
+    fn signal(&mut self, name: &str, reading: Reading) -> PyResult<()> {
+        self.open().map(|step| step.signal(name, reading.0))
+    }
+
+    fn skipped_if(&mut self, flag: Reading) -> PyResult<()> {
+        self.open().map(|step| step.skipped_if(flag.0))
+    }
+
+    fn only_if_changed(&mut self, updates: Vec<Reading>) -> PyResult<()> {
+        self.open().map(|step| step.only_if_changed(updates.into_iter().map(|update| update.0).collect()))
+    }
+
+    fn unfinished(&mut self) -> PyResult<()> {
+        self.open().map(core::Step::unfinished)
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Recorder(core::Recorder);
+
+#[pymethods]
+impl Recorder {
+    #[new]
+    fn new(path: PathBuf, options: &str, versions: BTreeMap<String, String>) -> PyResult<Self> {
+        core::Recorder::start(&path, parse(options)?, "pytorch", versions).map(Self).map_err(|error| match &error {
+            // With its errno, OSError becomes the fitting subclass, such as FileNotFoundError.
+            core::Error::Path { source, .. } => match source.raw_os_error() {
+                Some(errno) => PyOSError::new_err((errno, error.to_string())),
+                None => PyOSError::new_err(error.to_string()),
+            },
+            _ => PyValueError::new_err(error.to_string()),
+        })
+    }
+
+    #[getter]
+    fn path(&self) -> PathBuf {
+        self.0.path().into()
+    }
+
+    fn selects(&self, name: &str) -> bool {
+        self.0.options().selects(name)
+    }
+
+    fn module(&self, name: &str, detail: &str) -> PyResult<()> {
+        parse(detail).map(|module| self.0.module(&name.into(), &module))
+    }
+
+    fn optimizer(&self, name: &str, detail: &str) -> PyResult<()> {
+        parse(detail).map(|optimizer| self.0.optimizer(&name.into(), &optimizer))
+    }
+
+    fn unseen(&self, signal: String, reason: String) {
+        self.0.unseen(&traintape_schemas::detail::Unseen { signal, reason });
+    }
+
+    fn initial_weight(&self, name: &str, held: Held, reading: Reading) {
+        self.0.initial_weight(&name.into(), holding(held), reading.0);
+    }
+
+    fn enter(&self, module: &str, differentiable: bool, training: bool, chained: bool) -> (Pass, bool) {
+        let (pass, begins) = self.0.enter(&module.into(), core::Entry { differentiable, training, chained });
+        (Pass(pass), begins)
+    }
+
+    fn end_pass(&self) {
+        self.0.end_pass();
+    }
+
+    fn mark_evaluation(&self, evaluation: Option<String>) -> Option<String> {
+        self.0.mark_evaluation(evaluation)
+    }
+
+    fn current_pass(&self, differentiable: bool) -> Option<Pass> {
+        self.0.current_pass(differentiable).map(Pass)
+    }
+
+    fn batch(&self, pass: &Pass, part: &str, tensors: Vec<(Reading, Samples, Option<String>)>) {
+        let tensor = |(reading, samples, role): (Reading, Samples, Option<String>)| core::BatchTensor {
+            reading: reading.0,
+            samples: samples.0,
+            role: role.and_then(|role| role.parse::<Role>().ok()),
+        };
+        self.0.batch(&pass.0, part, tensors.into_iter().map(tensor).collect());
+    }
+
+    fn activation(&self, site: &Site, reading: Reading) {
+        self.0.activation(&site.0, reading.0);
+    }
+
+    fn criterion(
+        &self,
+        pass: &Pass,
+        function: &str,
+        how: (Option<String>, Option<i64>),
+        loss: Reading,
+        operands: [Option<Reading>; 2],
+    ) {
+        let (reduction, ignore_index) = how;
+        self.0.criterion(&pass.0, function, &Criterion { reduction, ignore_index }, loss.0, operands.map(inner));
+    }
+
+    fn log(&self, name: &str, reading: Reading) {
+        self.0.log(name, reading.0);
+    }
+
+    fn begin_backward(&self, roots: Vec<Reading>, scale: Option<Reading>, roots_are_scaled: bool, is_repeat: bool) {
+        let roots = roots.into_iter().map(|root| root.0).collect();
+        self.0.begin_backward(core::Backward { roots, scale: inner(scale), roots_are_scaled, is_repeat });
+    }
+
+    fn reach(&self, pass: &Pass) {
+        self.0.reach(&pass.0);
+    }
+
+    fn gradient(&self, site: &Site, reading: Reading) {
+        self.0.gradient(&site.0, reading.0);
+    }
+
+    fn end_backward(&self, components: Vec<(String, Option<Reading>, Option<Reading>)>) {
+        let component = |(name, value, gradient): (String, _, _)| core::Component {
+            name: name.into(),
+            value: inner(value),
+            gradient: inner(gradient),
+        };
+        self.0.end_backward(components.into_iter().map(component).collect());
+    }
+
+    fn begin_step(&self, optimizer: Option<&str>) -> Step {
+        Step(Some(self.0.begin_step(optimizer.map(Text::from).as_ref())))
+    }
+
+    fn end_step(&self, step: &mut Step) -> PyResult<bool> {
+        step.0.take().map(|step| self.0.end_step(step)).ok_or_else(ended)
+    }
+
+    /// Returns the line that ends a recording.
+    fn finish(&self, py: Python<'_>, end: &str) -> PyResult<Option<String>> {
+        let end = parse(end)?;
+        Ok(py.detach(|| self.0.finish(end)).map(|summary| summary.to_string()))
+    }
+}

@@ -1,0 +1,67 @@
+"""Keeps the recorder's own errors out of training."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from traintape import _native, _torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def warn(message: str) -> None:
+    """A warning that stays one even where warnings are turned into errors."""
+    try:
+        warnings.warn(f"traintape: {message}", RuntimeWarning, stacklevel=2)
+    except RuntimeWarning as warning:
+        print(warning, file=sys.stderr)
+
+
+class Guard:
+    def __init__(self, core: _native.Recorder, strict: bool) -> None:
+        self.active = True
+        self._core = core
+        self._strict = strict
+        self._said: set[str] = set()
+
+    def __call__(self, observe: Callable[P, R]) -> Callable[P, R | None]:
+        """`observe`, made to return None when it fails, is being compiled, or has no run to see."""
+
+        def guarded(*args: Any, **kwargs: Any) -> R | None:
+            if _torch.is_compiling():
+                return None
+            return self.run(observe, *args, **kwargs)
+
+        return guarded
+
+    def run(self, observe: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        if not self.active:
+            return None
+        # Between two compiled regions, the compiler would otherwise take up the recorder's code.
+        callback = _torch.set_frame_callback(None)
+        try:
+            return None if _torch.is_symbolic() else observe(*args, **kwargs)
+        except Exception as error:
+            self.fail(getattr(observe, "__qualname__", "an observer"), error)
+            return None
+        finally:
+            _torch.set_frame_callback(callback)
+
+    def fail(self, where: str, error: Exception) -> None:
+        if self._strict:
+            raise error
+        # The message may hold paths or data, so the trace gets the type alone.
+        if self.unseen("observation", f"{type(error).__name__} in {where}"):
+            warn(
+                f"an observation was dropped, and training goes on ({type(error).__name__}: {error}); strict=True raises"
+            )
+
+    def unseen(self, signal: str, reason: str) -> bool:
+        """Says in the trace that a signal is missing. False if that has been said already."""
+        if reason in self._said:
+            return False
+        self._said.add(reason)
+        self._core.unseen(signal, reason)
+        return True

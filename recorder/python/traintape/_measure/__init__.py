@@ -1,0 +1,1 @@
+"""Turns tensors into readings, on the host or on their device."""

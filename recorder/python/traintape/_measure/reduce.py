@@ -1,0 +1,65 @@
+"""Reductions in torch ops, for any device. None of them makes the host wait.
+
+Each returns 64-bit words, as the core's device module lays them out.
+"""
+
+import torch
+from torch import Tensor
+
+from traintape._native import CHUNK, GOLDEN, ROUNDS
+
+_WIDER_THAN_FLOAT32 = {"float64", "int32", "int64", "uint32", "uint64"}
+_WITHOUT_FLOAT64 = {"mps"}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    is_wide = dtype_name(tensor) in _WIDER_THAN_FLOAT32 and tensor.device.type not in _WITHOUT_FLOAT64
+    return torch.float64 if is_wide else torch.float32
+
+
+def moments(tensor: Tensor) -> list[Tensor]:
+    if not tensor.numel():
+        return []
+    return [_record(chunk.to(working_dtype(tensor))).view(torch.int64) for chunk in tensor.reshape(-1).split(CHUNK)]
+
+
+def _record(x: Tensor) -> Tensor:
+    finite = x.abs() < torch.inf
+    low, high = x.where(finite, torch.inf).amin(), x.where(finite, -torch.inf).amax()
+    # In units of the largest magnitude, squares neither overflow at 1e30 nor vanish at 1e-30.
+    unit = torch.maximum(-low, high).clamp_min(torch.finfo(x.dtype).tiny)
+    y = x.where(finite, 0) / unit
+    total = y.sum()
+    deviations = (y - total / finite.sum()).where(finite, 0).square().sum()
+    counts = [mask.sum().to(x.dtype) for mask in (x != x, x == torch.inf, x == -torch.inf, x == 0)]
+    return torch.stack([unit, total, deviations, y.abs().sum(), low, high, *counts])
+
+
+def sample_count(tensor: Tensor) -> int:
+    return tensor.shape[0] if tensor.dim() else 1
+
+
+def fingerprints(tensor: Tensor) -> list[Tensor]:
+    count = sample_count(tensor)
+    if not tensor.numel():
+        return [torch.zeros(count, dtype=torch.int64, device=tensor.device)]
+    size = tensor.element_size()
+    bits = tensor.reshape(-1).contiguous().view(_INTEGER_OF_SIZE[size]).reshape(count, -1)
+    salt = torch.arange(1, bits.shape[1] + 1, device=tensor.device) * _signed(GOLDEN)
+    sums = []
+    for chunk in bits.split(max(1, CHUNK // bits.shape[1])):
+        words = (chunk.to(torch.int64) & _signed((1 << 8 * size) - 1)) + salt
+        for shift, multiplier in ROUNDS:
+            # The mask makes the shift a logical one.
+            words = (words ^ ((words >> shift) & ((1 << 64 - shift) - 1))) * _signed(multiplier)
+        sums.append(words.sum(dim=1))
+    return sums
+
+
+def _signed(word: int) -> int:
+    return word - (1 << 64) if word >> 63 else word

@@ -1,0 +1,161 @@
+"""Backward passes: their roots, which make the loss, and the scale that they carry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from traintape import _torch
+from traintape._native import Reading
+from traintape._nested import tensors_in
+from traintape._observe import Context
+from traintape._observe.batches import Batches
+from traintape._observe.components import Components, Term, is_scalar, release, scalings
+from traintape._observe.parameters import Gradients
+from traintape._observe.steps import Steps
+from traintape._observe.taps import Taps
+from traintape._patches import Undo, wrap
+
+
+@dataclass(slots=True)
+class _Scaled:
+    """Left on the node of a loss that a scaler has multiplied."""
+
+    loss: Reading
+    scale: Reading
+
+
+@dataclass(slots=True)
+class _Running:
+    scale: Reading | None
+    terms: list[Term]
+
+
+class Backward:
+    def __init__(self, context: Context, taps: Taps, batches: Batches, components: Components, steps: Steps) -> None:
+        self._context, self._taps, self._batches, self._components, self._steps = (
+            context,
+            taps,
+            batches,
+            components,
+            steps,
+        )
+        self._key = f"traintape scale {id(self)}"
+        self._is_running = False
+
+    def install(self) -> list[Undo]:
+        return [
+            wrap(torch.autograd, "backward", self._backward),
+            wrap(torch.autograd, "grad", self._grad),
+            wrap(torch.amp.GradScaler, "scale", self._scale),
+        ]
+
+    def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if scaled is not outputs:
+            self._context.guard.run(self._mark_scaled, scaler, outputs, scaled)
+        return scaled
+
+    def _mark_scaled(self, scaler: Any, losses: Any, scaled: Any) -> None:
+        meter = self._context.meter
+        factor = getattr(scaler, "_scale", None)
+        if factor is None:
+            self._context.guard.unseen("loss scale", "this PyTorch's GradScaler hides its scale")
+            return
+        for before, after in zip(tensors_in(losses), tensors_in(scaled), strict=False):
+            if after.grad_fn is not None and (loss := meter.tensor(before)) and (scale := meter.tensor(factor)):
+                metadata: Any = after.grad_fn.metadata
+                metadata[self._key] = _Scaled(loss, scale)
+
+    def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(backward, args, kwargs, args[0] if args else kwargs.get("tensors"), None)
+
+    def _grad(self, grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        named = (
+            dict(zip(("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph"), args, strict=False))
+            | kwargs
+        )
+        if (
+            "inputs" in named
+            and not isinstance(named["inputs"], Tensor | tuple | list | dict)
+            and hasattr(named["inputs"], "__next__")
+        ):
+            # A generator, such as `model.parameters()`, can be read only once.
+            named["inputs"] = tuple(named["inputs"])
+            args, kwargs = (
+                (args, kwargs | {"inputs": named["inputs"]})
+                if len(args) < 2
+                else ((args[0], named["inputs"], *args[2:]), kwargs)
+            )
+        if self._context.guard.run(self._is_for_training, named):
+            return self._run(grad, args, kwargs, named.get("outputs"), tensors_in(named["inputs"]))
+        return grad(*args, **kwargs)
+
+    def _is_for_training(self, named: dict[str, Any]) -> bool:
+        """Not so the gradients at inputs, nor those that a penalty or an inner loop builds on."""
+        if named.get("create_graph") or named.get("retain_graph"):
+            return False
+        wanted = {id(tensor) for tensor in tensors_in(named.get("inputs"))}
+        return any(id(parameter) in wanted for parameter in self._context.models.scan().parameters.values())
+
+    def _run(
+        self,
+        engine: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        roots: Any,
+        inputs: list[Tensor] | None,
+    ) -> Any:
+        guard = self._context.guard
+        # Reentrant checkpoints run a backward pass within the program's own.
+        running = None if self._is_running else guard.run(self._begin, roots)
+        if running is None:
+            return engine(*args, **kwargs)
+        result = None
+        self._is_running = self._taps.is_listening = True
+        try:
+            result = engine(*args, **kwargs)
+            return result
+        finally:
+            self._is_running = self._taps.is_listening = False
+            guard.run(self._end, running, inputs, result)
+
+    def _begin(self, given: Any) -> _Running | None:
+        context, roots = self._context, tensors_in(given)
+        if _torch.is_in_backward() or not any(root.requires_grad for root in roots):
+            return None
+        self._steps.before_pass(differentiable=True)
+        pass_ = context.core.current_pass(True)
+        if pass_ is None:
+            # No module call was seen: the model is compiled in place, or used through its weights.
+            pass_, _ = context.core.enter("", True, True, False)
+            self._batches.begin_pass(pass_, [])
+        self._batches.before_backward(pass_)
+
+        marks = [self._find_mark(root) for root in roots]
+        scale = next((mark.scale for mark, _ in marks if mark is not None), None)
+        if all(is_on_root for _, is_on_root in marks):
+            readings, are_scaled = [mark.loss for mark, _ in marks if mark is not None], False
+        else:
+            measured = [context.meter.tensor(root) for root in roots]
+            readings, are_scaled = [reading for reading in measured if reading], scale is not None
+        context.core.begin_backward(readings, scale, are_scaled, self._steps.is_repeating)
+        return _Running(scale, self._components.find(roots[0]) if len(roots) == 1 and is_scalar(roots[0]) else [])
+
+    def _find_mark(self, root: Tensor) -> tuple[_Scaled | None, bool]:
+        for node in scalings(root.grad_fn) if root.grad_fn is not None else ():
+            metadata: Any = node.metadata
+            if mark := metadata.get(self._key):
+                return mark, node is root.grad_fn
+        return None, False
+
+    def _end(self, running: _Running, inputs: list[Tensor] | None, result: Any) -> None:
+        release(running.terms)
+        self._context.core.end_backward([(term.name, term.value, term.gradient) for term in running.terms])
+        self._taps.after_backward()
+        returned: Gradients | None = None
+        if inputs is not None and isinstance(result, tuple):
+            returned = {id(tensor): gradient for tensor, gradient in zip(inputs, result, strict=False)}
+        self._steps.after_backward(running.scale, returned)

@@ -1,0 +1,245 @@
+"""Splits a loss into the weighted terms of its final sum.
+
+The autograd graph shows the sum but keeps no values. So scalars that pass by (a loss function's
+result, an entry of a dict, a variable of the caller's) leave their name and value on their node.
+A term's weight is the gradient that reaches it. Whatever has no name is the rest of the sum.
+"""
+
+import enum
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeGuard
+
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from traintape._models import unique
+from traintape._native import Reading
+from traintape._nested import children
+from traintape._observe import Context
+
+_SUMS = ("AddBackward", "SubBackward", "RsubBackward")
+_SCALINGS = (*_SUMS, "MulBackward", "DivBackward", "NegBackward", "ToCopyBackward", "CloneBackward", "_DDPSinkBackward")
+_REDUCTIONS = ("SumBackward", "MeanBackward")
+# A longer sum runs over samples or time steps, not over objectives.
+_MOST_TERMS = 64
+# More terms than this with one name are one objective.
+_MOST_NAMESAKES = 4
+_CALLER_FRAMES = 3
+_REST = "rest"
+
+
+class Naming(enum.IntEnum):
+    """Where a name came from; a later one is a better name."""
+
+    FUNCTION = 0
+    VARIABLE = 1
+    ENTRY = 2
+
+
+@dataclass(slots=True)
+class _Label:
+    name: str
+    naming: Naming
+    value: Reading
+    #: A loss function's result is one term, however it was computed.
+    is_whole: bool
+
+
+@dataclass(slots=True)
+class Term:
+    name: str
+    value: Reading | None
+    gradient: Reading | None = None
+    hook: RemovableHandle | None = None
+
+
+def is_scalar(value: Any) -> TypeGuard[Tensor]:
+    return (
+        isinstance(value, Tensor)
+        and value.is_floating_point()
+        and value.dim() <= 1
+        and not value.is_nested
+        and value.numel() == 1
+    )
+
+
+def _operands(node: Node) -> list[Node]:
+    return [operand for operand, _ in node.next_functions if operand is not None]
+
+
+def _kind(node: Node) -> str:
+    return type(node).__name__
+
+
+def scalings(node: Node) -> Iterator[Node]:
+    """The node, and those beneath it for as long as each merely scales or shifts the next."""
+    while True:
+        yield node
+        operands = _operands(node)
+        if len(operands) != 1 or len(node.next_functions) > 2 or not _kind(node).startswith(_SCALINGS):
+            return
+        node = operands[0]
+
+
+def _summands(node: Node) -> list[Node]:
+    operands = _operands(node)
+    if _kind(node).startswith(_REDUCTIONS) and operands and _kind(operands[0]).startswith("StackBackward"):
+        return _operands(operands[0])
+    return operands if _kind(node).startswith(_SUMS) and len(operands) > 1 else []
+
+
+_Found = tuple[Node, _Label] | None
+
+
+class _TooManyTerms(Exception):
+    pass
+
+
+class Components:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._key = f"traintape term {id(self)}"
+        #: Entries of a dict of losses that have no gradient.
+        self._constants: dict[str, Reading] = {}
+        self._budget = 0
+
+    def name(self, loss: Tensor, name: str, naming: Naming, reading: Reading | None = None) -> None:
+        if loss.grad_fn is None or not is_scalar(loss):
+            return
+        metadata: Any = loss.grad_fn.metadata
+        label = metadata.get(self._key)
+        if label is None:
+            if value := reading or self._context.meter.tensor(loss):
+                metadata[self._key] = _Label(name, naming, value, is_whole=naming is Naming.FUNCTION)
+        elif naming > label.naming or naming is label.naming is Naming.FUNCTION:
+            label.name, label.naming = name, naming
+
+    def name_entries(self, output: Any, depth: int = 1) -> None:
+        """Takes the scalars in a dict for components, be it the output or an item of it."""
+        items = children(output)
+        entries = [(key, item) for key, item in items if isinstance(key, str) and is_scalar(item)]
+        for key, loss in entries if any(loss.requires_grad for _, loss in entries) else ():
+            if loss.requires_grad:
+                self.name(loss, key, Naming.ENTRY)
+            elif reading := self._context.meter.tensor(loss):
+                self._constants[key] = reading
+        for _, item in items if depth else ():
+            if not isinstance(item, Tensor | tuple | list | None):
+                self.name_entries(item, depth - 1)
+
+    def find(self, root: Tensor) -> list[Term]:
+        """The terms of a root, hooked so that the coming backward pass leaves their weights."""
+        constants, self._constants = self._constants, {}
+        if root.grad_fn is None or not is_scalar(root):
+            return []
+        *_, top = scalings(root.grad_fn)
+        if _summands(top):
+            self._name_variables(sys._getframe())
+        try:
+            self._budget = _MOST_TERMS
+            found = self._terms(root.grad_fn, is_root=True)
+        except _TooManyTerms:
+            return []
+        named = list({id(term[0]): term for term in found if term is not None}.values())
+        terms = self._hooked(named)
+        # A constant leaves no node, only an empty operand of a sum.
+        if _adds_constant(root.grad_fn):
+            terms += [Term(name, value) for name, value in constants.items() if not _is_metric(name)]
+        if None in found and terms:
+            terms.append(Term(unique(_REST, {term.name for term in terms}), None))
+        if len({term.name for term in terms}) > 1:
+            return terms
+        release(terms)
+        return []
+
+    def _terms(self, top: Node, is_root: bool = False) -> list[_Found]:
+        best: _Found = None
+        for node in scalings(top):
+            metadata: Any = node.metadata
+            label: _Label | None = metadata.get(self._key)
+            if label is not None and (best is None or label.naming >= best[1].naming):
+                best = (node, label)
+            if label is not None and label.is_whole:
+                return [best]
+        self._budget -= max(0, len(_summands(node)) - 1)
+        if self._budget < 0:
+            raise _TooManyTerms
+        parts = [term for summand in _summands(node) for term in self._terms(summand)]
+        if not parts:
+            return [best]
+        has_entries = any(part is not None and part[1].naming is Naming.ENTRY for part in parts)
+        keeps_whole = (
+            best is not None and not is_root and not has_entries and (None in parts or best[1].naming is Naming.ENTRY)
+        )
+        return [best] if keeps_whole else parts
+
+    def _hooked(self, named: list[tuple[Node, _Label]]) -> list[Term]:
+        namesakes = Counter(label.name for _, label in named)
+        terms: list[Term] = []
+        for node, label in named:
+            name = (
+                label.name
+                if namesakes[label.name] > _MOST_NAMESAKES
+                else unique(label.name, {term.name for term in terms})
+            )
+            term = Term(name, label.value)
+
+            def take_weight(gradients: tuple[Tensor | None, ...], term: Term = term) -> None:
+                if gradients[0] is not None:
+                    term.gradient = self._context.meter.tensor(gradients[0])
+
+            term.hook = node.register_prehook(self._context.guard(take_weight))
+            terms.append(term)
+        return terms
+
+    def _name_variables(self, frame: FrameType | None) -> None:
+        remaining = _CALLER_FRAMES
+        while frame is not None and remaining:
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "traintape"):
+                remaining -= 1
+                for name, value in _variables(frame):
+                    if type(value) is Tensor:
+                        self.name(value, name, Naming.VARIABLE)
+                    elif type(value) is dict and len(value) <= _MOST_TERMS:
+                        for key, item in value.items():
+                            if isinstance(key, str) and type(item) is Tensor:
+                                self.name(item, key, Naming.ENTRY)
+            frame = frame.f_back
+
+
+def release(terms: list[Term]) -> None:
+    for term in terms:
+        if term.hook is not None:
+            term.hook.remove()
+
+
+def _is_metric(name: str) -> bool:
+    return any(word in name.lower() for word in ("acc", "metric", "error", "count", "num"))
+
+
+def _adds_constant(top: Node) -> bool:
+    waiting = [top]
+    while waiting:
+        for node in scalings(waiting.pop()):
+            if _kind(node).startswith(_SUMS) and len(_operands(node)) < len(node.next_functions):
+                return True
+        waiting += _summands(node)
+    return False
+
+
+def _variables(frame: FrameType) -> list[tuple[str, Any]]:
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return [item for item in frame.f_locals.items() if not item[0].startswith("_")]
+    # Here `f_locals` fills a dict that the frame keeps, and shares with `locals()` and debuggers.
+    if sys.gettrace() is not None or {"locals", "vars", "exec", "eval"} & set(frame.f_code.co_names):
+        return []
+    kept = frame.f_locals
+    variables = list(kept.items())
+    kept.clear()  # Or it would keep this step's tensors alive through the next.
+    return variables

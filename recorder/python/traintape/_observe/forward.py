@@ -1,0 +1,180 @@
+"""Module calls: their inputs and outputs, and the passes that they begin.
+
+The hooks are global and filter by module. Hooks on the modules themselves would switch off fast
+paths, and break `deepcopy`, `torch.save` and `torch.jit.script`.
+"""
+
+import inspect
+import sys
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from traintape import _torch
+from traintape._models import Layer, is_compiled
+from traintape._native import Pass, Reading
+from traintape._nested import tensors_in
+from traintape._observe import Context
+from traintape._observe.batches import Batches
+from traintape._observe.losses import Losses
+from traintape._observe.steps import Steps
+from traintape._observe.taps import Tap, Taps
+from traintape._patches import Undo
+
+_GLOBAL_HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
+
+
+@dataclass(slots=True)
+class _Call:
+    module: Module
+    layer: Layer
+    pass_: Pass
+    #: Which call of the layer this is in its pass; None if its tensors are not recorded.
+    number: int | None
+    inputs: int
+    is_recomputed: bool
+    awaits_batch: bool
+
+
+@dataclass(slots=True)
+class _Seen:
+    """The last tensor that was measured, which is often the next one too."""
+
+    tensor: weakref.ref[Tensor]
+    version: int
+    pass_id: int
+    reading: Reading | None = None
+    tap: Tap | None = None
+
+
+class Forward:
+    def __init__(self, context: Context, taps: Taps, batches: Batches, losses: Losses, steps: Steps) -> None:
+        self._context, self._taps, self._batches, self._losses, self._steps = context, taps, batches, losses, steps
+        self._stacks: dict[int, list[_Call]] = {}
+        self._seen: _Seen | None = None
+        self._latest: Pass | None = None
+        self._raised: tuple[int, str] | None = None
+
+    def install(self) -> list[Undo]:
+        guard = self._context.guard
+        keywords = {"always_call": True}
+        if "with_kwargs" in inspect.signature(register_module_forward_hook).parameters:
+            keywords["with_kwargs"] = True
+        else:
+            guard.unseen("keyword inputs", "this PyTorch does not show keyword arguments to global hooks")
+        warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING, UserWarning)
+        handle = register_module_forward_hook(guard(self._after_call), **keywords)
+        # Its handle forgets this entry, which would count as a global hook for ever after.
+        with_keywords = _torch.find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs") or {}
+        return [
+            register_module_forward_pre_hook(guard(self._before_call)).remove,
+            handle.remove,
+            lambda: with_keywords.pop(handle.id, None),
+            self._taps.release,
+        ]
+
+    def origin_of(self, error: BaseException) -> str | None:
+        """The innermost recorded module that an exception came through."""
+        if self._raised is not None and self._raised[0] == id(error):
+            return self._raised[1]
+        stack = self._stacks.get(threading.get_ident())
+        return stack[-1].layer.name if stack else None
+
+    def _before_call(self, module: Module, args: tuple[Any, ...]) -> None:
+        models = self._context.models
+        stack = self._stacks.setdefault(threading.get_ident(), [])
+        if stack and stack[0].module is module and not _torch.is_reentered("_call_impl", sys._getframe()):
+            stack.clear()  # A KeyboardInterrupt passes the closing hooks by.
+        caller = stack[-1] if stack else None
+        layer = models.layers.get(id(module)) or models.identify(module, caller.layer if caller else None)
+        if layer is None:
+            return
+        inputs = tensors_in(args)
+        is_recomputed, begins = _torch.is_in_backward(), False
+        if caller is not None:
+            pass_ = caller.pass_
+        elif is_recomputed:
+            pass_ = self._context.core.current_pass(True) or self._latest
+            if pass_ is None:
+                return
+        else:
+            pass_, begins = self._enter(module, layer, inputs)
+        if begins and inputs:
+            self._batches.begin_pass(pass_, inputs)
+
+        stands_in = (
+            caller is not None
+            and caller.number is not None
+            and caller.layer.name == layer.name
+            and is_compiled(caller.module)
+        )
+        is_recorded = layer.is_selected and pass_.is_detailed and not stands_in
+        number = pass_.count_call(layer.name, is_recomputed) if is_recorded else None
+        call = _Call(module, layer, pass_, number, len(inputs), is_recomputed, begins and not inputs)
+        stack.append(call)
+        if is_compiled(module):
+            self._context.guard.unseen("activations", "modules inside a compiled graph are not observed")
+        if is_recorded:
+            # Now, since an in-place layer overwrites its input.
+            self._record(call, inputs, is_output=False)
+
+    def _enter(self, module: Module, layer: Layer, inputs: list[Tensor]) -> tuple[Pass, bool]:
+        differentiable = torch.is_grad_enabled()
+        self._steps.before_pass(differentiable)
+        chained = any(tensor.grad_fn is not None for tensor in inputs)
+        self._latest, begins = self._context.core.enter(layer.name, differentiable, module.training, chained)
+        return self._latest, begins
+
+    def _after_call(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
+        # After an exception PyTorch leaves the keyword arguments out.
+        kwargs, output = rest if len(rest) == 2 else ({}, rest[0])
+        stack = self._stacks.get(threading.get_ident())
+        if not stack or not any(call.module is module for call in reversed(stack)):
+            if not stack:
+                self._losses.after_foreign_call(module, args, output)
+            return
+        while (call := stack.pop()).module is not module:
+            pass
+        if output is None and (error := sys.exc_info()[1]) and (self._raised is None or self._raised[0] != id(error)):
+            self._raised = (id(error), call.layer.name)
+
+        keyword_inputs = tensors_in(kwargs) if kwargs else []
+        if call.awaits_batch:
+            self._batches.begin_pass(call.pass_, keyword_inputs, kwargs)
+        if call.number is not None:
+            self._record(call, keyword_inputs, is_output=False, first_index=call.inputs)
+            self._record(call, tensors_in(output), is_output=True)
+        elif not stack:
+            for tensor in tensors_in(output):
+                if tensor.requires_grad:
+                    self._taps.attach(tensor, call.pass_)
+        if not call.is_recomputed and not (stack and isinstance(output, Tensor)):
+            self._losses.after_call(call.pass_, output, is_outermost=not stack)
+        if not stack:
+            # Between outermost calls, the program may change a tensor behind autograd's back.
+            self._seen = None
+
+    def _record(self, call: _Call, tensors: list[Tensor], is_output: bool, first_index: int = 0) -> None:
+        pass_, pass_id = call.pass_, call.pass_.id
+        for index, tensor in enumerate(tensors, first_index):
+            seen, version = self._seen, _torch.version(tensor)
+            is_same = (
+                seen is not None and seen.tensor() is tensor and (seen.version, seen.pass_id) == (version, pass_id)
+            )
+            if seen is None or not is_same or tensor.is_inference():
+                self._seen = seen = _Seen(weakref.ref(tensor), version, pass_id)
+            site = pass_.site(is_output, call.layer.name, call.number or 0, index)
+            if not call.is_recomputed:
+                seen.reading = seen.reading or self._context.meter.tensor(tensor)
+                if seen.reading:
+                    self._context.core.activation(site, seen.reading)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                seen.tap = seen.tap or self._taps.attach(tensor, pass_)
+                seen.tap.sites.append(site)

@@ -1,0 +1,108 @@
+"""What loss functions return, and the dicts of losses that models return."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, functional
+
+from traintape import _torch
+from traintape._native import Pass
+from traintape._nested import children
+from traintape._observe import Context
+from traintape._observe.batches import Batches
+from traintape._observe.components import Components, Naming, is_scalar
+from traintape._patches import Undo, wrap
+
+_FUNCTIONS = [
+    name
+    for name in vars(functional)
+    if not name.startswith("_") and (name.endswith("_loss") or "cross_entropy" in name)
+] + ["kl_div"]
+
+#: A loss function's reduction and the target that it ignores.
+_How = tuple[str | None, int | None]
+
+
+@functools.cache
+def _parameters(function: str) -> dict[str, Any]:
+    """A loss function's parameters in order, with their defaults."""
+    return {
+        name: parameter.default
+        for name, parameter in inspect.signature(getattr(functional, function)).parameters.items()
+    }
+
+
+class Losses:
+    def __init__(self, context: Context, batches: Batches, components: Components) -> None:
+        self._context, self._batches, self._components = context, batches, components
+        #: The threads that are within a loss function; one may call another.
+        self._inside: set[int] = set()
+        self._last_pass_with_loss: int | None = None
+
+    def install(self) -> list[Undo]:
+        return [wrap(functional, name, functools.partial(self._call, name)) for name in _FUNCTIONS]
+
+    def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if thread in self._inside:
+            return function(*args, **kwargs)
+        self._inside.add(thread)
+        try:
+            loss = function(*args, **kwargs)
+        finally:
+            self._inside.discard(thread)
+        self._context.guard.run(self._function_returned, name, loss, args, kwargs)
+        return loss
+
+    def _function_returned(self, name: str, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        defaults = _parameters(name)
+        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        reduction, ignore_index = given.get("reduction"), given.get("ignore_index")
+        how = (
+            reduction if isinstance(reduction, str) else None,
+            ignore_index if isinstance(ignore_index, int) else None,
+        )
+        self._returned(name, loss, next(iter(given.values())), given.get("target", given.get("targets")), how)
+
+    def _returned(self, name: str, loss: Any, prediction: Any, target: Any, how: _How = (None, None)) -> None:
+        if not isinstance(loss, Tensor) or _torch.is_in_backward():
+            return
+        meter, pass_ = self._context.meter, self._context.core.current_pass(torch.is_grad_enabled())
+        if pass_ is not None and (reading := meter.tensor(loss)):
+            self._last_pass_with_loss = pass_.id
+            self._batches.after_loss(pass_, target)
+            due = (prediction if pass_.is_detailed else None, target)
+            operands = [meter.tensor(operand) if isinstance(operand, Tensor) else None for operand in due]
+            self._context.core.criterion(pass_, name, how, reading, operands)
+            self._components.name(loss, name, Naming.FUNCTION, reading)
+
+    def after_foreign_call(self, module: Module, args: tuple[Any, ...], output: Any) -> None:
+        """A module outside the model that makes losses of tensors is a criterion of the user's."""
+        if not args or isinstance(output, Tensor) and output.dim():
+            return
+        pass_ = self._context.core.current_pass(torch.is_grad_enabled())
+        if pass_ is not None:
+            self._returned_by_module(pass_, type(module).__name__, output, args[1] if len(args) > 1 else None)
+            self._components.name_entries(output)
+
+    def after_call(self, pass_: Pass, output: Any, is_outermost: bool) -> None:
+        self._components.name_entries(output)
+        if is_outermost:
+            self._returned_by_module(pass_, "model", output, None)
+
+    def _returned_by_module(self, pass_: Pass, name: str, output: Any, target: Any) -> None:
+        """Notes a loss that no loss function of PyTorch's has made."""
+        if self._last_pass_with_loss == pass_.id and name == "model":
+            return
+        loss = output if isinstance(output, Tensor) else dict(children(output)).get("loss")
+        if not is_scalar(loss):
+            return
+        if self._last_pass_with_loss == pass_.id:
+            self._components.name(loss, name, Naming.FUNCTION)
+        elif name != "model" or loss is not output:
+            self._returned(name, loss, None, target)

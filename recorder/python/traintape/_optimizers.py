@@ -1,0 +1,105 @@
+"""The recorded optimizers: their names, their settings and what they hold."""
+
+import json
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from traintape import _native
+from traintape._models import unique
+
+# A group's entries that are not settings, or that schedulers change at every step.
+_NOT_SETTINGS = {"params", "param_names", "lr"}
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer within Accelerate's or Lightning's wrapper, whose `step` runs no hooks."""
+    while not getattr(type(optimizer).step, "hooked", False) or type(optimizer).__name__.startswith("Lightning"):
+        inner = getattr(optimizer, "optimizer", None)
+        if not isinstance(inner, Optimizer):
+            break
+        optimizer = inner
+    return optimizer
+
+
+@dataclass(slots=True)
+class Known:
+    optimizer: weakref.ref[Optimizer]
+    name: str
+    #: When it last stepped, counted over all optimizers; None before its first step.
+    last_step: int | None = None
+
+
+@dataclass(slots=True)
+class Place:
+    known: Known
+    group: int
+    position: int
+    tensor: Tensor
+
+
+class Optimizers:
+    def __init__(self, core: _native.Recorder) -> None:
+        self._core = core
+        self._known: dict[int, Known] = {}
+        self._settings: dict[str, list[dict[str, Any]]] = {}
+        self.steps = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def get(self, optimizer: Optimizer) -> Known | None:
+        return self._known.get(id(optimizer))
+
+    def add(self, optimizer: Optimizer, name: str | None = None) -> Known:
+        """A new optimizer of the same tensors takes over its predecessor's name, and so its series."""
+        held = _held_ids(optimizer)
+        for key, known in list(self._known.items()):
+            other = known.optimizer()
+            if name is None and type(other) is type(optimizer) and other is not None and _held_ids(other) == held:
+                del self._known[key]
+        name = unique(name or type(optimizer).__name__, {known.name for known in self._known.values()})
+        key, everyone = id(optimizer), self._known
+        everyone[key] = Known(weakref.ref(optimizer, lambda _: everyone.pop(key, None)), name)
+        self.describe(optimizer, everyone[key])
+        return everyone[key]
+
+    def count_step(self, known: Known) -> None:
+        known.last_step = self.steps
+        self.steps += 1
+
+    def describe(self, optimizer: Optimizer, known: Known) -> None:
+        groups = [
+            {key: value for key, value in group.items() if key not in _NOT_SETTINGS and _is_plain(value)}
+            for group in optimizer.param_groups
+        ]
+        if groups != self._settings.get(known.name):
+            self._settings[known.name] = groups
+            self._core.optimizer(known.name, json.dumps({"class": type(optimizer).__name__, "groups": groups}))
+
+    def places(self, first: Known | None) -> dict[int, Place]:
+        """Where each tensor is held, by its id: in `first`, or else by whoever stepped last."""
+        found: dict[int, Place] = {}
+        by_claim = sorted(
+            self._known.values(), key=lambda known: (known is first, -1 if known.last_step is None else known.last_step)
+        )
+        for known in by_claim:
+            if (optimizer := known.optimizer()) is not None:
+                for number, group in enumerate(optimizer.param_groups):
+                    for position, tensor in enumerate(group["params"]):
+                        found[id(tensor)] = Place(known, number, position, tensor)
+        return found
+
+
+def _held_ids(optimizer: Optimizer) -> set[int]:
+    return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return len(value) <= 4 and all(isinstance(item, int | float) and math.isfinite(item) for item in value)
+    return value is None or isinstance(value, bool | int) or (isinstance(value, float) and math.isfinite(value))

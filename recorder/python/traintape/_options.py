@@ -1,0 +1,68 @@
+"""The options of a recording, checked before anything is touched."""
+
+import dataclasses
+import difflib
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+
+class OptionValues(TypedDict, total=False):
+    """The keyword arguments of `record` and `start`."""
+
+    every: int
+    include: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
+    updates: bool
+    strict: bool
+    run_id: str | None
+    start_step: int
+
+
+@dataclasses.dataclass
+class Options:
+    every: int = 1
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    updates: bool = True
+    strict: bool = False
+    run_id: str | None = None
+    start_step: int = 0
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in values.keys() - known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"the options are {', '.join(known)}"
+            raise TypeError(f"traintape has no option {name!r}; {advice}")
+        options = cls(**values)
+        options.every = _whole_number("every", options.every, least=1)
+        options.start_step = _whole_number("start_step", options.start_step, least=0)
+        options.include = _globs("include", options.include)
+        options.exclude = _globs("exclude", options.exclude)
+        options.updates = bool(options.updates)
+        options.run_id = None if options.run_id is None else str(options.run_id)
+        return options
+
+    def for_core(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("every", "include", "exclude", "updates", "run_id", "start_step")
+        }
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}={value!r} is not a whole number; use one of at least {least}") from None
+    if number < least:
+        raise ValueError(f"{name}={value!r} is too small; use a whole number of at least {least}")
+    return number
+
+
+def _globs(name: str, value: Any) -> list[str]:
+    globs = [] if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(globs, list | tuple | set) or not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"{name}={value!r} is not a name glob; use a string such as 'encoder.*', or a list of them")
+    return list(globs)

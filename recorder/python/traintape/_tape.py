@@ -1,0 +1,154 @@
+"""The public face of a recording. PyTorch is imported only when one starts."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from traintape._options import Options, OptionValues
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+    from torch.optim import Optimizer
+    from typing_extensions import Self, Unpack
+
+    from traintape._session import Session
+
+    Models = Module | Sequence[Module] | Mapping[str, Module]
+    Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
+
+DEFAULT_PATH = "trace.parquet"
+
+_open: list[Tape] = []
+_started: Tape | None = None
+
+
+class Tape:
+    """A recording in progress, from `record` or `start`. Once closed, it ignores what it is told."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        _open.append(self)
+
+    @property
+    def path(self) -> Path:
+        """Where the trace is: a numbered name, if another run holds the one asked for."""
+        return self._session.path
+
+    def log(self, **scalars: float | Tensor) -> None:
+        """Records numbers at the current step. A tensor stays on its device until the step ends."""
+        self._session.log(scalars)
+
+    def batch(self, inputs: Any, targets: Any = None) -> None:
+        """Says what the next forward pass's batch is, where the recorder would not find it."""
+        self._session.declare_batch(inputs, targets)
+
+    @contextlib.contextmanager
+    def eval(self, name: str = "eval") -> Iterator[None]:
+        """Marks the passes within as an evaluation of this name."""
+        outer = self._session.mark_evaluation(str(name))
+        try:
+            yield
+        finally:
+            self._session.mark_evaluation(outer)
+
+    def step(self) -> None:
+        """Ends a step where no optimizer does. Call it after the weights have changed."""
+        self._session.end_step()
+
+    def close(self) -> None:
+        """Ends the recording, undoes every hook and finishes the file."""
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self in _open:
+            _open.remove(self)
+            self._session.close(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._close(error)
+
+
+def record(
+    model: Models,
+    optimizer: Optimizers = None,
+    path: str | os.PathLike[str] = DEFAULT_PATH,
+    **options: Unpack[OptionValues],
+) -> Tape:
+    """Records training until the `with` block ends.
+
+    Args:
+        model: A module, a list of them, or a dict that names them.
+        optimizer: Likewise, or None. Any other optimizer that steps these models is found too.
+        path: Where to write. An earlier trace there is moved to a numbered name.
+        every: Take tensor statistics at each Nth step only. Losses, rates and batches are always taken.
+        include: Globs of the modules and parameters to record; a module covers all within it.
+        exclude: Globs of those to leave out.
+        updates: False keeps no copy of the weights, and so measures no updates.
+        strict: Raise on an error inside the recorder, rather than warn once and go on.
+        run_id: The id of the run that this one continues.
+        start_step: The number of the first step.
+    """
+    from traintape._session import Session
+
+    return Tape(Session.of(model, optimizer, path, Options.checked(options)))
+
+
+def start(
+    model: Models,
+    optimizer: Optimizers = None,
+    path: str | os.PathLike[str] = DEFAULT_PATH,
+    **options: Unpack[OptionValues],
+) -> Tape:
+    """Like `record`, until `stop`, the next `start` or the program's end."""
+    global _started
+    stop()
+    _started = record(model, optimizer, path, **options)
+    return _started
+
+
+def stop() -> None:
+    """Ends the recording that `start` began, if there is one."""
+    if _started is not None:
+        _started.close()
+
+
+def log(**scalars: float | Tensor) -> None:
+    """Records numbers in whatever is being recorded, and does nothing otherwise."""
+    for tape in _open:
+        tape.log(**scalars)
+
+
+@atexit.register
+def _close_all() -> None:
+    # The interpreter keeps the exception that ended the program here; a prompt keeps any old one.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for tape in _open[::-1]:
+        tape._close(error)
+
+
+_inherited: list[Tape] = []
+
+
+def _disown_in_child() -> None:
+    """A forked child leaves its parent's traces alone; not even their destructors may run."""
+    for tape in _open:
+        tape._session.detach()
+    _inherited.extend(_open)
+    _open.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,76 @@
+"""PyTorch's private names, each with what to do where a version lacks it."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def find(module: str, path: str) -> Any:
+    """An attribute by its dotted path, or None."""
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+
+
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling
+_is_tracing = find("torch", "_C._is_tracing") or torch.jit.is_tracing
+_is_transforming = find("torch", "_C._are_functorch_transforms_active") or (lambda: False)
+_graph_task_id = find("torch", "_C._current_graph_task_id") or (lambda: -1)
+_without_modes = find("torch", "utils._python_dispatch._disable_current_modes") or contextlib.nullcontext
+_without_overrides = find("torch", "_C.DisableTorchFunction") or contextlib.nullcontext
+_without_autocast = find("torch", "_C._DisableAutocast") or contextlib.nullcontext
+
+#: Swaps the compiler's frame callback, and returns the one before.
+set_frame_callback: Callable[[Any], Any] = find("torch", "_C._dynamo.eval_frame.set_eval_frame") or (lambda _: None)
+
+
+def is_symbolic() -> bool:
+    """Whether tensors are being traced or transformed, so that they are not the run's own."""
+    return bool(_is_tracing() or _is_transforming())
+
+
+def is_in_backward() -> bool:
+    """A module that is called now is being recomputed for a checkpoint."""
+    return bool(_graph_task_id() != -1)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides the recorder's own ops from autograd, autocast and the user's modes.
+
+    Selective checkpointing replays ops by their count, so one more would change gradients.
+    """
+    with torch.no_grad(), _without_modes(), _without_overrides(), _without_autocast():
+        yield
+
+
+def version(tensor: Tensor) -> int:
+    """Counts a tensor's changes in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_reentered(code_name: str, frame: FrameType | None) -> bool:
+    """Whether the nearest function of this name on the stack is running further out as well.
+
+    It tells a nested call from one whose predecessor was interrupted before its closing hook.
+    """
+    while frame is not None and not (frame.f_code.co_name == code_name and _is_torch(frame)):
+        frame = frame.f_back
+    if frame is None:
+        return True
+    code = frame.f_code
+    while (frame := frame.f_back) is not None:
+        if frame.f_code is code:
+            return True
+    return False
+
+
+def _is_torch(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.")
