@@ -1,0 +1,102 @@
+//! Chooses how each tensor is measured: in place by the CPU kernel, or with torch ops.
+
+mod host;
+mod reduce;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use tch::{Device, Kind, TchError, Tensor};
+use traintape_core::device::Precision;
+use traintape_core::kernel::HostTensor;
+use traintape_core::{Reading, Samples};
+use traintape_schemas::detail::Layout;
+
+pub(crate) use host::Snapshot;
+use transfer::{Link, Outbox};
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    outboxes: HashMap<Device, Outbox>,
+    /// Treats the CPU as a device behind this link, so that the device path can be tested.
+    simulated: Option<Arc<dyn Link>>,
+}
+
+fn layout(tensor: &Tensor) -> Layout {
+    let dtype = host::dtype(tensor.kind())
+        .map_or_else(|| format!("{:?}", tensor.kind()).to_lowercase(), |dtype| <&str>::from(dtype).into());
+    let device = match tensor.device() {
+        Device::Cuda(index) => format!("cuda:{index}"),
+        other => format!("{other:?}").to_lowercase(),
+    };
+    Layout {
+        shape: tensor.size().into_iter().map(|size| size as usize).collect(),
+        dtype: dtype.into(),
+        device: device.into(),
+    }
+}
+
+/// A dense, real tensor without a graph.
+fn values(tensor: &Tensor) -> Result<Tensor, TchError> {
+    let tensor = tensor.f_detach()?;
+    let dense = if tensor.is_sparse() || tensor.is_mkldnn() { tensor.f_to_dense(None, false)? } else { tensor };
+    if dense.is_complex() { dense.f_abs() } else { dense.f_resolve_neg() }
+}
+
+impl Meter {
+    fn on_host<'a>(&self, tensor: &'a Tensor) -> Option<HostTensor<'a>> {
+        host::view(tensor).filter(|_| self.simulated.is_none())
+    }
+
+    fn outbox(&mut self, device: Device) -> Result<&mut Outbox, TchError> {
+        Ok(match self.outboxes.entry(device) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Outbox::new(self.simulated.clone().unwrap_or_else(|| Arc::new(device)))?),
+        })
+    }
+
+    pub fn tensor(&mut self, tensor: &Tensor) -> Result<Reading, TchError> {
+        if let Some(view) = self.on_host(tensor) {
+            return Ok(Reading::of_tensor(&view));
+        }
+        let values = values(tensor)?;
+        let precision =
+            if reduce::working_kind(&values) == Kind::Double { Precision::Double } else { Precision::Single };
+        let parts = reduce::moments(&values)?;
+        self.outbox(tensor.device())?
+            .add(parts, |manifest| manifest.expect_moments(layout(tensor), values.numel(), precision))
+    }
+
+    pub fn samples(&mut self, tensor: &Tensor) -> Result<Samples, TchError> {
+        if let Some(view) = self.on_host(tensor) {
+            return Ok(Samples::of_tensor(&view));
+        }
+        let parts = reduce::fingerprints(&values(tensor)?)?;
+        self.outbox(tensor.device())?
+            .add(parts, |manifest| manifest.expect_samples(reduce::sample_count(tensor) as usize))
+    }
+
+    /// The weight and its change since `snapshot`, which becomes a copy of it.
+    pub fn update(&mut self, weight: &Tensor, snapshot: &mut Snapshot) -> Result<(Reading, Reading), TchError> {
+        if let Some(both) = self.on_host(weight).and_then(|view| Reading::of_update(&view, snapshot.bytes(weight)?)) {
+            return Ok(both);
+        }
+        let change =
+            snapshot.change(weight, if weight.is_complex() { weight.kind() } else { reduce::working_kind(weight) })?;
+        snapshot.refresh(weight)?;
+        Ok((self.tensor(weight)?, self.tensor(&change)?))
+    }
+
+    /// Starts each device's copy to the host.
+    pub fn send(&mut self) -> Result<(), TchError> {
+        self.outboxes.values_mut().try_for_each(Outbox::send)
+    }
+
+    pub fn drain(&mut self) -> Result<(), TchError> {
+        self.outboxes.drain().map(|(_, outbox)| outbox.drain()).fold(Ok(()), Result::and)
+    }
+}

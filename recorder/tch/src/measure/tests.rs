@@ -1,0 +1,169 @@
+use std::collections::VecDeque;
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Condvar, Mutex};
+use std::thread::{self, ThreadId};
+
+use parquet::file::reader::SerializedFileReader;
+use parquet::record::Field;
+use tch::nn::{self, Module};
+
+use super::*;
+use crate::Recorder;
+
+/// Holds each copy back until the test opens it, and hands out garbage meanwhile.
+#[derive(Default)]
+struct LateLink {
+    state: Mutex<LateState>,
+    opened: Condvar,
+}
+
+#[derive(Default)]
+struct LateState {
+    is_open: bool,
+    under_way: VecDeque<Tensor>,
+    sizes: Vec<usize>,
+    waiters: Vec<ThreadId>,
+}
+
+impl LateLink {
+    fn open(&self) {
+        self.state.lock().unwrap().is_open = true;
+        self.opened.notify_all();
+    }
+}
+
+impl Link for LateLink {
+    fn start(&self, words: Tensor) -> Result<Tensor, TchError> {
+        let garbage = words.full_like(-1);
+        let mut state = self.state.lock().unwrap();
+        state.sizes.push(words.numel());
+        state.under_way.push_back(words);
+        Ok(garbage)
+    }
+
+    fn wait(&self, mut started: Tensor) -> Result<Tensor, TchError> {
+        let mut state = self.opened.wait_while(self.state.lock().unwrap(), |state| !state.is_open).unwrap();
+        state.waiters.push(thread::current().id());
+        started.copy_(&state.under_way.pop_front().unwrap());
+        Ok(started)
+    }
+}
+
+/// The same numbers on every call, whatever other tests draw from libtorch's generator.
+fn wave(shape: &[i64], phase: f64) -> Tensor {
+    let positions = Tensor::arange(shape.iter().product::<i64>(), (Kind::Double, Device::Cpu));
+    (positions.square() * 0.37 + phase).sin().reshape(shape).to_kind(Kind::Float)
+}
+
+fn awkward_tensors() -> Vec<Tensor> {
+    let x = wave(&[37, 300], 0.0);
+    let special = Tensor::from_slice(&[1.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -3.0]);
+    let mut tensors =
+        vec![&x + 100.0, &x * 1e-30, &x * 1e30, x.tr(), x.slice(1, 1, 200, 3), x.get(0).expand([4, 300], false)];
+    tensors.extend([x.gt(0.0), x.get(0).get(1), x.narrow(0, 0, 0), special.full_like(f64::NAN), special]);
+    let kinds = [Kind::Half, Kind::BFloat16, Kind::Double, Kind::Int8, Kind::Int16, Kind::Int, Kind::Int64];
+    tensors.extend(kinds.map(|kind| (&x * 100.0).to_kind(kind)));
+    tensors
+}
+
+#[track_caller]
+fn assert_close(found: f64, expected: f64, scale: f64) {
+    assert!((found - expected).abs() <= 1e-5 * scale.abs(), "{found} is not {expected}");
+}
+
+fn assert_agrees_with_the_cpu_kernel(mut meter: Meter, device: Device) {
+    for tensor in awkward_tensors() {
+        let moved = tensor.to_device(device);
+        let (reading, samples) = (meter.tensor(&moved).unwrap(), meter.samples(&moved).unwrap());
+        meter.drain().unwrap();
+        let found = reading.moments().unwrap().stats();
+        let expected = Meter::default().tensor(&tensor).unwrap().moments().unwrap().stats();
+        assert_eq!(
+            (found.numel, found.nan_count, found.inf_count, found.zero_count, found.min, found.max),
+            (expected.numel, expected.nan_count, expected.inf_count, expected.zero_count, expected.min, expected.max),
+        );
+        assert_close(found.l2, expected.l2, expected.l2);
+        assert_close(found.std, expected.std, expected.std);
+        assert_close(found.mean, expected.mean, expected.mean_abs);
+        assert_close(found.mean_abs, expected.mean_abs, expected.mean_abs);
+        assert_eq!(samples.fingerprints(), Meter::default().samples(&tensor).unwrap().fingerprints());
+    }
+}
+
+#[test]
+fn the_device_reducer_agrees_with_the_cpu_kernel() {
+    let link = Arc::new(LateLink::default());
+    link.open();
+    assert_agrees_with_the_cpu_kernel(Meter { simulated: Some(link), ..Meter::default() }, Device::Cpu);
+}
+
+const STEPS: usize = 6;
+
+fn train(path: &Path, device: Device, link: Option<Arc<LateLink>>) -> Recorder {
+    let store = nn::VarStore::new(device);
+    let recorder = Recorder::new(&store, path).unwrap();
+    recorder.session.state().meter.simulated = link.map(|link| link as Arc<dyn Link>);
+    let linear = |name: &str, from, to| {
+        let mut layer =
+            nn::linear(store.root() / name, from, to, nn::LinearConfig { bias: false, ..Default::default() });
+        tch::no_grad(|| layer.ws.copy_(&(wave(&[to, from], 1.0) * 0.1)));
+        recorder.layer(name, layer)
+    };
+    let net = nn::seq().add(linear("hidden", 64, 256)).add_fn(Tensor::tanh).add(linear("head", 256, 1));
+    let mut optimizer = recorder.optimizer(nn::Sgd::default(), &store, 0.01).unwrap();
+    for step in 0..STEPS {
+        let (x, y) = (wave(&[32, 64], step as f64).to(device), wave(&[32, 1], 2.0).to(device));
+        recorder.batch(&[&x], &[&y]);
+        optimizer.backward_step(&net.forward(&x).mse_loss(&y, tch::Reduction::Mean));
+    }
+    recorder
+}
+
+/// Each row's step, kind, name and fingerprint, and its norm.
+fn norms(path: &Path) -> Vec<(String, f64)> {
+    let rows = SerializedFileReader::new(File::open(path).unwrap()).unwrap().into_iter();
+    rows.filter_map(|row| {
+        let row: HashMap<_, _> = row.unwrap().into_columns().into_iter().collect();
+        let Field::Double(l2) = row["l2"] else { return None };
+        Some((["step", "kind", "name", "fingerprint"].map(|column| row[column].to_string()).join(" "), l2))
+    })
+    .collect()
+}
+
+fn assert_same_trace_as_on_the_cpu(path: &Path) {
+    let reference = path.with_file_name("cpu.parquet");
+    train(&reference, Device::Cpu, None).finish().unwrap();
+    let (found, expected) = (norms(path), norms(&reference));
+    assert!(expected.len() > 15 * STEPS && found.len() == expected.len());
+    for (found, expected) in found.iter().zip(&expected) {
+        assert_eq!(found.0, expected.0);
+        assert_close(found.1, expected.1, expected.1);
+    }
+}
+
+#[test]
+fn training_never_waits_and_makes_one_small_copy_a_step() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, link) = (folder.path().join("late.parquet"), Arc::new(LateLink::default()));
+    // Nothing arrives until all the steps are over, so a wait would hang here.
+    let recorder = train(&path, Device::Cpu, Some(link.clone()));
+    let sizes = link.state.lock().unwrap().sizes.clone();
+    link.open();
+    recorder.finish().unwrap();
+
+    assert_eq!(sizes.len(), STEPS);
+    assert!(sizes.iter().all(|&words| words < 200), "{sizes:?}");
+    assert!(!link.state.lock().unwrap().waiters.contains(&thread::current().id()));
+    assert_same_trace_as_on_the_cpu(&path);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU; `make test` runs it where there is one"]
+fn cuda_agrees_with_the_cpu() {
+    assert_agrees_with_the_cpu_kernel(Meter::default(), Device::Cuda(0));
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("cuda.parquet");
+    train(&path, Device::Cuda(0), None).finish().unwrap();
+    assert_same_trace_as_on_the_cpu(&path);
+}

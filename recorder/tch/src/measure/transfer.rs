@@ -1,0 +1,89 @@
+//! Brings a device's reduced numbers to the host: one non-blocking copy a step, which a helper
+//! thread waits for, since tch has no events to poll.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
+
+use tch::{Cuda, Device, Kind, TchError, Tensor};
+use traintape_core::Manifest;
+
+/// The way from a device to the host.
+pub(crate) trait Link: Send + Sync {
+    /// Starts a copy. It runs on the training thread, and must not wait.
+    fn start(&self, words: Tensor) -> Result<Tensor, TchError>;
+    /// Waits until what `start` returned can be read. It runs on the helper thread.
+    fn wait(&self, started: Tensor) -> Result<Tensor, TchError>;
+}
+
+impl Link for Device {
+    fn start(&self, words: Tensor) -> Result<Tensor, TchError> {
+        match self {
+            Self::Cuda(_) => words.f_to_device_(Self::Cpu, Kind::Int64, true, false),
+            _ => Ok(words),
+        }
+    }
+
+    fn wait(&self, started: Tensor) -> Result<Tensor, TchError> {
+        if let Self::Cuda(index) = self {
+            Cuda::synchronize(*index as i64);
+        }
+        // tch can synchronise no other device, so there the helper thread makes the copy.
+        started.f_to_device(Self::Cpu)
+    }
+}
+
+/// Bounds what waits on the device during a long evaluation, which no step ends.
+const MOST_PARTS: usize = 16_384;
+
+/// The readings that are pending on one device.
+pub(super) struct Outbox {
+    manifest: Manifest,
+    parts: Vec<Tensor>,
+    link: Arc<dyn Link>,
+    copies: Sender<(Manifest, Tensor)>,
+    helper: JoinHandle<()>,
+}
+
+impl Outbox {
+    pub fn new(link: Arc<dyn Link>) -> Result<Self, TchError> {
+        let (copies, started) = mpsc::channel::<(Manifest, Tensor)>();
+        let far_end = link.clone();
+        let helper = thread::Builder::new().name("traintape-transfer".into()).spawn(move || {
+            for (manifest, copy) in started {
+                if let Ok(words) = far_end.wait(copy).and_then(Vec::<i64>::try_from) {
+                    manifest.deliver(&words);
+                }
+            }
+        })?;
+        Ok(Self { manifest: Manifest::default(), parts: Vec::new(), link, copies, helper })
+    }
+
+    /// Adds words, and lets `note` say in the manifest what they are.
+    pub fn add<T>(&mut self, parts: Vec<Tensor>, note: impl FnOnce(&mut Manifest) -> T) -> Result<T, TchError> {
+        let pending = note(&mut self.manifest);
+        self.parts.extend(parts);
+        if self.parts.len() >= MOST_PARTS {
+            self.send()?;
+        }
+        Ok(pending)
+    }
+
+    pub fn send(&mut self) -> Result<(), TchError> {
+        let (manifest, parts) = (std::mem::take(&mut self.manifest), std::mem::take(&mut self.parts));
+        if parts.is_empty() {
+            manifest.deliver(&[]);
+        } else {
+            self.copies.send((manifest, self.link.start(Tensor::f_cat(&parts, 0)?)?)).ok();
+        }
+        Ok(())
+    }
+
+    /// Waits for everything. Only the end of a recording may do that.
+    pub fn drain(mut self) -> Result<(), TchError> {
+        let sent = self.send();
+        drop(self.copies);
+        self.helper.join().ok();
+        sent
+    }
+}

@@ -1,0 +1,188 @@
+//! The recorder and its options.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Debug};
+use std::path::Path;
+use std::sync::Arc;
+
+use tch::Tensor;
+use tch::nn::{Module, ModuleT, OptimizerConfig, VarStore};
+use traintape_core::{self as core, Options, Reading};
+
+use crate::session::Session;
+use crate::{Error, Layer, LayerT, Optimizer, Tap};
+
+/// The options of a [`Recorder`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    options: Options,
+    strict: bool,
+}
+
+impl Builder {
+    /// Takes tensor statistics at each Nth step only. Losses, rates and batches are always taken.
+    pub fn every(mut self, steps: u64) -> Self {
+        self.options.every = steps;
+        self
+    }
+
+    /// Records only the layers and variables that match this glob or another given here.
+    pub fn include(mut self, glob: &str) -> Self {
+        self.options.include.push(glob.into());
+        self
+    }
+
+    /// Leaves out the layers and variables that match this glob.
+    pub fn exclude(mut self, glob: &str) -> Self {
+        self.options.exclude.push(glob.into());
+        self
+    }
+
+    /// False keeps no copy of the weights, and so measures no updates.
+    pub fn updates(mut self, measured: bool) -> Self {
+        self.options.updates = measured;
+        self
+    }
+
+    /// Panics on an error inside the recorder, rather than warn once and go on.
+    pub fn strict(mut self, strict: bool) -> Self {
+        self.strict = strict;
+        self
+    }
+
+    /// The id of the run that this one continues.
+    pub fn run_id(mut self, id: &str) -> Self {
+        self.options.run_id = Some(id.into());
+        self
+    }
+
+    /// The number of the first step.
+    pub fn start_step(mut self, step: u64) -> Self {
+        self.options.start_step = step;
+        self
+    }
+
+    /// Starts to record. An earlier trace at `path` is moved to a numbered name.
+    pub fn start(self, store: &VarStore, path: impl AsRef<Path>) -> Result<Recorder, Error> {
+        let versions = BTreeMap::from([("tch".to_owned(), TCH_VERSION.to_owned())]);
+        let core = core::Recorder::start(path.as_ref(), self.options, "tch", versions)
+            .map_err(|error| Error::Start(error.to_string()))?;
+        let session = Arc::new(Session::new(core, self.strict));
+        session.state().variables.add(store, Some(""));
+        Ok(Recorder { session })
+    }
+}
+
+/// The series that this crate is built for; tch does not tell its version.
+const TCH_VERSION: &str = "0.27";
+
+/// Records training until it is finished or dropped, also by a panic. After that, its layers and
+/// optimizers go on working, unrecorded.
+#[must_use = "recording ends when the recorder is dropped"]
+pub struct Recorder {
+    pub(crate) session: Arc<Session>,
+}
+
+impl Debug for Recorder {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("Recorder").field("path", &self.path()).finish_non_exhaustive()
+    }
+}
+
+impl Recorder {
+    /// Starts to record the variables of `store`, those made later included, with default options.
+    pub fn new(store: &VarStore, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::builder().start(store, path)
+    }
+
+    /// Lets options be chosen first.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Where the trace is: a numbered name, if another run holds the one asked for.
+    pub fn path(&self) -> &Path {
+        self.session.core.path()
+    }
+
+    /// Records a further store, such as a GAN's other network, with `prefix` before its names.
+    pub fn add_store(&self, prefix: &str, store: &VarStore) {
+        self.session.state().variables.add(store, Some(prefix));
+    }
+
+    /// Use it in place of `config.build(store, lr)`.
+    pub fn optimizer(
+        &self,
+        config: impl OptimizerConfig + Debug,
+        store: &VarStore,
+        lr: f64,
+    ) -> Result<Optimizer, Error> {
+        Ok(Optimizer::new(&self.session, config, store, lr)?)
+    }
+
+    /// Records a layer's input and output, and the gradients at both. Name it as its variables'
+    /// path is named, so that the analyzer can tell that they belong together.
+    pub fn layer<M: Module>(&self, name: &str, layer: M) -> Layer<M> {
+        Layer::new(&self.session, name, layer)
+    }
+
+    /// Like [`layer`](Self::layer), for one that has a training mode.
+    pub fn layer_t<M: ModuleT>(&self, name: &str, layer: M) -> LayerT<M> {
+        LayerT::new(&self.session, name, layer)
+    }
+
+    /// Names a point in a computation: `let h = h.relu().apply(&tap);`.
+    pub fn tap(&self, name: &str) -> Tap {
+        Tap::new(&self.session, name)
+    }
+
+    /// Says what the next forward pass's batch is. Without this call, the batch is the input of
+    /// the first recorded layer, and has no targets.
+    pub fn batch(&self, inputs: &[&Tensor], targets: &[&Tensor]) {
+        self.session.observe(|state| self.session.declare_batch(state, inputs, targets));
+    }
+
+    /// Names a term of the loss. Build the loss from what this returns, and its weight is found:
+    /// `recorder.term("error", &error) + recorder.term("kl", &kl) * 0.1`.
+    #[must_use = "build the loss from the returned tensor"]
+    pub fn term(&self, name: &str, term: &Tensor) -> Tensor {
+        self.session
+            .observe(|state| self.session.term(state, name, term))
+            .flatten()
+            .unwrap_or_else(|| term.shallow_clone())
+    }
+
+    /// Records a number at the current step.
+    pub fn log(&self, name: &str, value: f64) {
+        self.session.core.log(name, Reading::of_number(value));
+    }
+
+    /// Records a tensor's mean at the current step, without waiting for its device.
+    pub fn log_tensor(&self, name: &str, value: &Tensor) {
+        self.session.observe(|state| state.meter.tensor(value).map(|reading| self.session.core.log(name, reading)));
+    }
+
+    /// Runs one batch of an evaluation without gradients, and records the loss that it returns.
+    pub fn eval(&self, name: &str, loss: impl FnOnce() -> Tensor) -> Tensor {
+        let outer = self.session.core.mark_evaluation(Some(name.into()));
+        let loss = tch::no_grad(|| {
+            let loss = loss();
+            self.session.observe(|state| self.session.evaluation_loss(state, &loss));
+            loss
+        });
+        self.session.core.mark_evaluation(outer);
+        loss
+    }
+
+    /// Ends the recording, as dropping does, and tells whether the whole trace was written.
+    pub fn finish(self) -> Result<(), Error> {
+        self.session.close().and_then(|summary| summary.write_error).map_or(Ok(()), |error| Err(Error::Write(error)))
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.session.close();
+    }
+}
