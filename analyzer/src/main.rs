@@ -1,2 +1,5 @@
-//! x
-fn main() {}
+//! The `analyze` command.
+
+fn main() -> std::process::ExitCode {
+    traintape_analyzer::cli::main()
+}

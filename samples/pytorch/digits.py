@@ -20,7 +20,7 @@ import traintape
 FAULTS = {
     "non-finite": "from step 60 on, a layer takes the square root of activations that can be 0",
     "vanishing-gradient": "twelve sigmoid layers under plain SGD",
-    "exploding-gradient": "twelve layers whose initial weights are far too large",
+    "exploding-gradient": "five sine layers, without the initialisation that they need",
     "missing-gradient": "the features are detached before the head",
     "zero-gradient": "the features are rounded, and rounding has no slope",
     "stalled-weights": "Adam's epsilon is 1e8 where 1e-8 was meant",
@@ -35,29 +35,31 @@ WIDTH = 64
 
 
 class Compress(nn.Module):
-    """Damps large activations. Without `epsilon`, its slope at 0 is infinite."""
+    """Drops small activations and damps large ones. Without `epsilon`, its slope at 0 is infinite."""
 
     epsilon = 1e-2
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.sign() * (x.abs() + self.epsilon).sqrt()
+        return (x * (x > 0.05) + self.epsilon).sqrt()
+
+
+class Sine(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return (30 * x).sin()
 
 
 class Net(nn.Module):
     def __init__(self, fault: str | None) -> None:
         super().__init__()
         self.fault = fault
-        activation = nn.Sigmoid if fault == "vanishing-gradient" else nn.ReLU
-        depth = 12 if fault in ("vanishing-gradient", "exploding-gradient") else 3
+        kinds = {"vanishing-gradient": (nn.Sigmoid, 12), "exploding-gradient": (Sine, 5)}
+        activation, depth = kinds.get(fault or "", (nn.ReLU, 3))
         self.encoder = nn.Sequential(
             *(layer for _ in range(depth) for layer in (nn.Linear(WIDTH, WIDTH), activation()))
         )
         self.compress = Compress() if fault == "non-finite" else nn.Identity()
         self.head = nn.Linear(WIDTH, 10)
         self.decoder = nn.Linear(WIDTH, 64)
-        if fault == "exploding-gradient":
-            for layer in self.encoder[::2]:
-                nn.init.normal_(layer.weight, std=1.0)
 
     def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         features = self.compress(self.encoder(images))  # (batch, WIDTH)

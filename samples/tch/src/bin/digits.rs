@@ -18,7 +18,7 @@ enum Fault {
     NonFinite,
     /// Twelve sigmoid layers under plain SGD.
     VanishingGradient,
-    /// Twelve layers whose initial weights are far too large.
+    /// Five sine layers, without the initialisation that they need.
     ExplodingGradient,
     /// The features are detached before the head.
     MissingGradient,
@@ -64,22 +64,23 @@ fn main() -> Result<()> {
     let store = nn::VarStore::new(device);
     let recorder = Recorder::new(&store, output)?;
     let linear = |name: &str, from, to| {
-        let mut config = nn::LinearConfig::default();
-        if has(Fault::ExplodingGradient) {
-            config.ws_init = nn::Init::Randn { mean: 0.0, stdev: 1.0 };
-        }
-        recorder.layer(name, nn::linear(name.split('.').fold(store.root(), |path, part| path / part), from, to, config))
+        let path = name.split('.').fold(store.root(), |path, part| path / part);
+        recorder.layer(name, nn::linear(path, from, to, Default::default()))
     };
-    let is_deep = has(Fault::VanishingGradient) || has(Fault::ExplodingGradient);
-    let activation = if has(Fault::VanishingGradient) { Tensor::sigmoid } else { Tensor::relu };
-    let encoder = (0..if is_deep { 12 } else { 3 }).fold(nn::seq(), |layers, depth| {
-        layers.add(linear(&format!("encoder.{depth}"), WIDTH, WIDTH)).add_fn(activation)
-    });
+    let (activation, depth): (fn(&Tensor) -> Tensor, _) = match fault {
+        Some(Fault::VanishingGradient) => (Tensor::sigmoid, 12),
+        Some(Fault::ExplodingGradient) => (|x| (x * 30.0).sin(), 5),
+        _ => (Tensor::relu, 3),
+    };
+    let encoder = (0..depth)
+        .fold(nn::seq(), |layers, at| layers.add(linear(&format!("encoder.{at}"), WIDTH, WIDTH)).add_fn(activation));
     let (encoder, head, decoder) =
         (recorder.layer("encoder", encoder), linear("head", WIDTH, 10), linear("decoder", WIDTH, 64));
 
     let mut optimizer = match fault {
-        _ if is_deep => recorder.optimizer(nn::Sgd::default(), &store, 0.05)?,
+        Some(Fault::VanishingGradient | Fault::ExplodingGradient) => {
+            recorder.optimizer(nn::Sgd::default(), &store, 0.05)?
+        }
         Some(Fault::LrTooHigh) => recorder.optimizer(nn::Adam::default(), &store, 1.0)?,
         Some(Fault::LrTooLow) => recorder.optimizer(nn::Adam::default(), &store, 1e-7)?,
         Some(Fault::StalledWeights) => recorder.optimizer(nn::Adam::default().eps(1e8), &store, 2e-3)?,

@@ -1,0 +1,111 @@
+//! The loss of a model that ignores its input.
+
+use std::collections::HashMap;
+
+use traintape_schemas::Role;
+
+use super::Trend;
+use crate::run::{Criterion, Pass, Run, Series, median};
+use crate::words::Num;
+
+/// How near to chance a loss must be to count as being there.
+const MARGIN: f64 = 0.05;
+
+#[derive(Clone, Debug)]
+pub struct Chance {
+    /// The loss function's own mean, by step.
+    pub loss: Series,
+    pub trend: Trend,
+    /// ln(classes), or the targets' variance.
+    pub level: f64,
+    pub classes: Option<u64>,
+}
+
+fn is_integer(run: &Run, pass: &Pass) -> bool {
+    let target = pass.targets.first();
+    let layout =
+        target.and_then(|target| run.layout(Role::Batch, traintape_schemas::name::TARGETS, 0, 0, &target.point));
+    layout.is_some_and(|layout| layout.dtype.contains("int"))
+}
+
+/// The chance level of one call, and its number of classes.
+fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
+    match criterion.function.as_str() {
+        "cross_entropy" | "nll_loss" => {
+            let shape = &run.layout(Role::Operand, &criterion.function, criterion.call, 0, &criterion.result)?.shape;
+            let classes = *shape.get(1).or(shape.first())?;
+            (classes > 1).then(|| ((classes as f64).ln(), Some(classes as u64)))
+        }
+        // Targets that are all alike, as a GAN's are, have no chance level.
+        "binary_cross_entropy" | "binary_cross_entropy_with_logits" => {
+            criterion.target.filter(|target| {
+                target.min == 0.0 && target.max == 1.0 && target.std > 0.99 * (target.mean * (1.0 - target.mean)).sqrt()
+            })?;
+            Some((2f64.ln(), Some(2)))
+        }
+        "mse_loss" => criterion.target.filter(|target| target.std > 0.0).map(|target| (target.std.powi(2), None)),
+        _ => None,
+    }
+}
+
+impl Chance {
+    /// For each loss function that has one, classification first. Where no loss function was
+    /// seen, integer targets make `fallbacks` that start at ln(classes) count as cross-entropy.
+    pub fn all<'a>(run: &Run, passes: &[&Pass], fallbacks: impl Iterator<Item = &'a Series>) -> Vec<Self> {
+        let mut calls: HashMap<(&str, u32), Vec<(u64, &Criterion)>> = HashMap::new();
+        for pass in passes {
+            for criterion in &pass.criteria {
+                calls.entry((&criterion.function, criterion.call)).or_default().push((pass.step, criterion));
+            }
+        }
+        if calls.is_empty() {
+            return fallbacks.filter_map(|loss| Self::by_targets(run, passes, loss)).collect();
+        }
+        let mut calls: Vec<_> = calls.into_iter().collect();
+        calls.sort_by_key(|((function, call), _)| (*function == "mse_loss", *function, *call));
+        calls.iter().filter_map(|(_, calls)| Self::by_calls(run, calls)).collect()
+    }
+
+    fn by_calls(run: &Run, calls: &[(u64, &Criterion)]) -> Option<Self> {
+        let late = &calls[calls.len() / 2..];
+        let levels: Vec<_> = late
+            .iter()
+            .step_by(late.len().div_ceil(200))
+            .filter_map(|(_, criterion)| level_of(run, criterion))
+            .collect();
+        let loss = Series::averaging(calls.iter().map(|(step, criterion)| (*step, criterion.mean())));
+        Some(Self {
+            trend: Trend::of(&loss)?,
+            loss,
+            level: median(levels.iter().map(|level| level.0))?,
+            classes: levels.first()?.1,
+        })
+    }
+
+    fn by_targets(run: &Run, passes: &[&Pass], loss: &Series) -> Option<Self> {
+        let highest =
+            passes.iter().filter_map(|pass| pass.targets.first()).map(|target| target.point.max).reduce(f64::max)?;
+        let level = (highest + 1.0).ln();
+        let starts_there = (loss.first()?.1 / level - 1.0).abs() < 2.0 * MARGIN;
+        let chance = Self { loss: loss.clone(), trend: Trend::of(loss)?, level, classes: Some(highest as u64 + 1) };
+        (is_integer(run, passes.first()?) && starts_there).then_some(chance)
+    }
+
+    /// Whether the run ends no better than chance.
+    pub fn is_not_beaten(&self) -> bool {
+        self.trend.end >= self.level * (1.0 - MARGIN)
+    }
+
+    /// Whether the run ends at chance, neither better nor worse.
+    pub fn is_met(&self) -> bool {
+        self.is_not_beaten() && self.trend.end <= self.level * (1.0 + 2.0 * MARGIN) + self.trend.resolution()
+    }
+
+    /// "ln(10) = 2.3", or "the targets' variance, 4.1".
+    pub fn describe(&self) -> String {
+        match self.classes {
+            Some(classes) => format!("ln({classes}) = {}", Num(self.level)),
+            None => format!("the targets' variance, {}", Num(self.level)),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! What a rule has to say, as data.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use serde::Serialize;
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Severity {
+    /// Worth knowing, and may be meant.
+    Note,
+    /// The run is very likely harmed.
+    Warning,
+    /// The run is broken.
+    Error,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// Filled in by the registry.
+    pub rule: &'static str,
+    pub severity: Severity,
+    /// Modules and parameters, the origin first.
+    #[serde(rename = "where")]
+    pub places: Vec<String>,
+    pub first_step: u64,
+    pub last_step: u64,
+    /// A headline, and then a line for each piece of evidence.
+    #[serde(serialize_with = "one_per_line")]
+    pub message: Vec<String>,
+    pub evidence: BTreeMap<&'static str, Value>,
+    pub hint: String,
+    pub caused_by: Option<&'static str>,
+}
+
+fn one_per_line<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&lines.join("\n"))
+}
+
+impl Finding {
+    pub fn new(severity: Severity, steps: RangeInclusive<u64>, headline: impl Into<String>) -> Self {
+        Self {
+            rule: "",
+            severity,
+            places: Vec::new(),
+            first_step: *steps.start(),
+            last_step: *steps.end(),
+            message: vec![headline.into()],
+            evidence: BTreeMap::new(),
+            hint: String::new(),
+            caused_by: None,
+        }
+    }
+
+    /// Adds names to `where`. The root module has none.
+    pub fn at<T: AsRef<str>>(mut self, places: impl IntoIterator<Item = T>) -> Self {
+        let mut known: std::collections::HashSet<String> = self.places.iter().cloned().collect();
+        let places = places.into_iter().map(|place| place.as_ref().to_owned());
+        self.places.extend(places.filter(|place| !place.is_empty() && known.insert(place.clone())));
+        self
+    }
+
+    pub fn line(self, line: impl Into<String>) -> Self {
+        self.lines([line.into()])
+    }
+
+    pub fn lines(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.message.extend(lines);
+        self
+    }
+
+    pub fn evidence(mut self, name: &'static str, value: impl Into<Value>) -> Self {
+        self.evidence.insert(name, value.into());
+        self
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = hint.into();
+        self
+    }
+}
+
+/// A rule that lacked the evidence to judge.
+#[derive(Clone, Debug, Serialize)]
+pub struct NotChecked {
+    pub rule: &'static str,
+    pub reason: String,
+}

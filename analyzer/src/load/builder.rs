@@ -1,0 +1,242 @@
+//! Sorts rows, which may come in any order, into a run's series.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::de::DeserializeOwned;
+use traintape_schemas::detail::{self, Start};
+use traintape_schemas::{FORMAT_VERSION, Kind, Phase, Role, name};
+
+use super::Problem;
+use super::records::Record;
+use super::source::Reading;
+use crate::run::{BatchTensor, Criterion, Described, Parameter, Pass, Point, Run, Series, Site, Step};
+
+fn parsed<T: DeserializeOwned + Default>(record: &Record) -> T {
+    record.detail.and_then(|detail| serde_json::from_str(detail).ok()).unwrap_or_default()
+}
+
+/// Like `entry`, without copying the name for each row.
+fn named<'a, T: Default>(map: &'a mut HashMap<String, T>, name: &str) -> &'a mut T {
+    if !map.contains_key(name) {
+        map.insert(name.to_owned(), T::default());
+    }
+    map.get_mut(name).expect("it was just inserted")
+}
+
+/// A site's kind, call and index, and whether it is of training passes.
+type SiteKey = (Kind, u32, u32, bool);
+/// A scalar's kind, role, name, optimizer and index.
+type ScalarKey = (Kind, Option<Role>, String, String, u32);
+
+#[derive(Default)]
+pub struct Builder {
+    run: Run,
+    rows: u64,
+    parameters: HashMap<String, Parameter>,
+    buffers: HashMap<String, Vec<Point>>,
+    sites: HashMap<String, HashMap<SiteKey, Vec<Point>>>,
+    scalars: HashMap<ScalarKey, Vec<(u64, u64, f64)>>,
+    passes: BTreeMap<(u64, u64), Pass>,
+    steps: Vec<(u64, Step)>,
+    modules: Vec<(u64, String, String)>,
+    optimizers: Vec<(u64, String, detail::Optimizer)>,
+    last_start: Option<(u64, u64)>,
+    last_end: Option<(u64, u64)>,
+}
+
+impl Builder {
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    pub fn note_source(&mut self, reading: Reading) {
+        self.run.is_journal |= reading.is_journal;
+        self.run.skipped.extend(reading.skipped);
+    }
+
+    pub fn add(&mut self, record: Record) -> Result<(), Problem> {
+        match (record.run, &self.run.id) {
+            (Some(id), None) => self.run.id = Some(id.into()),
+            (Some(id), Some(known)) if id != known => return Err(Problem::OtherRun(id.into(), known.clone())),
+            _ => {}
+        }
+        self.rows += 1;
+        let point = record.point;
+        if !record.kind.is_description() {
+            let (first, last) = self.run.span.unwrap_or((point.step, point.step));
+            self.run.span = Some((first.min(point.step), last.max(point.step)));
+        }
+        match record.kind {
+            Kind::Input | Kind::Output | Kind::GradInput | Kind::GradOutput => {
+                let key =
+                    (record.kind, record.call, record.index, record.phase.is_none_or(|phase| phase == Phase::Train));
+                named(&mut self.sites, record.name).entry(key).or_default().push(point);
+            }
+            Kind::InitialWeight => {
+                let initial = &mut named(&mut self.parameters, record.name).initial;
+                *initial = initial.filter(|earlier| earlier.step < point.step).or(Some(point));
+            }
+            Kind::Weight => named(&mut self.parameters, record.name).weights.push(point),
+            Kind::Grad => named(&mut self.parameters, record.name).grads.push(point),
+            Kind::Update => {
+                let parameter = named(&mut self.parameters, record.name);
+                parameter.updates.push(point);
+                parameter.mean_changes.extend(record.mean_abs.map(|mean_abs| (point.step, mean_abs)));
+            }
+            Kind::Buffer => named(&mut self.buffers, record.name).push(point),
+            Kind::Scalar | Kind::Signal | Kind::Backward => self.add_scalar(&record),
+            Kind::Pass | Kind::Batch | Kind::Criterion | Kind::Operand => self.add_to_pass(&record),
+            Kind::Step => {
+                let step = Step {
+                    number: point.step,
+                    optimizer: record.name.into(),
+                    is_skipped: record.role == Some(Role::Skipped),
+                };
+                self.steps.push((point.order, step));
+            }
+            Kind::Module => {
+                self.modules.push((point.order, record.name.into(), parsed::<detail::Module>(&record).class))
+            }
+            Kind::Optimizer => self.optimizers.push((point.order, record.name.into(), parsed(&record))),
+            Kind::Tensor => self.add_description(&record),
+            Kind::Run => self.add_run_row(&record)?,
+        }
+        Ok(())
+    }
+
+    fn add_scalar(&mut self, record: &Record) {
+        let is_rate = record.role.is_none() && record.name == name::LR;
+        let optimizer = record.optimizer.filter(|_| is_rate).unwrap_or_default();
+        let key = (record.kind, record.role, record.name.into(), optimizer.into(), record.index);
+        self.scalars
+            .entry(key)
+            .or_default()
+            .extend(record.value.map(|value| (record.point.step, record.point.order, value)));
+    }
+
+    fn add_to_pass(&mut self, record: &Record) {
+        let point = record.point;
+        let pass = self.passes.entry((point.step, point.pass)).or_insert_with(|| Pass::new(point.step, point.pass));
+        // The later a row was written, the more was known of its pass.
+        if point.order >= pass.last_order {
+            (pass.last_order, pass.phase) = (point.order, record.phase.unwrap_or(Phase::Train));
+        }
+        match record.kind {
+            Kind::Pass => (pass.module, pass.detail) = (record.name.into(), parsed(record)),
+            Kind::Batch => {
+                let words = record.samples.unwrap_or_default().as_chunks().0;
+                let samples = words.iter().map(|word| u64::from_le_bytes(*word)).collect();
+                let tensor = BatchTensor {
+                    index: record.index,
+                    point,
+                    role: record.role,
+                    fingerprint: record.fingerprint,
+                    samples,
+                };
+                if record.name == name::TARGETS { pass.targets.push(tensor) } else { pass.inputs.push(tensor) }
+            }
+            _ => {
+                let known =
+                    pass.criteria.iter().position(|known| (&*known.function, known.call) == (record.name, record.call));
+                let at = known.unwrap_or_else(|| {
+                    pass.criteria.push(Criterion {
+                        function: record.name.into(),
+                        call: record.call,
+                        ..Criterion::default()
+                    });
+                    pass.criteria.len() - 1
+                });
+                let criterion = &mut pass.criteria[at];
+                match (record.kind, record.index) {
+                    (Kind::Criterion, _) => {
+                        (criterion.result, criterion.value, criterion.how) =
+                            (point, record.value.unwrap_or(f64::NAN), parsed(record))
+                    }
+                    (_, 0) => criterion.prediction = Some(point),
+                    _ => criterion.target = Some(point),
+                }
+            }
+        }
+    }
+
+    fn add_description(&mut self, record: &Record) {
+        let Some(role) = record.role else { return };
+        let described =
+            Described { step: record.point.step, order: record.point.order, call: record.call, tensor: parsed(record) };
+        match role {
+            Role::Weight => named(&mut self.parameters, record.name).descriptions.push(described),
+            _ => self.run.descriptions.entry((role, record.name.into(), record.index)).or_default().push(described),
+        }
+    }
+
+    fn add_run_row(&mut self, record: &Record) -> Result<(), Problem> {
+        let when = Some((record.point.step, record.point.order));
+        match record.name {
+            name::START => {
+                let start: Start = parsed(record);
+                if start.format > FORMAT_VERSION {
+                    return Err(Problem::Newer(start.format));
+                }
+                if when >= self.last_start {
+                    (self.last_start, self.run.start) = (when, start);
+                }
+            }
+            name::END if when >= self.last_end => (self.last_end, self.run.end) = (when, Some(parsed(record))),
+            name::UNSEEN => self.run.unseen.push(parsed(record)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Run {
+        let in_order = |points: &mut Vec<Point>| points.sort_by_key(Point::when);
+        let Self { mut run, mut steps, mut modules, mut optimizers, .. } = self;
+        if self.last_end < self.last_start {
+            run.end = None;
+        }
+        run.unseen.sort_by(|left, right| (&left.signal, &left.reason).cmp(&(&right.signal, &right.reason)));
+        run.unseen.dedup();
+        run.descriptions
+            .values_mut()
+            .for_each(|history| history.sort_by_key(|described| (described.step, described.order)));
+
+        steps.sort_by_key(|(order, step)| (step.number, *order));
+        run.steps = steps.into_iter().map(|(_, step)| step).collect();
+        modules.sort();
+        run.modules = modules.into_iter().map(|(_, name, class)| (name, class)).collect();
+        optimizers.sort_by_key(|(order, ..)| *order);
+        run.optimizers = optimizers.into_iter().map(|(_, name, optimizer)| (name, optimizer)).collect();
+        run.passes = self.passes.into_values().map(Pass::settled).collect();
+
+        for (name, mut parameter) in self.parameters {
+            [&mut parameter.weights, &mut parameter.grads, &mut parameter.updates].into_iter().for_each(in_order);
+            parameter.mean_changes.sort_by_key(|(step, _)| *step);
+            parameter.descriptions.sort_by_key(|described| (described.step, described.order));
+            run.parameters.push(Parameter { name, ..parameter });
+        }
+        for (name, mut points) in self.buffers {
+            in_order(&mut points);
+            run.buffers.insert(name, points);
+        }
+        for (name, sites) in self.sites {
+            for ((kind, call, index, is_training), mut points) in sites {
+                in_order(&mut points);
+                run.sites.push(Site { kind, module: name.clone(), call, index, is_training, points });
+            }
+        }
+        for ((kind, role, name, optimizer, index), mut values) in self.scalars {
+            values.sort_by_key(|&(step, order, _)| (step, order));
+            let series: Series = values.into_iter().map(|(step, _, value)| (step, value)).collect();
+            match (kind, role, name.as_str()) {
+                (Kind::Backward, ..) => run.roots = series,
+                (Kind::Signal, ..) => _ = run.signals.insert(name, series),
+                (_, Some(Role::Component), _) => _ = run.components.insert(name, series),
+                (_, None, name::LOSS) => run.loss = series,
+                (_, None, name::LR) => _ = run.rates.insert((optimizer, index), series),
+                _ => _ = run.logged.insert(name, series),
+            }
+        }
+        run.sort_by_execution();
+        run
+    }
+}

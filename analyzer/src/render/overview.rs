@@ -1,0 +1,65 @@
+//! The summary as labelled lines, for the formats that people read.
+
+use traintape_schemas::detail::Reason;
+
+use crate::summary::{Ends, Summary};
+use crate::words::{Count, Num, counted, module};
+
+fn ends(ends: &Ends) -> String {
+    format!("{} → {}", Num(ends.first), Num(ends.last))
+}
+
+fn ending(run: &Summary) -> String {
+    let Some(end) = &run.end else {
+        return if run.complete {
+            String::new()
+        } else {
+            "; the run did not end: it was killed, or is still going".into()
+        };
+    };
+    match (end.reason, &end.exception, &end.module) {
+        (Reason::Exception, Some(exception), Some(name)) => format!("; ended by {exception} in {}", module(name)),
+        (Reason::Exception, Some(exception), None) => format!("; ended by {exception}"),
+        (Reason::Exit, ..) => "; ended by a call to exit".into(),
+        _ => String::new(),
+    }
+}
+
+pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
+    let from = if run.first_step > 0 { format!(", from step {}", run.first_step) } else { String::new() };
+    let mut lines =
+        vec![("steps", format!("{}{from}{}", Count(run.steps.saturating_sub(run.first_step)), ending(run)))];
+    for loss in &run.losses {
+        lines.push((
+            "loss",
+            ends(&loss.ends) + &loss.optimizer.as_ref().map(|name| format!(" ({name})")).unwrap_or_default(),
+        ));
+    }
+    if let Some(norm) = &run.gradient_norm {
+        let largest: Vec<_> =
+            run.largest_gradients.iter().map(|module| format!("{} ({})", module.name, Num(module.value))).collect();
+        let largest = if largest.is_empty() { String::new() } else { format!("; largest in {}", largest.join(", ")) };
+        lines.push(("gradient norm", ends(norm) + &largest));
+    }
+    let of_all = |count: usize| format!("{} of {}", Count(count as u64), Count(run.parameters as u64));
+    let updated = run.parameters_updated.map(|count| format!(", {} updated", of_all(count))).unwrap_or_default();
+    lines.push(("parameters", format!("{} with a gradient{updated}", of_all(run.parameters_with_gradient))));
+    if let (Some(largest), Some(mean)) = (&run.largest_change, run.mean_change) {
+        lines.push(("change a step", format!("largest {} ({}), mean {}", Num(largest.value), largest.name, Num(mean))));
+    }
+    if run.batches > 0 {
+        lines.push((
+            "batches",
+            format!("{} distinct of {}", Count(run.distinct_batches as u64), Count(run.batches as u64)),
+        ));
+    }
+    lines.extend(run.unseen.iter().map(|unseen| ("not observed", unseen.reason.clone())));
+    lines.extend(run.skipped.iter().map(|part| ("skipped", part.clone())));
+    if let Some(end) = run.end.as_ref().filter(|end| end.dropped_rows > 0) {
+        lines.push((
+            "lost",
+            format!("{} that the disk or the device did not deliver", counted(end.dropped_rows as usize, "row")),
+        ));
+    }
+    lines
+}

@@ -1,0 +1,84 @@
+//! A loss that climbs beyond its noise and stays up.
+
+use super::{Rule, Verdict};
+use crate::facts::{Facts, Track, Trend};
+use crate::finding::{Finding, Severity};
+use crate::run::Series;
+use crate::words::Num;
+
+pub const RULE: Rule = Rule {
+    id: "rising-loss",
+    check,
+    causes: &["exploding-gradient", "non-finite", "loss-imbalance", "zero-gradient", "vanishing-gradient", "flat-loss"],
+    causes_in_place: &[],
+};
+
+const LEAST_STEPS: usize = 8;
+/// A climb must be this share of the loss's own scale, or a converged loss's wobble would count.
+const LEAST_CLIMB: f64 = 0.2;
+/// This multiple of chance is beyond what an untrained model gives.
+const WORSE_THAN_CHANCE: f64 = 1.25;
+/// Growth of the loss, or of the weights' norm, that no moving target explains.
+const RUNAWAY_LOSS: f64 = 1e4;
+const RUNAWAY_WEIGHTS: f64 = 10.0;
+
+fn second_sign(track: &Track, trend: &Trend, low: f64) -> Option<String> {
+    let worse = track.chances.iter().find(|chance| {
+        // A regression's targets may move, as in Q-learning, so it gets more room.
+        let room = if chance.classes.is_some() { WORSE_THAN_CHANCE } else { 4.0 * WORSE_THAN_CHANCE };
+        chance.trend.end > chance.level * room
+            && chance.trend.end > chance.trend.best.1.min(chance.trend.start) * (1.0 + LEAST_CLIMB)
+    });
+    if let Some(chance) = worse.filter(|_| track.label.is_none()) {
+        return Some(format!(
+            "the loss function gives {}, which is worse than chance: {}",
+            Num(chance.trend.end),
+            chance.describe()
+        ));
+    }
+    let weights = Series::norm_of(track.parameters.iter().flat_map(|parameter| parameter.weight_norms().0));
+    let (first, last) = (weights.first().map_or(0.0, |point| point.1), weights.last().map_or(0.0, |point| point.1));
+    if first > 0.0 && last > first * RUNAWAY_WEIGHTS {
+        return Some(format!("the weights' norm runs away too, from {} to {}", Num(first), Num(last)));
+    }
+    (trend.end > RUNAWAY_LOSS * trend.start.abs().max(low.abs())).then(|| "it grows without bound".into())
+}
+
+fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
+    let (trend, loss) = (track.trend.as_ref()?, track.loss.finite());
+    let (low_step, low) = if trend.best.1 < trend.start { trend.best } else { (track.first_step(), trend.start) };
+    // The noise at the bottom, since a loss that explodes is noisy in proportion.
+    let noise = loss.within(low_step..).head(trend.width.max(LEAST_STEPS)).noise().min(trend.noise);
+    let margin = (Trend { noise, ..trend.clone() }).resolution().max(LEAST_CLIMB * trend.start.abs().max(low.abs()));
+    let stays_up = crate::run::quantile(loss.tail(trend.width.max(3)).values(), 0.25)? > low + margin;
+    if !stays_up || loss.len() < LEAST_STEPS / 2 {
+        return None;
+    }
+    let climb = loss.within(low_step..).final_stretch(|loss| loss > low + 2.0 * noise);
+    let since = if trend.has_fallen { climb.first().map_or(low_step, |(step, _)| step) } else { track.first_step() };
+    let sign = second_sign(track, trend, low);
+    let (severity, hint) = match sign {
+        Some(_) => (
+            Severity::Error,
+            "check the sign of the loss and of the update (maximize=True, `+=` where `-=` is meant), then lower the learning rate",
+        ),
+        None => (
+            Severity::Note,
+            "a loss with a moving target, as in Q-learning or a GAN, often climbs; otherwise check the rate and what changed in the data at that step",
+        ),
+    };
+    let headline =
+        format!("{} climbs from {} to {}, from step {since} on", track.loss_name(), Num(low), Num(trend.end));
+    let finding = Finding::new(severity, facts.run.since(since), headline)
+        .lines(sign)
+        .evidence("lowest_loss", low)
+        .evidence("last_loss", trend.end)
+        .hint(hint);
+    Some(finding)
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_loss()?;
+    facts.need_steps(LEAST_STEPS)?;
+    Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
+}

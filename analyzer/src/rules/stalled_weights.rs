@@ -1,0 +1,106 @@
+//! Weights that do not move although they get gradients and a rate.
+
+use super::{Rule, Verdict};
+use crate::facts::{Facts, Scaling};
+use crate::finding::{Finding, Severity};
+use crate::run::{Parameter, Point, Run};
+use crate::words::{Count, Num, counted, listed};
+
+pub const RULE: Rule =
+    Rule { id: "stalled-weights", check, causes: &["flat-loss", "rising-loss"], causes_in_place: &[] };
+
+const LEAST_STEPS: usize = 5;
+/// An update this far below what the optimizer should give has gone missing.
+const MISSING: f64 = 1e-5;
+/// An update smaller than this share of its weight rounds away even in float32.
+const ROUNDS_AWAY: f64 = 1e-6;
+/// More backward passes than any accumulation takes.
+const TOO_MANY_BACKWARDS: usize = 20;
+
+/// The step from which a parameter has stood still whenever it should have moved.
+fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
+    let run = facts.run;
+    let (scaling, rates, track) = (Scaling::of(run, parameter), run.rate_of(parameter), facts.track_of(parameter)?);
+    let verdict = |update: &Point| {
+        let gradient = parameter
+            .grad_at(update.step)
+            .filter(|point| point.norm().is_some_and(|norm| norm > 0.0) && run.is_applied(update.step))?;
+        let rate = rates.and_then(|rates| rates.at(update.step));
+        let expected = rate.and_then(|rate| scaling.expected_update(rate, gradient));
+        let is_noticeable = expected
+            .zip(parameter.weight_at(update.step))
+            .is_none_or(|(expected, weight)| expected > weight.l2 * ROUNDS_AWAY);
+        (rate != Some(0.0) && is_noticeable)
+            .then(|| (update.step, update.is_zero() || expected.is_some_and(|expected| update.l2 < expected * MISSING)))
+    };
+    let verdicts: Vec<(u64, bool)> = parameter.updates.iter().filter_map(verdict).collect();
+    let stalled = verdicts.iter().rev().take_while(|(_, is_stalled)| *is_stalled).count();
+    // An optimizer with a tolerance, such as LBFGS, rightly stops at convergence.
+    let may_have_converged = scaling == Scaling::Unknown && stalled < verdicts.len() && track.has_learned();
+    (stalled >= LEAST_STEPS && !may_have_converged).then(|| verdicts[verdicts.len() - stalled].0)
+}
+
+fn never_stepped(run: &Run) -> Option<Finding> {
+    let has_gradients = run.parameters.iter().any(|parameter| parameter.grads.iter().any(Point::exists));
+    let is_recorded_whole = run.start.format > 0 && run.last_step() == run.first_step();
+    (run.steps.is_empty() && is_recorded_whole && has_gradients && run.roots.len() >= TOO_MANY_BACKWARDS).then(|| {
+        let headline = format!(
+            "the weights never change: {} ran, and no optimizer step",
+            counted(run.roots.len(), "backward pass")
+        );
+        Finding::new(Severity::Error, run.since(run.first_step()), headline)
+            .at(run.parameters.iter().map(|parameter| &parameter.name))
+            .evidence("backward_passes", run.roots.len())
+            .hint("call optimizer.step() after backward(), and mind the parentheses")
+    })
+}
+
+fn check(facts: &Facts) -> Verdict {
+    let run = facts.run;
+    if let Some(finding) = never_stepped(run) {
+        return Ok(vec![finding]);
+    }
+    facts.need_gradients()?;
+    facts.need_updates()?;
+    facts.need_steps(LEAST_STEPS)?;
+    let held = || run.parameters.iter().filter(|parameter| parameter.is_held());
+    let stalled: Vec<_> = held().filter_map(|parameter| Some((parameter, stalled_since(facts, parameter)?))).collect();
+    let Some(&(first, since)) = stalled.iter().min_by_key(|(_, since)| *since) else { return Ok(vec![]) };
+
+    let names = || stalled.iter().map(|(parameter, _)| &parameter.name);
+    let optimizer = first.holding().and_then(|holding| holding.optimizer.as_deref()).unwrap_or_default();
+    let epsilon = run
+        .optimizer_of(first)
+        .and_then(|optimizer| optimizer.groups.first()?.get("eps")?.as_f64())
+        .filter(|&epsilon| epsilon > 1e-2);
+    let hint = match (run.rate_of(first), epsilon) {
+        (None, _) => format!("{optimizer} holds them and never steps: call its step() too"),
+        (_, Some(epsilon)) => format!("the optimizer's eps is {}, which swamps the gradient; 1e-8 is usual", Num(epsilon)),
+        _ => "look for code that restores the weights after each step (load_state_dict, an average copied the wrong way, a clamp), and for a dtype too coarse for the updates".into(),
+    };
+    let (gradient, update) =
+        (first.grad_norms().within(since..).median(), first.update_ratios().within(since..).median());
+    let rate = run.rate_of(first).and_then(|rates| rates.within(since..).median());
+    let how_many = format!("{} of {}", Count(stalled.len() as u64), counted(held().count(), "parameter"));
+    let finding = Finding::new(
+        Severity::Error,
+        run.since(since),
+        format!("{how_many} get gradients but do not move, from step {since} on"),
+    )
+    .at(names())
+    .line(format!("they are {}", listed(names())))
+    .lines(gradient.map(|gradient| {
+        let rate = rate.map(|rate| format!(" and a rate of {}", Num(rate))).unwrap_or_default();
+        format!(
+            "{} has a gradient of norm {}{rate}, and changes by {} of its size a step",
+            first.name,
+            Num(gradient),
+            Num(update.unwrap_or(0.0))
+        )
+    }))
+    .evidence("parameters", stalled.len())
+    .evidence("gradient_norm", gradient)
+    .evidence("update_ratio", update)
+    .hint(hint);
+    Ok(vec![finding])
+}

@@ -1,0 +1,164 @@
+//! A run as named series, each in step order.
+
+mod pass;
+mod series;
+mod tensors;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
+
+use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
+use traintape_schemas::{Kind, Phase, Role};
+
+pub use pass::{BatchTensor, Criterion, Pass};
+pub use series::{Series, median, quantile};
+pub use tensors::{Described, Parameter, Point, Site, parent};
+
+/// One optimizer's part in a step.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub number: u64,
+    /// Empty for a loop that updates by hand.
+    pub optimizer: String,
+    pub is_skipped: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    pub id: Option<String>,
+    pub start: Start,
+    pub end: Option<End>,
+    pub unseen: Vec<Unseen>,
+    pub is_journal: bool,
+    /// Damaged parts of the file.
+    pub skipped: Vec<String>,
+    /// The first and the last step.
+    pub span: Option<(u64, u64)>,
+    pub steps: Vec<Step>,
+    pub passes: Vec<Pass>,
+    pub loss: Series,
+    /// The root of each backward pass.
+    pub roots: Series,
+    pub components: BTreeMap<String, Series>,
+    /// By optimizer and group.
+    pub rates: BTreeMap<(String, u32), Series>,
+    pub logged: BTreeMap<String, Series>,
+    pub signals: BTreeMap<String, Series>,
+    /// From the input's end of the model to the output's.
+    pub parameters: Vec<Parameter>,
+    pub buffers: BTreeMap<String, Vec<Point>>,
+    /// In the order in which they first ran.
+    pub sites: Vec<Site>,
+    /// Each module's class.
+    pub modules: BTreeMap<String, String>,
+    pub optimizers: BTreeMap<String, detail::Optimizer>,
+    /// Of tensors other than parameters, by role, name and index.
+    pub descriptions: HashMap<(Role, String, u32), Vec<Described>>,
+}
+
+impl Run {
+    pub fn first_step(&self) -> u64 {
+        self.span.map_or(0, |(first, _)| first)
+    }
+
+    pub fn last_step(&self) -> u64 {
+        self.span.map_or(0, |(_, last)| last)
+    }
+
+    /// From a step to the end of the run.
+    pub fn since(&self, step: u64) -> RangeInclusive<u64> {
+        step..=self.last_step()
+    }
+
+    /// The optimizers' parts in one step; none if it never ended.
+    pub fn step(&self, number: u64) -> &[Step] {
+        let from = self.steps.partition_point(|step| step.number < number);
+        &self.steps[from..from + self.steps[from..].partition_point(|step| step.number == number)]
+    }
+
+    pub fn is_skipped(&self, step: u64) -> bool {
+        self.step(step).iter().any(|step| step.is_skipped)
+    }
+
+    /// Whether the step ended with an optimizer, or the user, updating the weights.
+    pub fn is_applied(&self, step: u64) -> bool {
+        self.steps.is_empty() || (!self.step(step).is_empty() && !self.is_skipped(step))
+    }
+
+    pub fn training_passes(&self) -> impl DoubleEndedIterator<Item = &Pass> + Clone {
+        self.passes.iter().filter(|pass| pass.phase == Phase::Train)
+    }
+
+    pub fn passes_of(&self, step: u64) -> &[Pass] {
+        let from = self.passes.partition_point(|pass| pass.step < step);
+        &self.passes[from..from + self.passes[from..].partition_point(|pass| pass.step == step)]
+    }
+
+    /// The sites of one kind in training passes.
+    pub fn training_sites(&self, kind: Kind) -> impl DoubleEndedIterator<Item = &Site> + Clone {
+        self.sites.iter().filter(move |site| site.kind == kind && site.is_training)
+    }
+
+    /// The learning rate of the group that holds a parameter.
+    pub fn rate_of(&self, parameter: &Parameter) -> Option<&Series> {
+        let holding = parameter.holding()?;
+        self.rates.get(&(holding.optimizer.clone()?, holding.group?))
+    }
+
+    pub fn optimizer_of(&self, parameter: &Parameter) -> Option<&detail::Optimizer> {
+        self.optimizers.get(parameter.holding()?.optimizer.as_ref()?)
+    }
+
+    pub fn class_of(&self, module: &str) -> &str {
+        self.modules.get(module).map_or("", String::as_str)
+    }
+
+    /// A tensor's layout when `point` was taken.
+    pub fn layout(&self, role: Role, name: &str, call: u32, index: u32, point: &Point) -> Option<&Layout> {
+        let history = self.descriptions.get(&(role, name.to_owned(), index))?;
+        let earlier =
+            &history[..history.partition_point(|described| (described.step, described.order) <= point.when())];
+        let own = earlier.iter().rev().take(64).find(|described| described.call == call);
+        own.or(earlier.last()).or(history.first()).map(|described| &described.tensor.layout)
+    }
+
+    /// Why the recorder could not observe a signal.
+    pub fn why_unseen(&self, signal: &str) -> Option<&str> {
+        self.unseen.iter().find(|unseen| unseen.signal == signal).map(|unseen| unseen.reason.as_str())
+    }
+
+    /// Orders sites by when they first ran, and parameters by when their module was first called.
+    pub fn sort_by_execution(&mut self) {
+        let first = |site: &Site| site.points.first().map(Point::when);
+        self.sites.sort_by(|left, right| {
+            (first(left), &left.module, left.kind, left.call, left.index).cmp(&(
+                first(right),
+                &right.module,
+                right.kind,
+                right.call,
+                right.index,
+            ))
+        });
+        let mut depths: HashMap<&str, usize> = HashMap::new();
+        for (depth, site) in
+            self.sites.iter().enumerate().filter(|(_, site)| site.kind == Kind::Input && site.is_training)
+        {
+            depths.entry(&site.module).or_insert(depth);
+        }
+        let defined = |parameter: &Parameter| {
+            parameter.initial.iter().chain(&parameter.weights).chain(&parameter.grads).next().map(Point::when)
+        };
+        self.parameters.sort_by(|left, right| (defined(left), &left.name).cmp(&(defined(right), &right.name)));
+        // A parameter whose module was never called stays beside the one defined before it.
+        let mut depth = 0;
+        let mut placed: Vec<_> = std::mem::take(&mut self.parameters)
+            .into_iter()
+            .map(|parameter| {
+                depth = depths.get(parameter.module()).copied().unwrap_or(depth);
+                (depth, parameter)
+            })
+            .collect();
+        placed.sort_by_key(|(depth, _)| *depth);
+        self.parameters = placed.into_iter().map(|(_, parameter)| parameter).collect();
+    }
+}

@@ -1,0 +1,99 @@
+//! A forward pass, with its batch and its loss functions.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use traintape_schemas::{Phase, Role, detail};
+
+use super::Point;
+
+#[derive(Clone, Debug)]
+pub struct BatchTensor {
+    pub index: u32,
+    pub point: Point,
+    pub role: Option<Role>,
+    pub fingerprint: Option<u64>,
+    pub samples: Vec<u64>,
+}
+
+impl BatchTensor {
+    /// Whether it came from the data, rather than from a model or a generator.
+    pub fn is_data(&self) -> bool {
+        self.role != Some(Role::Computed)
+    }
+}
+
+/// One call of a loss function.
+#[derive(Clone, Debug, Default)]
+pub struct Criterion {
+    pub function: String,
+    pub call: u32,
+    pub how: detail::Criterion,
+    pub result: Point,
+    pub value: f64,
+    pub prediction: Option<Point>,
+    pub target: Option<Point>,
+}
+
+impl Criterion {
+    /// The loss per target, however it was reduced.
+    pub fn mean(&self) -> f64 {
+        match (self.how.reduction.as_deref(), self.target) {
+            (Some("sum"), Some(target)) => self.value / target.count().max(1) as f64,
+            _ => self.value,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Pass {
+    pub step: u64,
+    pub id: u64,
+    pub phase: Phase,
+    pub last_order: u64,
+    /// The module that was called first.
+    pub module: String,
+    pub detail: detail::Pass,
+    pub inputs: Vec<BatchTensor>,
+    pub targets: Vec<BatchTensor>,
+    pub criteria: Vec<Criterion>,
+}
+
+impl Pass {
+    pub fn new(step: u64, id: u64) -> Self {
+        let (module, detail, inputs, targets, criteria) = Default::default();
+        Self { step, id, phase: Phase::Other, last_order: 0, module, detail, inputs, targets, criteria }
+    }
+
+    /// Puts its parts in order. A batch that the user declared replaces the one that was guessed.
+    pub fn settled(mut self) -> Self {
+        for tensors in [&mut self.inputs, &mut self.targets] {
+            tensors.sort_by_key(|tensor| (tensor.index, std::cmp::Reverse(tensor.point.order)));
+            tensors.dedup_by_key(|tensor| tensor.index);
+        }
+        self.criteria.sort_by(|left, right| {
+            (left.result.order, &left.function, left.call).cmp(&(right.result.order, &right.function, right.call))
+        });
+        self
+    }
+
+    /// One fingerprint for the whole batch, if its inputs are data.
+    pub fn fingerprint(&self) -> Option<u64> {
+        self.inputs.iter().find(|tensor| tensor.is_data())?.fingerprint?;
+        let mut hasher = DefaultHasher::new();
+        self.inputs
+            .iter()
+            .chain(&self.targets)
+            .filter(|tensor| tensor.is_data())
+            .for_each(|tensor| tensor.fingerprint.hash(&mut hasher));
+        Some(hasher.finish())
+    }
+
+    /// Whether the inputs are the very same tensors as in the pass before.
+    pub fn is_reused(&self) -> bool {
+        self.inputs.first().is_some_and(|tensor| tensor.role == Some(Role::Reused))
+    }
+
+    pub fn sample_count(&self) -> usize {
+        self.inputs.first().map_or(0, |tensor| tensor.samples.len())
+    }
+}

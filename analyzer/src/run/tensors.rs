@@ -1,0 +1,180 @@
+//! The series of parameters and of modules' inputs and outputs.
+
+use traintape_schemas::Kind;
+use traintape_schemas::detail::{self, Holding, Layout};
+
+use super::Series;
+
+/// The module that holds a parameter or a module; empty for the root.
+pub fn parent(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(parent, _)| parent)
+}
+
+/// One tensor at one moment. Its floats are NaN where it has no finite element.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Point {
+    pub step: u64,
+    pub order: u64,
+    pub pass: u64,
+    pub l2: f64,
+    pub mean: f64,
+    pub std: f64,
+    pub min: f64,
+    pub max: f64,
+    /// `None` for a gradient that is missing.
+    pub numel: Option<u64>,
+    pub nans: u64,
+    pub infs: u64,
+    pub zeros: u64,
+}
+
+impl Point {
+    pub fn when(&self) -> (u64, u64) {
+        (self.step, self.order)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.numel.is_some()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.numel.unwrap_or(0)
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.nans == 0 && self.infs == 0
+    }
+
+    pub fn is_zero(&self) -> bool {
+        self.l2 == 0.0 && self.is_finite()
+    }
+
+    /// The norm, if the tensor exists and is finite throughout.
+    pub fn norm(&self) -> Option<f64> {
+        (self.is_finite() && self.l2.is_finite()).then_some(self.l2)
+    }
+
+    /// The size of a typical element.
+    pub fn rms(&self) -> f64 {
+        self.l2 / (self.count().max(1) as f64).sqrt()
+    }
+}
+
+/// The points of one step.
+fn of_step(points: &[Point], step: u64) -> &[Point] {
+    let from = points.partition_point(|point| point.step < step);
+    &points[from..from + points[from..].partition_point(|point| point.step == step)]
+}
+
+fn norms(points: &[Point]) -> Series {
+    points.iter().filter_map(|point| Some((point.step, point.norm()?))).collect()
+}
+
+/// A tensor's description, from the moment that it began to hold.
+#[derive(Clone, Debug)]
+pub struct Described {
+    pub step: u64,
+    pub order: u64,
+    pub call: u32,
+    pub tensor: detail::Tensor,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Parameter {
+    pub name: String,
+    pub descriptions: Vec<Described>,
+    pub initial: Option<Point>,
+    pub weights: Vec<Point>,
+    pub grads: Vec<Point>,
+    pub updates: Vec<Point>,
+    /// Each update's mean absolute value.
+    pub mean_changes: Vec<(u64, f64)>,
+}
+
+impl Parameter {
+    pub fn module(&self) -> &str {
+        parent(&self.name)
+    }
+
+    pub fn layout(&self) -> Option<&Layout> {
+        self.descriptions.last().map(|described| &described.tensor.layout)
+    }
+
+    /// The latest that had an optimizer, since the optimizer may be gone before the run ends.
+    pub fn holding(&self) -> Option<&Holding> {
+        let holdings = || self.descriptions.iter().rev().filter_map(|described| described.tensor.parameter.as_ref());
+        holdings().find(|holding| holding.optimizer.is_some()).or(holdings().next())
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.holding().is_some_and(|holding| holding.optimizer.is_some())
+    }
+
+    pub fn is_trainable_at(&self, step: u64) -> bool {
+        let current = self.descriptions.iter().rfind(|described| described.step <= step).or(self.descriptions.first());
+        current.and_then(|described| described.tensor.parameter.as_ref()).is_none_or(|holding| holding.requires_grad)
+    }
+
+    /// Not a bias, a gain or a scalar, whose sizes say little.
+    pub fn is_matrix(&self) -> bool {
+        self.layout().map_or(!self.name.ends_with("bias"), |layout| layout.shape.len() > 1)
+    }
+
+    pub fn grad_at(&self, step: u64) -> Option<&Point> {
+        of_step(&self.grads, step).last()
+    }
+
+    pub fn weight_at(&self, step: u64) -> Option<&Point> {
+        of_step(&self.weights, step).last()
+    }
+
+    /// The weight as last seen before a step.
+    pub fn weight_before(&self, step: u64) -> Option<&Point> {
+        let earlier = &self.weights[..self.weights.partition_point(|point| point.step < step)];
+        earlier.last().or(self.initial.as_ref()).or(self.weights.first())
+    }
+
+    pub fn grad_norms(&self) -> Series {
+        norms(&self.grads)
+    }
+
+    pub fn weight_norms(&self) -> Series {
+        norms(&self.weights)
+    }
+
+    /// Each norm of `points` over the norm of the weight before its step.
+    fn against_weight(&self, points: &[Point]) -> Series {
+        let ratio =
+            |point: &Point| Some(point.norm()? / self.weight_before(point.step)?.norm().filter(|&norm| norm > 0.0)?);
+        points.iter().filter_map(|point| Some((point.step, ratio(point)?))).collect()
+    }
+
+    pub fn update_ratios(&self) -> Series {
+        self.against_weight(&self.updates)
+    }
+
+    pub fn grad_ratios(&self) -> Series {
+        self.against_weight(&self.grads)
+    }
+}
+
+/// One tensor of one call of a module, or the gradient there, over the run.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub kind: Kind,
+    pub module: String,
+    pub call: u32,
+    pub index: u32,
+    pub is_training: bool,
+    pub points: Vec<Point>,
+}
+
+impl Site {
+    pub fn at(&self, step: u64) -> &[Point] {
+        of_step(&self.points, step)
+    }
+
+    pub fn scales(&self) -> Series {
+        self.points.iter().filter(|point| point.norm().is_some()).map(|point| (point.step, point.rms())).collect()
+    }
+}

@@ -1,0 +1,122 @@
+//! How numbers and names read in a sentence.
+
+use std::fmt::{self, Display, Formatter};
+
+/// A measured number, to three significant digits.
+#[derive(Clone, Copy)]
+pub struct Num(pub f64);
+
+impl Display for Num {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let trimmed = |digits: &str| {
+            if digits.contains('.') {
+                digits.trim_end_matches('0').trim_end_matches('.').to_owned()
+            } else {
+                digits.to_owned()
+            }
+        };
+        let size = self.0.abs();
+        let text = if size == 0.0 {
+            "0".to_owned()
+        } else if size.is_infinite() {
+            if self.0 > 0.0 { "Inf" } else { "-Inf" }.to_owned()
+        } else if (1e-3..1e5).contains(&size) {
+            trimmed(&format!("{:.*}", (2.0 - size.log10().floor()).max(0.0) as usize, self.0))
+        } else {
+            let text = format!("{:.2e}", self.0);
+            text.split_once('e').map_or(text.clone(), |(digits, exponent)| format!("{}e{exponent}", trimmed(digits)))
+        };
+        out.pad(&text)
+    }
+}
+
+/// A whole number with its thousands marked.
+#[derive(Clone, Copy)]
+pub struct Count(pub u64);
+
+impl Display for Count {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        match self.0 {
+            small @ ..1000 => write!(out, "{small}"),
+            large => write!(out, "{},{:03}", Self(large / 1000), large % 1000),
+        }
+    }
+}
+
+/// A share of 1, in per cent.
+#[derive(Clone, Copy)]
+pub struct Percent(pub f64);
+
+impl Display for Percent {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        let percent = self.0 * 100.0;
+        if percent.abs() >= 10.0 && percent.abs() < 99.0 {
+            write!(out, "{percent:.0}%")
+        } else {
+            write!(out, "{}%", Num(percent))
+        }
+    }
+}
+
+/// "1 step" or "2 steps".
+pub fn counted(count: usize, noun: &str) -> String {
+    let ending = match count {
+        1 => "",
+        _ if noun.ends_with("ch") || noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{} {noun}{ending}", Count(count as u64))
+}
+
+/// A module's name; the root's is empty in the trace.
+pub fn module(name: &str) -> &str {
+    if name.is_empty() { "the model" } else { name }
+}
+
+/// "a", "a and b", "a, b and c", or "a, b, c and 4 more".
+pub fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+    const MOST: usize = 3;
+    let mut names: Vec<String> = names.into_iter().map(|name| module(name.as_ref()).to_owned()).collect();
+    if names.len() > MOST + 1 {
+        let more = names.drain(MOST..).count();
+        names.push(format!("{} more", Count(more as u64)));
+    }
+    match names.split_last() {
+        Some((last, [])) => last.clone(),
+        Some((last, others)) => format!("{} and {last}", others.join(", ")),
+        None => "nothing".into(),
+    }
+}
+
+/// Text from a stranger's trace, with anything that a terminal would act on spelled out.
+pub fn printable(text: &str) -> String {
+    let is_active =
+        |letter: char| letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars()
+        .map(|letter| if is_active(letter) { letter.escape_default().to_string() } else { letter.to_string() })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_well_at_every_size() {
+        let shown = [0.0, 2.3026, -0.012345, 100.0, 12345.6, 1e-7, 3.16e30, f64::NAN, f64::NEG_INFINITY]
+            .map(|number| Num(number).to_string());
+        assert_eq!(shown, ["0", "2.3", "-0.0123", "100", "12346", "1e-7", "3.16e30", "NaN", "-Inf"]);
+        assert_eq!(Count(98_304_005).to_string(), "98,304,005");
+    }
+
+    #[test]
+    fn long_lists_are_cut() {
+        assert_eq!(listed(["a", ""]), "a and the model");
+        assert_eq!(listed(["a", "b", "c", "d", "e"]), "a, b, c and 2 more");
+    }
+
+    #[test]
+    fn terminal_escapes_are_spelled_out() {
+        assert_eq!(printable("a\u{1b}[2J\nb"), "a\\u{1b}[2J\\nb");
+    }
+}
