@@ -54,9 +54,8 @@ class Guard:
             raise error
         # The message may hold paths or data, so the trace gets the type alone.
         if self.unseen("observation", f"{type(error).__name__} in {where}"):
-            warn(
-                f"an observation was dropped, and training goes on ({type(error).__name__}: {error}); strict=True raises"
-            )
+            cause = f"{type(error).__name__}: {error}"
+            warn(f"an observation was dropped, and training goes on ({cause}); strict=True raises")
 
     def unseen(self, signal: str, reason: str) -> bool:
         """Says in the trace that a signal is missing. False if that has been said already."""

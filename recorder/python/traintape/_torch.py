@@ -20,7 +20,7 @@ def find(module: str, path: str) -> Any:
 
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
-_is_tracing = find("torch", "_C._is_tracing") or torch.jit.is_tracing
+_is_tracing = find("torch", "_C._is_tracing") or find("torch", "jit.is_tracing")
 _is_transforming = find("torch", "_C._are_functorch_transforms_active") or (lambda: False)
 _graph_task_id = find("torch", "_C._current_graph_task_id") or (lambda: -1)
 _without_modes = find("torch", "utils._python_dispatch._disable_current_modes") or contextlib.nullcontext

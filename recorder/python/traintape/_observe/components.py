@@ -204,11 +204,11 @@ class Components:
             if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "traintape"):
                 remaining -= 1
                 for name, value in _variables(frame):
-                    if type(value) is Tensor:
+                    if issubclass(type(value), Tensor):
                         self.name(value, name, Naming.VARIABLE)
                     elif type(value) is dict and len(value) <= _MOST_TERMS:
                         for key, item in value.items():
-                            if isinstance(key, str) and type(item) is Tensor:
+                            if isinstance(key, str) and issubclass(type(item), Tensor):
                                 self.name(item, key, Naming.ENTRY)
             frame = frame.f_back
 

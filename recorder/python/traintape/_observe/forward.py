@@ -101,9 +101,9 @@ class Forward:
         if caller is not None:
             pass_ = caller.pass_
         elif is_recomputed:
-            pass_ = self._context.core.current_pass(True) or self._latest
-            if pass_ is None:
+            if (repeated := self._context.core.current_pass(True) or self._latest) is None:
                 return
+            pass_ = repeated
         else:
             pass_, begins = self._enter(module, layer, inputs)
         if begins and inputs:

@@ -83,7 +83,7 @@ class Losses:
 
     def after_foreign_call(self, module: Module, args: tuple[Any, ...], output: Any) -> None:
         """A module outside the model that makes losses of tensors is a criterion of the user's."""
-        if not args or isinstance(output, Tensor) and output.dim():
+        if not args or (isinstance(output, Tensor) and output.dim()):
             return
         pass_ = self._context.core.current_pass(torch.is_grad_enabled())
         if pass_ is not None:

@@ -106,9 +106,7 @@ class Parameters:
             self._keeps_snapshots = False
             self._snapshots.clear()
             self._context.guard.unseen("updates", "there was no memory for a copy of the weights")
-            warn(
-                "there is no memory for a copy of the weights, so updates are not recorded; updates=False skips the attempt"
-            )
+            warn("no memory for a copy of the weights, so updates are not recorded; updates=False skips the attempt")
         else:
             if snapshot is not None:
                 self._snapshots[parameter.name] = snapshot

@@ -1,0 +1,54 @@
+# Set VENV and CARGO_TARGET_DIR to keep what is installed and built outside the checkout.
+VENV ?= .venv
+PYTHON ?= python3
+CARGO_TARGET_DIR ?= target
+
+export VIRTUAL_ENV := $(abspath $(VENV))
+override CARGO_TARGET_DIR := $(abspath $(CARGO_TARGET_DIR))
+export CARGO_TARGET_DIR
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+export LIBTORCH_USE_PYTORCH := 1
+export PYO3_BUILD_EXTENSION_MODULE := 1
+export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+
+BIN := $(VIRTUAL_ENV)/bin
+BUILT := $(CARGO_TARGET_DIR)/debug
+LIBRARY := libtraintape_native.$(if $(filter Darwin,$(shell uname)),dylib,so)
+
+.PHONY: demo test lint build samples-env tests-env
+
+demo: build ## Trains a healthy and a sabotaged run, and analyzes both.
+	@mkdir -p demo && rm -f demo/healthy.parquet demo/broken.parquet
+	$(BIN)/python samples/pytorch/digits.py -o demo/healthy.parquet
+	$(BIN)/analyze demo/healthy.parquet
+	$(BIN)/python samples/pytorch/digits.py -o demo/broken.parquet --fault vanishing-gradient
+	$(BIN)/analyze demo/broken.parquet || test $$? = 1
+
+test: tests-env build ## Runs every test. Those that need a GPU say so where there is none.
+	cargo test --workspace --locked -- $$($(BIN)/python -c "import torch; print('--include-ignored' * torch.cuda.is_available())")
+	$(BIN)/python -m pytest -n 2
+
+lint: tests-env
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+# Builds everything, and puts the package and `analyze` into the environment. Always the whole
+# workspace, since each selection of crates would build its own copy of the dependencies.
+build: samples-env
+	cargo build --workspace --all-targets --locked
+	install $(BUILT)/$(LIBRARY) recorder/python/traintape/_native.abi3.so
+	ln -sf $(BUILT)/analyze $(BIN)/analyze
+	echo "$(CURDIR)/recorder/python" > "$$($(BIN)/python -c "import site; print(site.getsitepackages()[0])")/traintape.pth"
+
+tests-env: samples-env
+
+# Compares contents, since a fresh checkout makes every file look new.
+samples-env tests-env: %-env: $(BIN)/python
+	@cmp -s $*/requirements.txt $(VIRTUAL_ENV)/$*.txt || \
+		{ $(BIN)/python -m pip install -q -r $*/requirements.txt && cp $*/requirements.txt $(VIRTUAL_ENV)/$*.txt; }
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VIRTUAL_ENV)

@@ -1,0 +1,21 @@
+import functools
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("harness")
+
+from harness import record_and_compare  # noqa: E402
+
+# The models are tiny, and further threads would only wait for each other.
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "trace.parquet"
+
+
+@pytest.fixture
+def recorded(path):
+    return functools.partial(record_and_compare, path)

@@ -1,0 +1,146 @@
+"""What the end-to-end tests share: running the product, and reading what it wrote."""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+import traintape
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
+
+
+def run(*command, status=0, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=600, **options)
+    assert status is None or done.returncode == status, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
+
+
+def analyze(*arguments, status=None, **options):
+    return run(BUILT / "analyze", *arguments, status=status, **options)
+
+
+def report(*arguments):
+    done = analyze(*arguments, "--format", "json", "--no-plots")
+    assert done.returncode in (0, 1), done.stderr
+    return json.loads(done.stdout)
+
+
+def alarms(*arguments):
+    """The warnings and errors, the cause first."""
+    return [finding for finding in report(*arguments)["findings"] if finding["severity"] != "note"]
+
+
+class Trace:
+    def __init__(self, path):
+        self.path = Path(path)
+        self.rows = pl.read_parquet(path)
+
+    def of(self, kind, name=None, **columns):
+        return self.rows.filter(kind=kind, **({} if name is None else {"name": name}), **columns)
+
+    def row(self, kind, name=None, **columns):
+        return self.of(kind, name, **columns).row(named=True, by_predicate=pl.lit(True))
+
+    def names(self, kind, **columns):
+        return set(self.of(kind, **columns)["name"])
+
+    def values(self, name, kind="scalar", **columns):
+        return self.of(kind, name, **columns)["value"].to_list()
+
+    def details(self, kind, name=None, **columns):
+        return [json.loads(detail) for detail in self.of(kind, name, **columns)["detail"]]
+
+    @property
+    def steps(self):
+        return self.of("step")["step"].n_unique()
+
+    @property
+    def unseen(self):
+        return {detail["signal"] for detail in self.details("run", "unseen")}
+
+
+def bits(value):
+    """The bytes of every tensor in a module, a state or a list of them."""
+    if isinstance(value, nn.Module):
+        value = value.state_dict()
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return [bits(item) for item in (value.values() if isinstance(value, dict) else value)]
+
+
+class _Unrecorded(contextlib.nullcontext):
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: contextlib.nullcontext()
+
+    def __enter__(self):
+        return self
+
+
+def record_and_compare(path, train, **options):
+    """Runs `train(record)` bare and recorded, and requires the same bits in what it returns."""
+
+    def recording(model, optimizer=None):
+        return traintape.record(model, optimizer, path, **{"strict": True, **options})
+
+    results = []
+    for record in (lambda *_: _Unrecorded(), recording):
+        torch.manual_seed(0)
+        results.append((bits(train(record)), bits(torch.get_rng_state())))
+    assert results[0][0], "the run returned nothing to compare"
+    assert results[0] == results[1], "recording changed the run"
+    return Trace(path)
+
+
+@functools.cache
+def digits():
+    pixels, labels = load_digits(return_X_y=True)
+    return torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels)
+
+
+def batches(count, size=16, first=0):
+    images, labels = digits()
+    return [(images[at * size : (at + 1) * size], labels[at * size : (at + 1) * size]) for at in range(first, count)]
+
+
+def mlp(*between):
+    return nn.Sequential(nn.Linear(64, 32), *(between or [nn.ReLU()]), nn.Linear(32, 10))
+
+
+def fit(model, optimizer, data):
+    """An ordinary loop; returns its losses."""
+    losses = []
+    for images, labels in data:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def ordinary(make_model, data=None, make_optimizer=torch.optim.Adam):
+    """A `train` for `record_and_compare` that runs the ordinary loop."""
+
+    def train(record):
+        model = make_model()
+        optimizer = make_optimizer(model.parameters())
+        with record(model, optimizer):
+            fit(model, optimizer, batches(3) if data is None else data)
+        return model
+
+    return train

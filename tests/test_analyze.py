@@ -1,0 +1,77 @@
+"""The `analyze` command: its text, its JSON, its plots and its refusals."""
+
+import os
+import pty
+import shutil
+import subprocess
+
+import polars as pl
+import pytest
+from PIL import Image
+
+from harness import BUILT, ROOT, Trace, analyze, report
+
+HEALTHY, BROKEN = (ROOT / "samples" / "traces" / f"{name}.parquet" for name in ("healthy", "vanishing-gradient"))
+
+
+def test_the_summary_agrees_with_the_rows():
+    run, trace = report(HEALTHY)["run"], Trace(HEALTHY)
+    losses, updates = trace.values("loss"), trace.of("update")
+    assert (run["steps"], run["complete"]) == (len(losses), True)
+    assert (run["losses"][0]["first"], run["losses"][0]["last"]) == (losses[0], losses[-1])
+    assert run["gradient_norm"]["first"] == pytest.approx((trace.of("grad", step=0)["l2"] ** 2).sum() ** 0.5)
+    assert run["parameters"] == run["parameters_with_gradient"] == run["parameters_updated"] == 10
+    assert run["largest_change"]["value"] == max(updates["max"].max(), -updates["min"].min())
+    assert run["mean_change"] == pytest.approx((updates["mean_abs"] * updates["numel"]).sum() / updates["numel"].sum())
+    assert run["distinct_batches"] == trace.of("batch", "inputs")["fingerprint"].n_unique()
+
+
+def test_a_symptom_names_its_cause():
+    cause, *symptoms = report(BROKEN)["findings"]
+    assert set(cause) >= {"rule", "severity", "where", "first_step", "last_step", "message", "evidence", "hint"}
+    assert (cause["where"][0], cause["first_step"], cause["caused_by"]) == ("encoder.0.weight", 0, None)
+    assert ("flat-loss", "vanishing-gradient") in [(finding["rule"], finding["caused_by"]) for finding in symptoms]
+
+
+def test_colour_is_for_terminals_only():
+    assert "\x1b" not in analyze(BROKEN, "--no-plots").stdout
+    ours, theirs = pty.openpty()
+    subprocess.run([BUILT / "analyze", BROKEN, "--no-plots"], stdout=theirs, env={"TERM": "xterm"})
+    assert os.read(ours, 100).startswith(b"\x1b[")
+    os.close(ours), os.close(theirs)
+
+
+def test_plots_are_drawn_beside_the_trace_with_no_python_or_fonts_around(path):
+    shutil.copy(BROKEN, path)
+    folder = path.with_suffix(".plots")
+    assert f"plots to {folder}" in analyze(path, status=1, env={}).stdout
+    pictures = [Image.open(plot) for plot in folder.glob("*.png")]
+    assert len({picture.tobytes() for picture in pictures}) >= 6
+    for picture in pictures:
+        assert (200, 30, 45) in {colour for _, colour in picture.getcolors(1 << 20)}, "the finding is not marked"
+
+
+def test_a_folder_that_cannot_be_written_costs_only_the_plots(tmp_path):
+    (tmp_path / "taken").touch()
+    done = analyze(HEALTHY, "--plots", tmp_path / "taken", status=0)
+    assert "no fault found" in done.stdout
+    assert "choose another folder with --plots" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("write", "cause", "remedy"),
+    [
+        (lambda path: None, "no such file", "give the file"),
+        (lambda path: path.touch(), "empty", "fetch it again"),
+        (lambda path: path.write_text("step,loss\n0,2.3\n"), "a text file", "give the file"),
+        (lambda path: path.write_text("<!DOCTYPE html>"), "a web page", "fetch the file again"),
+        (lambda path: path.write_bytes(HEALTHY.read_bytes()[:5000]), "cut off", "download it again"),
+        (lambda path: pl.DataFrame({"price": [1]}).write_parquet(path), "no `step` column", "give the file"),
+    ],
+)
+def test_a_file_that_is_no_trace_gets_one_line(write, cause, remedy, path):
+    write(path)
+    done = analyze(path, status=2)
+    [line] = done.stderr.splitlines()
+    assert str(path) in line and cause in line and remedy in line
+    assert done.stdout == ""

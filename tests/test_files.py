@@ -1,0 +1,96 @@
+"""The trace as a file: how runs end, and who can read it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import duckdb
+import pandas
+import pyarrow.parquet
+import pytest
+import torch
+
+import traintape
+from harness import PROGRAMS, Trace, analyze, batches, fit, mlp, ordinary, report
+
+
+def test_pyarrow_polars_duckdb_and_pandas_read_the_same_rows(recorded):
+    trace = recorded(ordinary(mlp))
+    expected = (len(trace.rows), pytest.approx(trace.rows["l2"].sum()))
+    table, frame = pyarrow.parquet.read_table(trace.path), pandas.read_parquet(trace.path)
+    assert (len(table), sum(norm or 0 for norm in table["l2"].to_pylist())) == expected
+    assert (len(frame), frame["l2"].sum()) == expected
+    assert duckdb.sql(f"select count(*), sum(l2) from '{trace.path}'").fetchall() == [expected]
+
+
+def test_recording_ends_with_one_line(recorded, capfd):
+    trace = recorded(ordinary(mlp))
+    assert tuple(capfd.readouterr()) == (
+        "",
+        f"traintape: recorded 3 steps to {trace.path}; next: analyze {trace.path}\n",
+    )
+    assert os.listdir(trace.path.parent) == ["trace.parquet"]
+
+
+def test_a_trace_holds_no_path(recorded):
+    trace = recorded(ordinary(mlp))
+    assert not trace.rows["detail"].str.contains("/").any()
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"), [(ValueError, "exception"), (KeyboardInterrupt, "exception"), (SystemExit, "exit")]
+)
+def test_the_unfinished_step_is_kept(error, reason, path):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(error), traintape.record(model, optimizer, path):
+        fit(model, optimizer, batches(2))
+        model(batches(1)[0][0]).sum().backward()
+        raise error
+    trace = Trace(path)
+    assert trace.steps == 2
+    assert (len(trace.of("output", step=2)), len(trace.of("grad", step=2)), len(trace.values("loss"))) == (4, 4, 3)
+    assert trace.details("run", "end")[0]["reason"] == reason
+    assert report(path)["run"]["steps"] == 3
+
+
+def test_an_exception_is_traced_to_its_module(path):
+    model = mlp()
+    with pytest.raises(RuntimeError), traintape.record(model, None, path):
+        model(torch.ones(2, 5))
+    assert "ended by RuntimeError in 0" in analyze(path, "--no-plots").stdout
+
+
+def test_a_finished_trace_is_moved_aside(recorded, path):
+    first = recorded(ordinary(mlp)).path.read_bytes()
+    recorded(ordinary(mlp, batches(1)))
+    assert path.with_name("trace.1.parquet").read_bytes() == first
+    assert Trace(path).steps == 1
+
+
+def test_a_live_trace_keeps_its_path(path):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with traintape.record(model, optimizer, path) as first:
+        fit(model, optimizer, batches(1))
+        with traintape.record(model, optimizer, path) as second:
+            fit(model, optimizer, batches(2))
+    assert (first.path, second.path) == (path, path.with_name("trace.1.parquet"))
+    assert (Trace(first.path).steps, Trace(second.path).steps) == (3, 2)
+
+
+def test_a_run_that_hangs_and_is_killed_keeps_its_steps(path):
+    with subprocess.Popen([sys.executable, PROGRAMS / "hang.py", path], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == b"hanging\n"
+            for _ in range(600):
+                if '"steps": 21' in analyze(path, "--format=json", "--no-plots").stdout:
+                    break
+                time.sleep(0.1)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGKILL
+    run = report(path)["run"]
+    assert (run["steps"], run["complete"]) == (21, False)
