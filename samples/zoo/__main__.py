@@ -1,0 +1,73 @@
+"""Records the zoo's runs, and prints how often `analyze` names their causes and how often it cries wolf."""
+
+import argparse
+import multiprocessing
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+
+from zoo import CASES, SEEDS, Case, Outcome, analyze, record_case
+from zoo.score import meets_targets, report
+
+
+def measure(case: Case, seed: int, traces: Path, reuse: bool) -> Outcome:
+    folder = traces / case.family / f"{case.name}.seed{seed}"
+    try:
+        if not (reuse and folder.exists()):
+            # Renamed only when whole, so that --reuse never takes a run that was cut short.
+            unfinished = folder.with_name(f"{folder.name}.unfinished")
+            for old in (folder, unfinished):
+                shutil.rmtree(old, ignore_errors=True)
+            record_case(case, seed, unfinished)
+            unfinished.rename(folder)
+        return Outcome(case, seed, analyze(folder))
+    except Exception as error:
+        # A rank's error holds its whole traceback, which ends with what matters.
+        last_line = str(error).strip().rpartition("\n")[2]
+        return Outcome(case, seed, error=f"{type(error).__name__}: {last_line}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m zoo", description=__doc__)
+    parser.add_argument("--family", choices=SEEDS, help="default: held-out, or tuning with --quick")
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: the family's three")
+    parser.add_argument("--match", default="*", metavar="GLOB", help="only the cases with such a name")
+    parser.add_argument("--quick", action="store_true", help="only one fault and one look-alike for each rule")
+    parser.add_argument("--traces", type=Path, metavar="DIR", help="keep the traces here")
+    parser.add_argument("--reuse", action="store_true", help="do not train again where --traces has the trace")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="worker processes")
+    options = parser.parse_args()
+
+    family = options.family or ("tuning" if options.quick else "held-out")
+    cases = [case for case in CASES if case.family == family and fnmatch(case.name, options.match)]
+    cases = [case for case in cases if case.quick or not options.quick]
+    if not cases:
+        parser.error(f"no case of the {family} family matches; names look like {CASES[0].name}")
+    if options.reuse and not options.traces:
+        parser.error("--reuse needs --traces")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if not shutil.which("analyze"):
+        parser.error("`analyze` is not on the PATH; install traintape first")
+
+    runs = [(case, seed) for seed in dict.fromkeys(options.seeds or SEEDS[family]) for case in cases]
+    outcomes = []
+    with tempfile.TemporaryDirectory() as scratch:
+        # Forked workers inherit the imports.
+        pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork"))
+        try:
+            for future in [pool.submit(measure, *run, options.traces or Path(scratch), options.reuse) for run in runs]:
+                outcomes.append(future.result())
+                if sys.stderr.isatty():
+                    print(f"{len(outcomes)}/{len(runs)} runs", end="\r", file=sys.stderr)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    print("\n".join(report(outcomes)).rstrip())
+    return 0 if meets_targets(outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
