@@ -1,6 +1,8 @@
 """Records the zoo's runs, and prints how often `analyze` names their causes and how often it cries wolf."""
 
 import argparse
+import contextlib
+import io
 import multiprocessing
 import shutil
 import sys
@@ -21,7 +23,8 @@ def measure(case: Case, seed: int, traces: Path, reuse: bool) -> Outcome:
             unfinished = folder.with_name(f"{folder.name}.unfinished")
             for old in (folder, unfinished):
                 shutil.rmtree(old, ignore_errors=True)
-            record_case(case, seed, unfinished)
+            with contextlib.redirect_stderr(io.StringIO()):  # Each recording ends with a line of its own.
+                record_case(case, seed, unfinished)
             unfinished.rename(folder)
         return Outcome(case, seed, analyze(folder))
     except Exception as error:

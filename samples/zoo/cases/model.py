@@ -126,7 +126,7 @@ def overconfident_head(run: Run) -> None:
     run.fit(steps=10)
 
 
-@healthy("bad-init", "mlp cnn-sgd", "cnn-sgd mlp", quick=True)
+@healthy("bad-init", "mlp cnn-sgd", "cnn mlp-sgd", quick=True)
 def kaiming_with_zero_biases(run: Run) -> None:
     run.rebuild(depth=5, norm=True)
     initialise(run, nn.init.kaiming_normal_)

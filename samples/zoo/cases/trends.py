@@ -114,7 +114,7 @@ def few_noisy_labels_learnt_by_heart(run: Run) -> None:
 @fault("overfitting", "transformer", "rnn")
 def a_page_of_text(run: Run) -> None:
     run.train, run.val, run.validate_every = run.train.take(slice(4 * run.batch_size)), run.val.take(slice(128)), 15
-    run.fit(steps=210, validate=lambda: run.tape.log(val_loss=run.validate()))
+    run.fit(steps=270, validate=lambda: run.tape.log(val_loss=run.validate()))
 
 
 @fault("overfitting", "mlp")

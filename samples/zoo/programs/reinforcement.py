@@ -13,8 +13,6 @@ from zoo.loop import Record
 from zoo.programs.cartpole import TYPICAL_STATE, CartPoles
 from zoo.programs.common import descend, mlp
 
-DISCOUNT = 0.97
-
 
 class Agent(nn.Module):
     def __init__(self) -> None:
@@ -37,7 +35,7 @@ def roll_out(agent: Agent, carts: CartPoles) -> list[Tensor]:
         moments.append((states, actions, policy.log_prob(actions), values, ~carts.step(actions)))
     rows, following, advantages = [], agent(carts.state)[1], torch.zeros(len(carts.state))
     for states, actions, likelihood, values, alive in reversed(moments):
-        advantages = 0.1 + DISCOUNT * alive * (following + 0.95 * advantages) - values
+        advantages = 0.1 + 0.97 * alive * (following + 0.95 * advantages) - values
         rows.append((states, actions, likelihood, advantages, advantages + values))
         following = values
     return [torch.cat(column) for column in zip(*rows, strict=True)]
@@ -73,7 +71,7 @@ def dqn(record: Record) -> None:
     memory = torch.empty(0, 10)  # state, action, alive, next state
     with record(values, optimizer):
         for step in range(-20, steps):
-            states, exploring = carts.state, torch.rand(8) < max(0.1, 1 - 2 * step / steps)
+            states, exploring = carts.state, torch.rand(8) < max(0.1, 1 - step / steps)
             with torch.no_grad():
                 actions = torch.where(exploring, torch.randint(2, (8,)), values(states).argmax(1))
             alive = ~carts.step(actions)
@@ -82,7 +80,7 @@ def dqn(record: Record) -> None:
                 continue
             states, actions, alive, following = memory[torch.randint(len(memory), (64,))].split([4, 1, 1, 4], 1)
             with torch.no_grad():
-                wanted = 1 + DISCOUNT * alive * target(following).amax(1, keepdim=True)
+                wanted = 0.1 + 0.98 * alive * target(following).amax(1, keepdim=True)
             descend(optimizer, F.smooth_l1_loss(values(states).gather(1, actions.long()), wanted))
             if step % 25 == 24:
                 target.load_state_dict(values.state_dict())

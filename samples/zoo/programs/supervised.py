@@ -14,7 +14,7 @@ from zoo.programs.common import batches, descend, mlp
 def regression_with_large_targets(record: Record) -> None:
     """The loss starts near 30,000 and ends near 3,000, which is as good as this data allows."""
     train, val = data.diabetes().split(held=90)
-    model = mlp(10, 32, 32, 1)
+    model = mlp(10, 32, 32, 1, act=nn.ELU)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     with record(model, optimizer):
         for step, (x, y) in enumerate(batches(train, 32, steps=240)):
