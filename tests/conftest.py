@@ -19,3 +19,8 @@ def path(tmp_path):
 @pytest.fixture
 def recorded(path):
     return functools.partial(record_and_compare, path)
+
+
+@pytest.fixture
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

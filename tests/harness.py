@@ -144,3 +144,11 @@ def ordinary(make_model, data=None, make_optimizer=torch.optim.Adam):
         return model
 
     return train
+
+
+def launch_and_compare(options, *command, before=(), **run_options):
+    """Runs a script bare and under the launcher, and requires the same output."""
+    bare = python(*before, *command, **run_options)
+    launched = python(*before, "-m", "traintape", "--strict", *options, *command, **run_options)
+    assert sorted(launched.stdout.split()) == sorted(bare.stdout.split()) != []
+    return launched

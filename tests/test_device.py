@@ -17,8 +17,10 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 def assert_same_numbers(on_device, on_host, tolerance):
     def measured(trace):
-        timed = trace.rows["kind"].is_in(["pass", "step"]) | (trace.rows["name"] == "memory")
-        return trace.rows.filter(~timed & (trace.rows["name"] != "generator")).drop("run", "order", "detail")
+        rows = trace.rows
+        is_timed = rows["kind"].is_in(["pass", "step"]) | rows["name"].is_in(["memory", "device_memory", "generator"])
+        # Units are looked at once a layer's first numbers have arrived, so their history is shorter.
+        return rows.filter(~is_timed & (rows["kind"] != "units")).drop("run", "order", "detail")
 
     assert_frame_equal(measured(on_device), measured(on_host), rel_tol=tolerance, abs_tol=tolerance / 100)
 
@@ -49,7 +51,9 @@ def test_a_simulated_device_sends_one_small_copy_a_step_and_is_never_waited_for(
     assert (seen["blocking"], seen["waits"], seen["threads"]) == ([], 0, 2)
     assert len(seen["copies"]) == 6
     assert max(seen["copies"]) < 16 * 32, "an activation would have this many elements"
-    assert_same_numbers(Trace(paths[1]), Trace(paths[0]), 1e-5)
+    on_host, on_device = map(Trace, paths)
+    assert_same_numbers(on_device, on_host, 1e-5)
+    assert on_device.values("3", "units") == on_host.values("3", "units")[3:] == [0.25] * 3
 
 
 def on(device, record, data):

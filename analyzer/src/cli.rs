@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -9,6 +10,8 @@ use clap::{Args, Parser, ValueEnum};
 
 use crate::finding::Severity;
 use crate::report::Report;
+use crate::rules::{self, Rule};
+use crate::run::Job;
 use crate::words::printable;
 use crate::{load, plot, render};
 
@@ -32,7 +35,7 @@ enum Format {
 
 #[derive(Args)]
 struct Analysis {
-    /// The trace of a run
+    /// A run's trace, its ranks' or pieces' traces, or their folder
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
     /// How to print the report
@@ -44,15 +47,59 @@ struct Analysis {
     /// Draw no plots
     #[arg(long, conflicts_with = "plots")]
     no_plots: bool,
+    /// Leave a rule out; may be repeated, or list several with commas
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = rule)]
+    ignore: Vec<&'static str>,
+    /// Apply only this rule; may be repeated, or list several with commas
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = rule)]
+    only: Vec<&'static str>,
+    /// Judge only these steps, both ends included; either may be left out
+    #[arg(long, value_name = "A..B", value_parser = steps)]
+    steps: Option<RangeInclusive<u64>>,
+    /// The least severity that gives exit status 1
+    #[arg(long, value_enum, default_value_t = FailOn::Warning)]
+    fail_on: FailOn,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FailOn {
+    Error,
+    Warning,
+}
+
+fn rule(given: &str) -> Result<&'static str, String> {
+    let likeness = |id: &str| strsim::sorensen_dice(id, &given.to_lowercase().replace(['_', ' '], "-"));
+    let ids = rules::ALL.iter().map(|rule| rule.id);
+    let nearest = ids.max_by(|left, right| likeness(left).total_cmp(&likeness(right))).unwrap_or_default();
+    let unknown = || format!("there is no such rule; did you mean {nearest}? `analyze explain` lists them all");
+    rules::by_id(given).map(|rule| rule.id).ok_or_else(unknown)
+}
+
+fn steps(given: &str) -> Result<RangeInclusive<u64>, String> {
+    let end = |text: &str, default| if text.is_empty() { Some(default) } else { text.parse().ok() };
+    let range = given.split_once("..").and_then(|(first, last)| Some(end(first, 0)?..=end(last, u64::MAX)?));
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or_else(|| "give a first and a later last step, as in 100..200, 100.. or ..200".into())
+}
+
+/// `trace.plots` beside `trace.parquet`, and also beside `trace.rank0.parquet` if other ranks are with it.
+fn plot_folder(job: &Job) -> PathBuf {
+    let first = job.files.iter().min().cloned().unwrap_or_default().with_extension("");
+    let is_rank =
+        job.ranks.len() > 1 && first.extension().is_some_and(|part| part.to_string_lossy().starts_with("rank"));
+    if is_rank { first.with_extension("plots") } else { first.with_added_extension("plots") }
 }
 
 impl Analysis {
     fn run(self) -> Result<ExitCode> {
-        let run = load::load(&self.traces)?;
-        let mut report = Report::of(&run);
+        let job = load::load(&self.traces, &self.steps.unwrap_or(0..=u64::MAX))?;
+        let folder = self.plots.unwrap_or_else(|| plot_folder(&job));
+        let is_wanted =
+            |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
+        let (mut report, run) = Report::of(job, is_wanted);
         if !self.no_plots {
-            let folder = self.plots.unwrap_or_else(|| self.traces[0].with_extension("plots"));
-            match plot::draw_all(&run, &report.findings, &folder) {
+            match plot::draw_all(&run, &mut report.findings, &folder) {
                 Ok(plots) => report.plots = plots,
                 Err(error) => {
                     complain(&format!(
@@ -66,8 +113,11 @@ impl Analysis {
             Format::Text => render::text(&report),
             Format::Json => render::json(&report)?,
         })?;
-        let has_findings = report.findings.iter().any(|finding| finding.severity >= Severity::Warning);
-        Ok(if has_findings { HAS_FINDINGS.into() } else { ExitCode::SUCCESS })
+        let least = match self.fail_on {
+            FailOn::Error => Severity::Error,
+            FailOn::Warning => Severity::Warning,
+        };
+        Ok(if report.has(least) { HAS_FINDINGS.into() } else { ExitCode::SUCCESS })
     }
 }
 

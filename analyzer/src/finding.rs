@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde_json::Value;
+
+use crate::run::Series;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -16,6 +19,13 @@ pub enum Severity {
     Warning,
     /// The run is broken.
     Error,
+}
+
+/// Named series over the steps.
+#[derive(Clone, Debug)]
+pub struct Chart {
+    pub title: String,
+    pub curves: Vec<(String, Series)>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -34,6 +44,16 @@ pub struct Finding {
     pub evidence: BTreeMap<&'static str, Value>,
     pub hint: String,
     pub caused_by: Option<&'static str>,
+    /// The ranks on which it was found, in a run that has several.
+    pub ranks: Vec<u32>,
+    /// The picture that shows its evidence, for a cause.
+    pub plot: Option<PathBuf>,
+    /// What to draw for that, if none of the usual plots shows it.
+    #[serde(skip)]
+    pub chart: Option<Chart>,
+    /// Among ranks that found it at one step, those with the lowest number are nearest to its origin.
+    #[serde(skip)]
+    pub remoteness: u8,
 }
 
 fn one_per_line<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<S::Ok, S::Error> {
@@ -52,6 +72,10 @@ impl Finding {
             evidence: BTreeMap::new(),
             hint: String::new(),
             caused_by: None,
+            ranks: Vec::new(),
+            plot: None,
+            chart: None,
+            remoteness: 0,
         }
     }
 
@@ -74,6 +98,14 @@ impl Finding {
 
     pub fn evidence(mut self, name: &'static str, value: impl Into<Value>) -> Self {
         self.evidence.insert(name, value.into());
+        self
+    }
+
+    pub fn chart<T: Into<String>>(mut self, title: &str, curves: impl IntoIterator<Item = (T, Series)>) -> Self {
+        self.chart = Some(Chart {
+            title: title.into(),
+            curves: curves.into_iter().map(|(name, curve)| (name.into(), curve)).collect(),
+        });
         self
     }
 

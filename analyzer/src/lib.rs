@@ -12,6 +12,7 @@ mod facts;
 mod finding;
 mod load;
 mod plot;
+mod ranks;
 mod render;
 mod report;
 mod rules;

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::facts::Facts;
-use crate::finding::{Finding, NotChecked};
-use crate::run::Run;
+use crate::finding::{Finding, NotChecked, Severity};
+use crate::rules::{self, Rule};
+use crate::run::{Job, Run};
 use crate::summary::Summary;
-use crate::{causes, rules};
+use crate::{causes, ranks};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -17,12 +17,30 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub not_checked: Vec<NotChecked>,
     pub plots: Vec<PathBuf>,
+    /// How many rules were asked for.
+    #[serde(skip)]
+    pub rules: usize,
 }
 
 impl Report {
-    pub fn of(run: &Run) -> Self {
-        let facts = Facts::new(run);
-        let (findings, not_checked) = rules::check_all(&facts);
-        Self { run: Summary::of(&facts), findings: causes::arrange(findings), not_checked, plots: Vec::new() }
+    /// Applies the rules that are `wanted`. Also returns the run that the summary is of.
+    pub fn of(job: Job, wanted: impl Fn(&Rule) -> bool) -> (Self, Run) {
+        let rules: Vec<_> = rules::ALL.iter().filter(|rule| wanted(rule)).collect();
+        let (findings, not_checked) = ranks::check(&job, &rules);
+        let (summary, run) = Summary::of(job);
+        (
+            Self {
+                run: summary,
+                findings: causes::arrange(findings),
+                not_checked,
+                plots: Vec::new(),
+                rules: rules.len(),
+            },
+            run,
+        )
+    }
+
+    pub fn has(&self, least: Severity) -> bool {
+        self.findings.iter().any(|finding| finding.severity >= least)
     }
 }

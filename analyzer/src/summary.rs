@@ -6,7 +6,7 @@ use serde::Serialize;
 use traintape_schemas::detail::{End, Unseen};
 
 use crate::facts::Facts;
-use crate::run::{Parameter, Point, Run, Series};
+use crate::run::{Job, Parameter, Point, Run, Series};
 
 const LARGEST_MODULES: usize = 3;
 
@@ -43,6 +43,7 @@ pub struct Summary {
     /// The last step's number plus one.
     pub steps: u64,
     pub first_step: u64,
+    pub ranks: Vec<u32>,
     /// False for a run that was killed or is still going.
     pub complete: bool,
     pub end: Option<End>,
@@ -112,11 +113,20 @@ fn changes(run: &Run) -> (Option<Named>, Option<f64>) {
 }
 
 impl Summary {
-    pub fn of(facts: &Facts) -> Self {
-        let run = facts.run;
+    /// Also returns the job's ranks as one run.
+    pub fn of(job: Job) -> (Self, Run) {
+        let batches = job
+            .ranks
+            .iter()
+            .flat_map(|run| run.training_passes().filter_map(|pass| Some((run.rank, pass.step, pass.fingerprint()?))));
+        let (batches, ranks) = (batches.collect(), job.ranks.iter().map(|run| run.rank).collect());
+        let (skipped, run) = (job.skipped.clone(), job.into_pooled());
+        (Self { ranks, skipped, ..Self::of_pooled(&run, &batches) }, run)
+    }
+
+    fn of_pooled(run: &Run, batches: &HashSet<(u32, u64, u64)>) -> Self {
+        let facts = Facts::new(run, &[]);
         let count = |has: fn(&Parameter) -> bool| run.parameters.iter().filter(|parameter| has(parameter)).count();
-        let batches: HashSet<_> =
-            run.training_passes().filter_map(|pass| Some((pass.step, pass.fingerprint()?))).collect();
         let (largest_change, mean_change) = changes(run);
         // Where no step ever ended, the backward passes are all that there is to show.
         let loss_of = |track: &crate::facts::Track| {
@@ -147,9 +157,10 @@ impl Summary {
             largest_change,
             mean_change,
             batches: batches.len(),
-            distinct_batches: batches.iter().map(|(_, fingerprint)| fingerprint).collect::<HashSet<_>>().len(),
+            distinct_batches: batches.iter().map(|(.., fingerprint)| fingerprint).collect::<HashSet<_>>().len(),
             unseen: run.unseen.clone(),
-            skipped: run.skipped.clone(),
+            ranks: Vec::new(),
+            skipped: Vec::new(),
         }
     }
 }

@@ -68,6 +68,11 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{ending}", Count(count as u64))
 }
 
+/// A fingerprint as the trace stores it.
+pub fn hex(fingerprint: u64) -> String {
+    format!("{:016x}", fingerprint.swap_bytes())
+}
+
 /// A module's name; the root's is empty in the trace.
 pub fn module(name: &str) -> &str {
     if name.is_empty() { "the model" } else { name }
@@ -103,7 +108,7 @@ mod tests {
 
     #[test]
     fn numbers_read_well_at_every_size() {
-        let shown = [0.0, 2.3026, -0.012345, 100.0, 12345.6, 1e-7, 3.16e30, f64::NAN, f64::NEG_INFINITY]
+        let shown = [0.0, 2.304, -0.012345, 100.0, 12345.6, 1e-7, 3.16e30, f64::NAN, f64::NEG_INFINITY]
             .map(|number| Num(number).to_string());
         assert_eq!(shown, ["0", "2.3", "-0.0123", "100", "12346", "1e-7", "3.16e30", "NaN", "-Inf"]);
         assert_eq!(Count(98_304_005).to_string(), "98,304,005");

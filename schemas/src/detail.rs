@@ -68,6 +68,9 @@ pub struct Unseen {
 pub struct Module {
     /// The name of its class.
     pub class: String,
+    /// Whether it is in evaluation mode at the end of steps.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_eval_mode: bool,
 }
 
 /// The shape and type of a tensor, and where it lives.
@@ -92,6 +95,9 @@ pub struct Holding {
     pub optimizer: Option<String>,
     /// Its parameter group in that optimizer.
     pub group: Option<u32>,
+    /// Which part of a sharded parameter this rank holds. The layout and all statistics are the part's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shard: Option<u32>,
 }
 
 /// A tensor.
@@ -138,6 +144,8 @@ pub struct Loader {
     pub epoch: u64,
     /// The batches in one epoch, where the loader knows.
     pub batches: Option<u64>,
+    /// The samples in a full batch, where the loader knows.
+    pub batch_size: Option<u64>,
 }
 
 /// A forward pass.
@@ -150,4 +158,29 @@ pub struct Pass {
     /// Where its batch came from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loader: Option<Loader>,
+    /// Whether gradients were enabled.
+    pub differentiable: bool,
+}
+
+/// The layers of a `mode` row.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Mode {
+    /// Those whose caller is in the same mode, in the order in which they ran.
+    pub modules: Vec<String>,
+    /// Those whose caller is in the other mode, so that they were set one by one.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub alone: Vec<String>,
+}
+
+/// The result of an active check.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Probe {
+    /// `None` if the check could not be made.
+    pub passed: Option<bool>,
+    /// The modules or parameters at fault, the origin first.
+    pub culprits: Vec<String>,
+    /// What it found, or why it could not be made.
+    pub notes: Vec<String>,
 }

@@ -34,6 +34,12 @@ pub enum Kind {
     Criterion,
     /// What a loss function was given: index 0 is the prediction, and 1 the target.
     Operand,
+    /// The share of a layer's input units that have been off for some calls.
+    Units,
+    /// The dropout and norm layers that ran in a pass in one mode.
+    Mode,
+    /// What an active check found.
+    Probe,
     /// The start of a forward pass; its value is the time in seconds since the run began.
     Pass,
     /// The start of a backward pass; its value is the unscaled root.
@@ -53,7 +59,7 @@ pub enum Kind {
 impl Kind {
     /// Whether such a row says how things are, rather than that something happened in its step.
     pub fn is_description(self) -> bool {
-        matches!(self, Self::Run | Self::Module | Self::Optimizer | Self::Tensor | Self::InitialWeight)
+        matches!(self, Self::Run | Self::Module | Self::Optimizer | Self::Tensor | Self::InitialWeight | Self::Probe)
     }
 }
 
@@ -83,6 +89,10 @@ pub enum Role {
     Computed,
     /// A step that the loss scaler skipped.
     Skipped,
+    /// A generator's state that the program set, by a seed or from a saved state.
+    Set,
+    /// A backward pass of a closure's further call within a step.
+    Repeat,
     /// A description of a module's input.
     Input,
     /// A description of a module's output.
@@ -111,6 +121,29 @@ pub mod name {
     pub const TARGETS: &str = "targets";
     /// The signal that holds the loss scaler's factor.
     pub const LOSS_SCALE: &str = "loss_scale";
+    /// The signal that holds the norm of an optimizer's gradients as a backward pass begins.
+    pub const GRAD_BEFORE: &str = "grad_before";
+    /// Likewise as it ends, which is before any clipping.
+    pub const GRAD_AFTER: &str = "grad_after";
+    /// The signal that holds the norm that the program clips gradients to.
+    pub const CLIP_NORM: &str = "clip_norm";
+    /// The signal that holds how many steps an optimizer's state has seen.
+    pub const OPTIMIZER_STEPS: &str = "optimizer_steps";
+    /// The signal that holds the process's resident memory in bytes.
+    pub const MEMORY: &str = "memory";
+    /// The signal whose fingerprint is that of the random generators' state.
+    pub const GENERATOR: &str = "generator";
+    /// The signals of a loss function's class targets: how many are not ignored, the classes
+    /// among those, and their entropy in nats.
+    pub const TARGET_TALLY: [&str; 3] = ["valid_targets", "distinct_targets", "target_entropy"];
+    /// The signal that a loss, written by hand, spreads N predictions over an N by N table.
+    pub const BROADCAST: &str = "broadcast";
+    /// The `mode` row of layers in training mode.
+    pub const TRAINING: &str = "training";
+    /// The `mode` row of layers in evaluation mode.
+    pub const EVAL: &str = "eval";
+    /// The `probe` row of the check that samples do not mix.
+    pub const BATCH_INDEPENDENCE: &str = "batch_independence";
     /// The first `run` row.
     pub const START: &str = "start";
     /// The last `run` row, which a killed run lacks.

@@ -93,6 +93,7 @@ def train(place, path):
 
     torch.manual_seed(0)
     model = mlp(torch.nn.LayerNorm(32), torch.nn.ReLU())
+    model[1].bias.data[:8], model[1].bias.data[8:] = -100, 1  # A quarter of the units are off.
     for module in model:
         for name, parameter in list(module.named_parameters()):
             setattr(module, name, torch.nn.Parameter(place(parameter.detach())))

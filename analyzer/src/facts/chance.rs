@@ -5,11 +5,14 @@ use std::collections::HashMap;
 use traintape_schemas::Role;
 
 use super::Trend;
+use super::samples::{class_shares, classes_of, has_integer_targets};
 use crate::run::{Criterion, Pass, Run, Series, median};
 use crate::words::Num;
 
 /// How near to chance a loss must be to count as being there.
 const MARGIN: f64 = 0.05;
+/// A batch with more targets than this shows their entropy by itself.
+const DENSE: f64 = 100.0;
 
 #[derive(Clone, Debug)]
 pub struct Chance {
@@ -19,13 +22,9 @@ pub struct Chance {
     /// ln(classes), or the targets' variance.
     pub level: f64,
     pub classes: Option<u64>,
-}
-
-fn is_integer(run: &Run, pass: &Pass) -> bool {
-    let target = pass.targets.first();
-    let layout =
-        target.and_then(|target| run.layout(Role::Batch, traintape_schemas::name::TARGETS, 0, 0, &target.point));
-    layout.is_some_and(|layout| layout.dtype.contains("int"))
+    /// The entropy of the classes' shares, where those are known.
+    pub prior: Option<f64>,
+    pub largest_class: Option<f64>,
 }
 
 /// The chance level of one call, and its number of classes.
@@ -63,7 +62,41 @@ impl Chance {
         }
         let mut calls: Vec<_> = calls.into_iter().collect();
         calls.sort_by_key(|((function, call), _)| (*function == "mse_loss", *function, *call));
-        calls.iter().filter_map(|(_, calls)| Self::by_calls(run, calls)).collect()
+        let mut all: Vec<_> = calls.iter().filter_map(|(_, calls)| Self::by_calls(run, calls)).collect();
+        if let Some(main) = all.first_mut().filter(|main| main.classes.is_some()) {
+            main.find_prior(run, passes);
+        }
+        all
+    }
+
+    fn find_prior(&mut self, run: &Run, passes: &[&Pass]) {
+        let entropy =
+            |shares: &[f64]| -shares.iter().filter(|share| **share > 0.0).map(|share| share * share.ln()).sum::<f64>();
+        let shares = class_shares(passes.iter().filter_map(|pass| classes_of(run, pass)).flatten());
+        let calls = || passes.iter().filter_map(|pass| pass.criteria.first());
+        let ones: Series = calls()
+            .filter(|call| call.function.starts_with("binary"))
+            .filter_map(|call| Some((0, call.target?.mean)))
+            .collect();
+        let tallied: Series = passes
+            .iter()
+            .filter_map(|pass| {
+                Some((0, pass.tallies.values().next().filter(|tally| tally.valid > Some(DENSE))?.entropy?))
+            })
+            .collect();
+        (self.prior, self.largest_class) = match ones.mean() {
+            Some(ones) => (Some(entropy(&[ones, 1.0 - ones])), Some(ones.max(1.0 - ones))),
+            None if shares.len() > 1 && Some(shares.len() as u64) <= self.classes => {
+                (Some(entropy(&shares)), Some(shares[0]))
+            }
+            None => (tallied.mean(), None),
+        };
+        self.prior = self.prior.filter(|prior| *prior > 0.0);
+    }
+
+    /// The loss of the best guess that ignores the input.
+    pub fn floor(&self) -> f64 {
+        self.prior.map_or(self.level, |prior| prior.min(self.level))
     }
 
     fn by_calls(run: &Run, calls: &[(u64, &Criterion)]) -> Option<Self> {
@@ -79,6 +112,8 @@ impl Chance {
             loss,
             level: median(levels.iter().map(|level| level.0))?,
             classes: levels.first()?.1,
+            prior: None,
+            largest_class: None,
         })
     }
 
@@ -87,13 +122,23 @@ impl Chance {
             passes.iter().filter_map(|pass| pass.targets.first()).map(|target| target.point.max).reduce(f64::max)?;
         let level = (highest + 1.0).ln();
         let starts_there = (loss.first()?.1 / level - 1.0).abs() < 2.0 * MARGIN;
-        let chance = Self { loss: loss.clone(), trend: Trend::of(loss)?, level, classes: Some(highest as u64 + 1) };
-        (is_integer(run, passes.first()?) && starts_there).then_some(chance)
+        let chance = Self {
+            loss: loss.clone(),
+            trend: Trend::of(loss)?,
+            level,
+            classes: Some(highest as u64 + 1),
+            prior: None,
+            largest_class: None,
+        };
+        (has_integer_targets(run, passes.first()?) && starts_there).then_some(chance)
     }
 
     /// Whether the run ends no better than chance.
     pub fn is_not_beaten(&self) -> bool {
-        self.trend.end >= self.level * (1.0 - MARGIN)
+        self.trend
+            .end
+            .max(self.loss.finite().last_share(0.2).mean().filter(|_| self.floor() < 0.9 * self.level).unwrap_or(0.0))
+            >= self.floor() * (1.0 - MARGIN)
     }
 
     /// Whether the run ends at chance, neither better nor worse.
@@ -101,8 +146,15 @@ impl Chance {
         self.is_not_beaten() && self.trend.end <= self.level * (1.0 + 2.0 * MARGIN) + self.trend.resolution()
     }
 
-    /// "ln(10) = 2.3", or "the targets' variance, 4.1".
     pub fn describe(&self) -> String {
+        match self.floor() < (1.0 - MARGIN) * self.level {
+            true => format!("the entropy of the classes' shares, {}", Num(self.floor())),
+            false => self.describe_even(),
+        }
+    }
+
+    /// "ln(10) = 2.3", or "the targets' variance, 4.1".
+    pub fn describe_even(&self) -> String {
         match self.classes {
             Some(classes) => format!("ln({classes}) = {}", Num(self.level)),
             None => format!("the targets' variance, {}", Num(self.level)),

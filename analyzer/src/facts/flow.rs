@@ -18,6 +18,10 @@ impl<'a> Calls<'a> {
         self.sites.iter().copied().filter(move |site| site.kind == kind && site.is_training)
     }
 
+    pub fn all_sites(&self, kind: Kind) -> impl Iterator<Item = &'a Site> {
+        self.sites.iter().copied().filter(move |site| site.kind == kind)
+    }
+
     pub fn points(&self, kind: Kind, step: u64) -> impl Iterator<Item = &'a Point> + Clone {
         self.sites(kind).flat_map(move |site| site.at(step))
     }

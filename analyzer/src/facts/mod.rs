@@ -1,15 +1,21 @@
 //! What several rules need to know of a run, worked out once.
 
 mod chance;
+mod evaluation;
 mod flow;
+pub mod layers;
 mod optimizer;
+pub mod replicas;
+pub mod samples;
 mod track;
 mod trend;
 
 use std::cell::OnceCell;
 
 pub use chance::Chance;
+pub use evaluation::Evaluation;
 pub use flow::Flow;
+pub use layers::Layer;
 pub use optimizer::Scaling;
 pub use track::Track;
 pub use trend::Trend;
@@ -19,19 +25,40 @@ use crate::run::{Parameter, Run};
 /// The reason that a rule gives for not judging.
 pub type Lacking = String;
 
+pub const NO_BATCHES: &str = "the trace has no batches; say what they are with tape.batch(inputs, targets)";
+
 pub struct Facts<'a> {
     pub run: &'a Run,
+    /// All ranks of the job, this one among them.
+    pub ranks: &'a [Run],
     pub tracks: Vec<Track<'a>>,
     flow: OnceCell<Flow<'a>>,
+    layers: OnceCell<Vec<Layer<'a>>>,
+    evaluations: OnceCell<Vec<Evaluation<'a>>>,
 }
 
 impl<'a> Facts<'a> {
-    pub fn new(run: &'a Run) -> Self {
-        Self { run, tracks: Track::all(run), flow: OnceCell::new() }
+    pub fn new(run: &'a Run, ranks: &'a [Run]) -> Self {
+        Self {
+            run,
+            ranks,
+            tracks: Track::all(run),
+            flow: OnceCell::new(),
+            layers: OnceCell::new(),
+            evaluations: OnceCell::new(),
+        }
     }
 
     pub fn flow(&self) -> &Flow<'a> {
         self.flow.get_or_init(|| Flow::of(self.run))
+    }
+
+    pub fn layers(&self) -> &[Layer<'a>] {
+        self.layers.get_or_init(|| Layer::all(self.run, self.flow()))
+    }
+
+    pub fn evaluations(&self) -> &[Evaluation<'a>] {
+        self.evaluations.get_or_init(|| Evaluation::all(self.run))
     }
 
     /// The track that trains a parameter.
@@ -47,6 +74,47 @@ impl<'a> Facts<'a> {
         if most < least { Err(format!("it needs at least {least} steps")) } else { Ok(()) }
     }
 
+    fn need(&self, is_there: bool, reason: &str, with_tch: &str) -> Result<(), Lacking> {
+        if is_there { Ok(()) } else { Err(if self.run.start.front_end == "tch" { with_tch } else { reason }.into()) }
+    }
+
+    pub fn need_ranks(&self) -> Result<(), Lacking> {
+        let reason = "the trace is of one rank; give all files of a distributed run, or their folder";
+        self.need(self.ranks.len() > 1, reason, reason)
+    }
+
+    pub fn need_batches(&self) -> Result<(), Lacking> {
+        let has_any = self.run.training_passes().any(|pass| !pass.inputs.is_empty());
+        self.need(has_any, NO_BATCHES, "the trace has no batches; say what they are with recorder.batch(...)")
+    }
+
+    pub fn need_criteria(&self) -> Result<(), Lacking> {
+        let has_any = self.run.training_passes().flat_map(|pass| &pass.criteria).any(|call| call.prediction.is_some());
+        let reason = "no loss function was seen; use one of torch.nn or torch.nn.functional, outside compiled code";
+        self.need(
+            has_any,
+            reason,
+            "no loss function was seen; use the recorder's, such as recorder.cross_entropy_for_logits(...)",
+        )
+    }
+
+    pub fn need_activations(&self) -> Result<(), Lacking> {
+        let has_any = self.flow().leaves.iter().any(|leaf| !leaf.is_empty())
+            || (self.run.modules.len() == 1 && !self.run.sites.is_empty());
+        let reason = self.run.why_unseen("activations").unwrap_or("the trace has no activations of layers");
+        self.need(has_any, reason, "the trace has no activations; wrap layers with recorder.layer(...)")
+    }
+
+    pub fn need_backward_norms(&self) -> Result<(), Lacking> {
+        self.need_gradients()?;
+        let reason = "the trace has no gradient norms around backward passes";
+        self.need(
+            self.run.backwards.iter().any(|backward| !backward.norms.is_empty()),
+            reason,
+            "no backward pass was seen; use optimizer.backward(&loss)",
+        )
+    }
+
     pub fn need_loss(&self) -> Result<(), Lacking> {
         if self.run.loss.is_empty() {
             Err("the trace has no loss: no backward pass was recorded".into())
@@ -56,7 +124,7 @@ impl<'a> Facts<'a> {
     }
 
     pub fn need_gradients(&self) -> Result<(), Lacking> {
-        if let Some(reason) = self.run.why_unseen("gradients") {
+        if let Some(reason) = self.run.why_unseen("parameters") {
             return Err(reason.into());
         }
         let has_any = self.run.parameters.iter().any(|parameter| !parameter.grads.is_empty());
@@ -69,7 +137,12 @@ impl<'a> Facts<'a> {
         } else if self.run.start.options.get("updates") == Some(&false.into()) {
             Err("the trace has no weight updates; record with updates=True".into())
         } else {
-            Err(self.run.why_unseen("updates").unwrap_or("the trace has no weight updates").into())
+            Err(self
+                .run
+                .why_unseen("updates")
+                .or(self.run.why_unseen("parameters"))
+                .unwrap_or("the trace has no weight updates")
+                .into())
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Sorts rows, which may come in any order, into a run's series.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use traintape_schemas::detail::{self, Start};
@@ -8,8 +9,9 @@ use traintape_schemas::{FORMAT_VERSION, Kind, Phase, Role, name};
 
 use super::Problem;
 use super::records::Record;
-use super::source::Reading;
-use crate::run::{BatchTensor, Criterion, Described, Parameter, Pass, Point, Run, Series, Site, Step};
+use crate::run::{
+    Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step,
+};
 
 fn parsed<T: DeserializeOwned + Default>(record: &Record) -> T {
     record.detail.and_then(|detail| serde_json::from_str(detail).ok()).unwrap_or_default()
@@ -31,36 +33,24 @@ type ScalarKey = (Kind, Option<Role>, String, String, u32);
 #[derive(Default)]
 pub struct Builder {
     run: Run,
-    rows: u64,
+    backwards: BTreeMap<(u64, u32), Backward>,
+    /// Most passes of a run have the same.
+    modes: HashMap<String, Arc<detail::Mode>>,
     parameters: HashMap<String, Parameter>,
     buffers: HashMap<String, Vec<Point>>,
     sites: HashMap<String, HashMap<SiteKey, Vec<Point>>>,
     scalars: HashMap<ScalarKey, Vec<(u64, u64, f64)>>,
     passes: BTreeMap<(u64, u64), Pass>,
     steps: Vec<(u64, Step)>,
-    modules: Vec<(u64, String, String)>,
+    modules: Vec<((u64, u64), String, detail::Module)>,
     optimizers: Vec<(u64, String, detail::Optimizer)>,
     last_start: Option<(u64, u64)>,
     last_end: Option<(u64, u64)>,
 }
 
 impl Builder {
-    pub fn rows(&self) -> u64 {
-        self.rows
-    }
-
-    pub fn note_source(&mut self, reading: Reading) {
-        self.run.is_journal |= reading.is_journal;
-        self.run.skipped.extend(reading.skipped);
-    }
-
-    pub fn add(&mut self, record: Record) -> Result<(), Problem> {
-        match (record.run, &self.run.id) {
-            (Some(id), None) => self.run.id = Some(id.into()),
-            (Some(id), Some(known)) if id != known => return Err(Problem::OtherRun(id.into(), known.clone())),
-            _ => {}
-        }
-        self.rows += 1;
+    /// `piece` counts the files of a resumed run.
+    pub fn add(&mut self, record: Record, piece: u64) -> Result<(), Problem> {
         let point = record.point;
         if !record.kind.is_description() {
             let (first, last) = self.run.span.unwrap_or((point.step, point.step));
@@ -84,8 +74,12 @@ impl Builder {
                 parameter.mean_changes.extend(record.mean_abs.map(|mean_abs| (point.step, mean_abs)));
             }
             Kind::Buffer => named(&mut self.buffers, record.name).push(point),
-            Kind::Scalar | Kind::Signal | Kind::Backward => self.add_scalar(&record),
-            Kind::Pass | Kind::Batch | Kind::Criterion | Kind::Operand => self.add_to_pass(&record),
+            Kind::Signal | Kind::Backward => self.add_signal(&record),
+            Kind::Scalar => self.add_scalar(&record),
+            Kind::Units if record.phase.is_none_or(|phase| phase == Phase::Train) => self.add_scalar(&record),
+            Kind::Units => {}
+            Kind::Probe => self.run.probes.push((point.order, record.name.into(), parsed(&record))),
+            Kind::Pass | Kind::Batch | Kind::Criterion | Kind::Operand | Kind::Mode => self.add_to_pass(&record, piece),
             Kind::Step => {
                 let step = Step {
                     number: point.step,
@@ -94,9 +88,7 @@ impl Builder {
                 };
                 self.steps.push((point.order, step));
             }
-            Kind::Module => {
-                self.modules.push((point.order, record.name.into(), parsed::<detail::Module>(&record).class))
-            }
+            Kind::Module => self.modules.push(((point.step, point.order), record.name.into(), parsed(&record))),
             Kind::Optimizer => self.optimizers.push((point.order, record.name.into(), parsed(&record))),
             Kind::Tensor => self.add_description(&record),
             Kind::Run => self.add_run_row(&record)?,
@@ -105,8 +97,8 @@ impl Builder {
     }
 
     fn add_scalar(&mut self, record: &Record) {
-        let is_rate = record.role.is_none() && record.name == name::LR;
-        let optimizer = record.optimizer.filter(|_| is_rate).unwrap_or_default();
+        let is_optimizers = record.role.is_none() && [name::LR, name::OPTIMIZER_STEPS].contains(&record.name);
+        let optimizer = record.optimizer.filter(|_| is_optimizers).unwrap_or_default();
         let key = (record.kind, record.role, record.name.into(), optimizer.into(), record.index);
         self.scalars
             .entry(key)
@@ -114,7 +106,37 @@ impl Builder {
             .extend(record.value.map(|value| (record.point.step, record.point.order, value)));
     }
 
-    fn add_to_pass(&mut self, record: &Record) {
+    fn add_signal(&mut self, record: &Record) {
+        let (Point { step, order, .. }, value) = (record.point, record.value.unwrap_or(f64::NAN));
+        if record.kind == Kind::Backward || [name::GRAD_BEFORE, name::GRAD_AFTER].contains(&record.name) {
+            let backward =
+                self.backwards.entry((step, record.backward)).or_insert(Backward { step, ..Backward::default() });
+            if record.kind == Kind::Backward {
+                backward.is_repeat = record.role == Some(Role::Repeat);
+                return self.add_scalar(&Record { role: None, ..*record });
+            }
+            let norms = backward.norms.entry(record.optimizer.unwrap_or_default().into()).or_default();
+            *if record.name == name::GRAD_BEFORE { &mut norms.before } else { &mut norms.after } = Some(value);
+        } else if record.name == name::GENERATOR {
+            let is_set = record.role == Some(Role::Set);
+            let fingerprint = record.fingerprint.filter(|_| is_set || record.phase == Some(Phase::Train));
+            self.run.generator.extend(fingerprint.map(|fingerprint| GeneratorState {
+                step,
+                order,
+                is_set,
+                fingerprint,
+            }));
+        } else if let Some(part) = name::TARGET_TALLY.iter().position(|part| *part == record.name) {
+            let pass =
+                self.passes.entry((step, record.point.pass)).or_insert_with(|| Pass::new(step, record.point.pass));
+            let tally = pass.tallies.entry(record.call).or_default();
+            *[&mut tally.valid, &mut tally.distinct, &mut tally.entropy][part] = Some(value);
+        } else {
+            self.add_scalar(record);
+        }
+    }
+
+    fn add_to_pass(&mut self, record: &Record, piece: u64) {
         let point = record.point;
         let pass = self.passes.entry((point.step, point.pass)).or_insert_with(|| Pass::new(point.step, point.pass));
         // The later a row was written, the more was known of its pass.
@@ -122,7 +144,19 @@ impl Builder {
             (pass.last_order, pass.phase) = (point.order, record.phase.unwrap_or(Phase::Train));
         }
         match record.kind {
-            Kind::Pass => (pass.module, pass.detail) = (record.name.into(), parsed(record)),
+            Kind::Pass => {
+                (pass.module, pass.detail, pass.order) = (record.name.into(), parsed(record), point.order);
+                // Each piece counts its epochs from 0.
+                pass.detail.loader.iter_mut().for_each(|loader| loader.epoch = loader.epoch.wrapping_add(piece << 32));
+            }
+            Kind::Mode => {
+                let detail = record.detail.unwrap_or_default();
+                if !self.modes.contains_key(detail) {
+                    self.modes.insert(detail.into(), Arc::new(parsed(record)));
+                }
+                *if record.name == name::EVAL { &mut pass.in_eval_mode } else { &mut pass.in_training_mode } =
+                    self.modes.get(detail).cloned();
+            }
             Kind::Batch => {
                 let words = record.samples.unwrap_or_default().as_chunks().0;
                 let samples = words.iter().map(|word| u64::from_le_bytes(*word)).collect();
@@ -177,6 +211,7 @@ impl Builder {
                 if start.format > FORMAT_VERSION {
                     return Err(Problem::Newer(start.format));
                 }
+                self.run.starts.push(record.point.step);
                 if when >= self.last_start {
                     (self.last_start, self.run.start) = (when, start);
                 }
@@ -202,8 +237,16 @@ impl Builder {
 
         steps.sort_by_key(|(order, step)| (step.number, *order));
         run.steps = steps.into_iter().map(|(_, step)| step).collect();
-        modules.sort();
-        run.modules = modules.into_iter().map(|(_, name, class)| (name, class)).collect();
+        modules.sort_by_key(|(when, ..)| *when);
+        for (_, name, module) in modules {
+            // It counts as kept in evaluation mode only if it never left that.
+            let in_eval_mode = module.in_eval_mode && run.modules.get(&name).is_none_or(|known| known.in_eval_mode);
+            run.modules.insert(name, detail::Module { in_eval_mode, ..module });
+        }
+        run.backwards = self.backwards.into_values().collect();
+        run.generator.sort_by_key(|state| (state.step, state.order));
+        run.probes.sort_by_key(|(order, ..)| *order);
+        run.starts.sort_unstable();
         optimizers.sort_by_key(|(order, ..)| *order);
         run.optimizers = optimizers.into_iter().map(|(_, name, optimizer)| (name, optimizer)).collect();
         run.passes = self.passes.into_values().map(Pass::settled).collect();
@@ -229,6 +272,8 @@ impl Builder {
             let series: Series = values.into_iter().map(|(step, _, value)| (step, value)).collect();
             match (kind, role, name.as_str()) {
                 (Kind::Backward, ..) => run.roots = series,
+                (Kind::Units, ..) => _ = run.units_off.insert(name, series),
+                (Kind::Signal, _, name::OPTIMIZER_STEPS) => _ = run.optimizer_steps.insert(optimizer, series),
                 (Kind::Signal, ..) => _ = run.signals.insert(name, series),
                 (_, Some(Role::Component), _) => _ = run.components.insert(name, series),
                 (_, None, name::LOSS) => run.loss = series,

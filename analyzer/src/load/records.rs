@@ -8,8 +8,11 @@ use super::source::decoded;
 use crate::run::Point;
 
 /// A row of a kind that this analyzer knows.
+#[derive(Clone, Copy)]
 pub struct Record<'a> {
     pub run: Option<&'a str>,
+    pub rank: u32,
+    pub backward: u32,
     pub kind: Kind,
     pub name: &'a str,
     pub phase: Option<Phase>,
@@ -51,7 +54,7 @@ pub fn for_each(frame: &DataFrame, mut visit: impl FnMut(Record) -> Result<(), P
         return Ok(());
     }
     arrays!(frame, String, str: run = RUN, kind = KIND, name = NAME, phase = PHASE, role = ROLE, optimizer = OPTIMIZER, detail = DETAIL);
-    arrays!(frame, UInt64, u64: step = STEP, order = ORDER, pass = PASS, call = CALL, index = INDEX);
+    arrays!(frame, UInt64, u64: rank = RANK, backward = BACKWARD, step = STEP, order = ORDER, pass = PASS, call = CALL, index = INDEX);
     arrays!(frame, UInt64, u64: numel = NUMEL, nans = NAN_COUNT, infs = INF_COUNT, zeros = ZERO_COUNT);
     arrays!(frame, Float64, f64: l2 = L2, mean = MEAN, std = STD, min = MIN, max = MAX, mean_abs = MEAN_ABS, value = VALUE);
     arrays!(frame, Binary, binary: fingerprint = FINGERPRINT, samples = SAMPLES);
@@ -77,6 +80,8 @@ pub fn for_each(frame: &DataFrame, mut visit: impl FnMut(Record) -> Result<(), P
         };
         visit(Record {
             run: run.get(row),
+            rank: rank.get(row).unwrap_or(0) as u32,
+            backward: backward.get(row).unwrap_or(0) as u32,
             kind,
             name: name.get(row).unwrap_or_default(),
             phase: phase.get(row).and_then(|phase| phase.parse().ok()),

@@ -14,6 +14,8 @@ use super::{Problem, RECORD_ONE};
 const PARQUET_MAGIC: &[u8; 4] = b"PAR1";
 const ROWS_AT_ONCE: usize = 1 << 18;
 
+type Columns<'a> = Option<&'a [&'a str]>;
+
 /// How the reading of a file went.
 #[derive(Default)]
 pub struct Reading {
@@ -41,11 +43,12 @@ fn foreign(head: &[u8]) -> Problem {
     Problem::Foreign { what, remedy }
 }
 
-/// Hands a trace's rows to `visit`, a table at a time.
-pub fn read(path: &Path, mut visit: impl FnMut(&DataFrame) -> Result<(), Problem>) -> Result<Reading, Problem> {
-    if path.is_dir() {
-        return Err(Problem::Foreign { what: "a folder", remedy: RECORD_ONE });
-    }
+/// Hands a trace's rows to `visit`, a table at a time, with all columns or with those it has of some.
+pub fn read(
+    path: &Path,
+    columns: Columns,
+    mut visit: impl FnMut(&DataFrame) -> Result<(), Problem>,
+) -> Result<Reading, Problem> {
     let mut file = File::open(path)?;
     let mut head = Vec::new();
     file.by_ref().take(64).read_to_end(&mut head)?;
@@ -53,7 +56,7 @@ pub fn read(path: &Path, mut visit: impl FnMut(&DataFrame) -> Result<(), Problem
         Err(Problem::Empty)
     } else if head.starts_with(journal::MAGIC) {
         file.seek(SeekFrom::Start(journal::MAGIC.len() as u64))?;
-        read_journal(file, &mut visit)
+        read_journal(file, columns, &mut visit)
     } else if head.starts_with(PARQUET_MAGIC) {
         let mut tail = [0; 4];
         file.seek(SeekFrom::End(-4))?;
@@ -61,17 +64,21 @@ pub fn read(path: &Path, mut visit: impl FnMut(&DataFrame) -> Result<(), Problem
         if &tail != PARQUET_MAGIC || head.len() < 12 {
             return Err(Problem::CutOff);
         }
-        read_parquet(|| file.try_clone(), &mut visit).map(|()| Reading::default())
+        read_parquet(|| file.try_clone(), columns, &mut visit).map(|()| Reading::default())
     } else {
         Err(foreign(&head))
     }
 }
 
-fn read_journal(file: File, visit: &mut impl FnMut(&DataFrame) -> Result<(), Problem>) -> Result<Reading, Problem> {
+fn read_journal(
+    file: File,
+    columns: Columns,
+    visit: &mut impl FnMut(&DataFrame) -> Result<(), Problem>,
+) -> Result<Reading, Problem> {
     let mut skipped = Vec::new();
     for (frame, number) in Frames::new(BufReader::new(file)).zip(1..) {
         match frame {
-            Ok(payload) => read_parquet(|| Ok(Cursor::new(&payload[..])), visit)?,
+            Ok(payload) => read_parquet(|| Ok(Cursor::new(&payload[..])), columns, visit)?,
             Err(journal::Error::CutOff) => {}
             Err(journal::Error::Io(error)) => return Err(error.into()),
             Err(journal::Error::DamagedPayload) => skipped.push(format!("part {number} of the file is damaged")),
@@ -83,15 +90,19 @@ fn read_journal(file: File, visit: &mut impl FnMut(&DataFrame) -> Result<(), Pro
 
 fn read_parquet<R: MmapBytesReader>(
     open: impl Fn() -> std::io::Result<R>,
+    columns: Columns,
     visit: &mut impl FnMut(&DataFrame) -> Result<(), Problem>,
 ) -> Result<(), Problem> {
     let metadata = decoded(|| ParquetReader::new(open()?).get_metadata().cloned())?;
+    let is_there = |name: &&&str| metadata.schema().fields().iter().any(|field| field.name() == **name);
+    let columns: Option<Vec<String>> =
+        columns.map(|names| names.iter().filter(is_there).map(|&name| name.into()).collect());
     for start in (0..metadata.num_rows.max(1)).step_by(ROWS_AT_ONCE) {
         visit(&decoded(|| {
             // The other strategies revisit every earlier row group for each slice.
             let mut reader = ParquetReader::new(open()?).read_parallel(ParallelStrategy::RowGroups);
             reader.set_metadata(metadata.clone());
-            reader.with_slice(Some((start, ROWS_AT_ONCE))).finish()
+            reader.with_columns(columns.clone()).with_slice(Some((start, ROWS_AT_ONCE))).finish()
         })?)?;
     }
     Ok(())

@@ -1,15 +1,12 @@
 //! The loss with its components, over the learning rate.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
-use traintape_schemas::Phase;
 
 use super::axis::Axis;
 use super::canvas::{self, Canvas, INK, LABEL, MUTED, PALETTE, short_name};
 use super::marks::Marks;
 use super::timeline::{BOTTOM, Timeline};
-use crate::facts::Track;
+use crate::facts::{Evaluation, Track};
 use crate::run::{Run, Series};
 
 const RATE_HEIGHT: i32 = 110;
@@ -17,16 +14,8 @@ const RATE_HEIGHT: i32 = 110;
 fn curves(run: &Run) -> Vec<(String, Series)> {
     let name = |track: &Track| track.label.as_ref().map_or("loss".into(), |optimizer| format!("loss of {optimizer}"));
     let mut curves: Vec<_> = Track::all(run).iter().map(|track| (name(track), track.loss.clone())).collect();
-    let mut evaluations: BTreeMap<&str, Vec<(u64, f64)>> = BTreeMap::new();
-    for pass in run.passes.iter().filter(|pass| pass.phase == Phase::Eval && !pass.criteria.is_empty()) {
-        let loss = pass.criteria.iter().map(|criterion| criterion.mean()).sum();
-        evaluations
-            .entry(pass.detail.evaluation.as_deref().unwrap_or("evaluation"))
-            .or_default()
-            .push((pass.step, loss));
-    }
     curves.extend(run.components.iter().map(|(name, series)| (name.clone(), series.clone())));
-    curves.extend(evaluations.into_iter().map(|(name, losses)| (name.into(), Series::averaging(losses))));
+    curves.extend(Evaluation::all(run).into_iter().map(|evaluation| (evaluation.name, evaluation.loss)));
     curves.retain(|(_, series)| !series.is_empty());
     curves.truncate(PALETTE.len() + 1);
     curves

@@ -3,6 +3,7 @@
 mod axis;
 mod batches;
 mod canvas;
+mod chart;
 mod depth;
 mod heat_map;
 mod loss;
@@ -10,40 +11,78 @@ mod marks;
 mod timeline;
 mod updates;
 
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use strum::IntoEnumIterator;
 
 use crate::finding::Finding;
+use crate::rules;
 use crate::run::Run;
 use canvas::Canvas;
 use marks::Marks;
 
 type Draw = fn(&Run, &Marks, &Canvas) -> Result<()>;
 
-const PLOTS: [(&str, Draw); 6] = [
-    ("loss.png", loss::draw),
-    ("gradient-by-depth.png", depth::gradients),
-    ("gradient-heat-map.png", heat_map::draw),
-    ("update-ratio.png", updates::draw),
-    ("activation-by-depth.png", depth::activations),
-    ("batch-repeats.png", batches::draw),
-];
+/// The plots that every run gets.
+#[derive(Clone, Copy, strum::Display, strum::EnumIter)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Plot {
+    Loss,
+    GradientByDepth,
+    GradientHeatMap,
+    UpdateRatio,
+    ActivationByDepth,
+    BatchRepeats,
+}
 
-/// Draws every plot. One that lacks its data says so, so that no stale picture stays behind.
-pub fn draw_all(run: &Run, findings: &[Finding], folder: &Path) -> Result<Vec<PathBuf>> {
+impl Plot {
+    fn draw(self) -> Draw {
+        match self {
+            Self::Loss => loss::draw,
+            Self::GradientByDepth => depth::gradients,
+            Self::GradientHeatMap => heat_map::draw,
+            Self::UpdateRatio => updates::draw,
+            Self::ActivationByDepth => depth::activations,
+            Self::BatchRepeats => batches::draw,
+        }
+    }
+}
+
+/// Draws every plot, and points each cause to the one that shows its evidence. One that lacks its
+/// data says so, so that no stale picture stays behind.
+pub fn draw_all(run: &Run, findings: &mut [Finding], folder: &Path) -> Result<Vec<PathBuf>> {
     fs::create_dir_all(folder)?;
-    let marks = Marks::new(run, findings);
-    let draw = |&(name, draw): &(&str, Draw)| {
-        let path = folder.join(name);
-        canvas::paint(&path, |canvas| draw(run, &marks, canvas)).map(|()| path)
-    };
-    std::thread::scope(|scope| {
-        let drawing: Vec<_> = PLOTS.iter().map(|plot| scope.spawn(|| draw(plot))).collect();
+    let file = |name: &dyn Display| folder.join(format!("{name}.png"));
+    for rule in rules::ALL {
+        fs::remove_file(file(&rule.id)).ok();
+    }
+    let mut charts: BTreeMap<&str, &Finding> = BTreeMap::new();
+    for finding in findings.iter().filter(|finding| finding.caused_by.is_none() && finding.chart.is_some()) {
+        charts.entry(finding.rule).or_insert(finding);
+    }
+    let marks = &Marks::new(run, findings);
+    let paint = |path: PathBuf, draw: &dyn Fn(&Canvas) -> Result<()>| canvas::paint(&path, draw).map(|()| path);
+    let paths = std::thread::scope(|scope| {
+        let own = charts.iter().map(|(rule, finding)| {
+            scope.spawn(move || paint(file(rule), &|canvas| chart::draw(run, finding, marks, canvas)))
+        });
+        let usual =
+            Plot::iter().map(|plot| scope.spawn(move || paint(file(&plot), &|canvas| plot.draw()(run, marks, canvas))));
+        let drawing: Vec<_> = own.chain(usual).collect();
         drawing
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|_| anyhow::bail!("a plot could not be drawn")))
-            .collect()
-    })
+            .collect::<Result<_>>()
+    })?;
+    let mut shown = HashSet::new();
+    for finding in findings.iter_mut().filter(|finding| finding.caused_by.is_none()) {
+        let has_own = finding.chart.is_some() && shown.insert(finding.rule);
+        finding.plot =
+            if has_own { Some(file(&finding.rule)) } else { rules::by_id(finding.rule).map(|rule| file(&rule.plot)) };
+    }
+    Ok(paths)
 }

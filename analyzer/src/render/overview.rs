@@ -3,7 +3,7 @@
 use traintape_schemas::detail::Reason;
 
 use crate::summary::{Ends, Summary};
-use crate::words::{Count, Num, counted, module};
+use crate::words::{Count, Num, counted, listed, module};
 
 fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))
@@ -29,6 +29,10 @@ pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
     let from = if run.first_step > 0 { format!(", from step {}", run.first_step) } else { String::new() };
     let mut lines =
         vec![("steps", format!("{}{from}{}", Count(run.steps.saturating_sub(run.first_step)), ending(run)))];
+    if run.ranks != [0] {
+        let pooled = if run.ranks.len() > 1 { "; the loss is their mean" } else { "" };
+        lines.push(("ranks", listed(run.ranks.iter().map(u32::to_string)) + pooled));
+    }
     for loss in &run.losses {
         lines.push((
             "loss",

@@ -26,7 +26,7 @@ fn verdict(report: &Report) -> String {
     match report.findings.first().filter(|finding| finding.severity > Severity::Note) {
         Some(cause) => title(cause),
         None if report.run.steps == 0 => format!("{BOLD}nothing to judge{BOLD:#}: the trace holds no training step"),
-        None if report.not_checked.len() * 2 > crate::rules::ALL.len() => {
+        None if report.not_checked.len() * 2 > report.rules => {
             format!("{BOLD}no fault found{BOLD:#}, but most rules could not be checked")
         }
         None => format!(
@@ -43,6 +43,9 @@ fn finding_lines(finding: &Finding) -> Vec<String> {
     let mut lines = vec![String::new(), title(finding)];
     lines.extend(finding.message[1..].iter().map(|line| format!("  {}", printable(line))));
     lines.push(format!("  {BOLD}hint{BOLD:#}: {}", printable(&finding.hint)));
+    lines.extend(
+        finding.plot.iter().map(|plot| format!("  {FAINT}plot{FAINT:#}: {}", printable(&plot.display().to_string()))),
+    );
     lines
 }
 

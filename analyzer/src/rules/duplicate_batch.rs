@@ -2,14 +2,21 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Rule, Verdict};
-use crate::facts::{Facts, Track};
+use super::{LOSS, Rule, Scope, Verdict};
+use crate::facts::{Facts, NO_BATCHES, Track};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Pass, median};
 use crate::words::{Count, Percent, counted};
 
-pub const RULE: Rule =
-    Rule { id: "duplicate-batch", check, causes: &["flat-loss", "zero-gradient"], causes_in_place: &[] };
+pub const RULE: Rule = Rule {
+    id: "duplicate-batch",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::BatchRepeats,
+    causes: &[LOSS, &["zero-gradient", "unshuffled-data", "dead-units", "saturated-units"]],
+    causes_in_place: &[],
+};
 
 const LEAST_STEPS: usize = 4;
 /// One batch this many times in a row is a stuck iterator.
@@ -144,7 +151,7 @@ fn repeating(draws: &[Draw]) -> Option<Finding> {
 fn check(facts: &Facts) -> Verdict {
     let draws: Vec<_> = facts.tracks.iter().map(draws).collect();
     if draws.iter().all(Vec::is_empty) {
-        return Err("the trace has no batches; say what they are with tape.batch(inputs, targets)".into());
+        return Err(facts.need_batches().err().unwrap_or_else(|| NO_BATCHES.into()));
     }
     facts.need_steps(LEAST_STEPS)?;
     // Optimizers that take turns see the same data, and one fault is one finding.

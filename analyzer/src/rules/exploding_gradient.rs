@@ -1,24 +1,18 @@
 //! A gradient that grows with depth or with time, or that dwarfs the weights.
 
-use super::{Rule, Verdict};
+use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Parameter, Series};
 use crate::words::Num;
 
 pub const RULE: Rule = Rule {
     id: "exploding-gradient",
     check,
-    causes: &[
-        "non-finite",
-        "rising-loss",
-        "flat-loss",
-        "zero-gradient",
-        "vanishing-gradient",
-        "stalled-weights",
-        "lr-too-low",
-        "loss-imbalance",
-    ],
+    scope: Scope::MostRanks,
+    plot: Plot::GradientByDepth,
+    causes: &[LOSS, RUNAWAY, STILLNESS, &["over-clipping"]],
     causes_in_place: &[],
 };
 

@@ -1,12 +1,14 @@
 //! A loss that never improved beyond its noise.
 
-use super::{Rule, Verdict};
+use super::{Rule, Scope, Verdict};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::Point;
 use crate::words::{Num, counted};
 
-pub const RULE: Rule = Rule { id: "flat-loss", check, causes: &[], causes_in_place: &[] };
+pub const RULE: Rule =
+    Rule { id: "flat-loss", check, scope: Scope::MostRanks, plot: Plot::Loss, causes: &[], causes_in_place: &[] };
 
 /// With fewer steps, even a healthy loss may not have started to fall.
 const LEAST_STEPS: usize = 30;
@@ -48,7 +50,9 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let sits_at_chance = sign.is_some()
         && track.chance().is_some_and(|chance| {
             let later = Trend::of(&chance.loss.last_share(0.6));
-            chance.is_met() && chance.trend.best.1 > chance.level * 0.9 && later.is_some_and(|later| !later.has_fallen)
+            chance.is_met()
+                && chance.trend.best.1 > chance.floor() * 0.9
+                && later.is_some_and(|later| !later.has_fallen)
         });
     let has_risen = trend.end - trend.start > trend.resolution().max(0.1 * trend.start.abs());
     let learned_before = track.chance().is_some_and(|chance| chance.trend.end < chance.level * LEARNED_BEFORE);

@@ -1,15 +1,18 @@
 //! One component of the loss that drowns the others, or one that never changes.
 
-use super::{Rule, Verdict};
+use super::{LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Series, median};
 use crate::words::{Num, counted, listed};
 
 pub const RULE: Rule = Rule {
     id: "loss-imbalance",
     check,
-    causes: &["flat-loss", "exploding-gradient", "non-finite", "rising-loss"],
+    scope: Scope::MostRanks,
+    plot: Plot::Loss,
+    causes: &[LOSS, &["exploding-gradient", "non-finite", "dead-units", "over-clipping"]],
     causes_in_place: &[],
 };
 

@@ -1,27 +1,19 @@
 //! Updates so large against the weights that the loss jumps, diverges or sticks.
 
 use super::exploding_gradient::{DWARFING, first_gradient_ratio};
-use super::{Rule, Verdict};
+use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::Series;
 use crate::words::{Num, Percent};
 
 pub const RULE: Rule = Rule {
     id: "lr-too-high",
     check,
-    causes: &[
-        "exploding-gradient",
-        "non-finite",
-        "rising-loss",
-        "flat-loss",
-        "zero-gradient",
-        "vanishing-gradient",
-        "stalled-weights",
-        "lr-too-low",
-        "loss-imbalance",
-        "missing-gradient",
-    ],
+    scope: Scope::MostRanks,
+    plot: Plot::UpdateRatio,
+    causes: &[LOSS, RUNAWAY, STILLNESS, &["missing-gradient"]],
     causes_in_place: &[],
 };
 

@@ -1,13 +1,20 @@
 //! Updates too small to matter, from the start or since a schedule collapsed.
 
-use super::{Rule, Verdict};
+use super::{LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Parameter, Series};
 use crate::words::{Num, Percent, counted};
 
-pub const RULE: Rule =
-    Rule { id: "lr-too-low", check, causes: &["flat-loss", "stalled-weights"], causes_in_place: &[] };
+pub const RULE: Rule = Rule {
+    id: "lr-too-low",
+    check,
+    scope: Scope::MostRanks,
+    plot: Plot::UpdateRatio,
+    causes: &[LOSS, &["stalled-weights"]],
+    causes_in_place: &[],
+};
 
 const LEAST_STEPS: usize = 10;
 /// An update-to-weight ratio below that of the gentlest fine-tuning.

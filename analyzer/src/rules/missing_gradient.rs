@@ -2,16 +2,19 @@
 
 use traintape_schemas::Kind;
 
-use super::{Rule, Verdict};
+use super::{LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Flow};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Parameter, Point};
 use crate::words::{Count, counted, listed, module};
 
 pub const RULE: Rule = Rule {
     id: "missing-gradient",
     check,
-    causes: &["flat-loss", "rising-loss", "lr-too-low"],
+    scope: Scope::AnyRank,
+    plot: Plot::GradientHeatMap,
+    causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["zero-gradient", "stalled-weights"],
 };
 

@@ -1,7 +1,8 @@
 //! The rules. To add one, write its file and add a line to the registry below.
 
 use crate::facts::{Facts, Lacking};
-use crate::finding::{Finding, NotChecked};
+use crate::finding::Finding;
+use crate::plot::Plot;
 
 /// Findings, of which a healthy run has none; or what the trace lacks for a judgement.
 pub type Verdict = Result<Vec<Finding>, Lacking>;
@@ -13,49 +14,122 @@ pub enum Reach {
     SamePlace,
 }
 
+/// Which ranks of a distributed run must show a fault.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// For facts, which one rank is enough to prove.
+    AnyRank,
+    /// For judgements of noisy series, which one rank of many could get wrong by chance.
+    MostRanks,
+    /// The rule compares the ranks itself, and is asked once.
+    AcrossRanks,
+}
+
 pub struct Rule {
     pub id: &'static str,
     pub check: fn(&Facts) -> Verdict,
+    pub scope: Scope,
+    /// Shows the evidence of a finding that has no chart of its own.
+    pub plot: Plot,
     /// The rules whose findings this fault can bring about anywhere in the model.
-    pub causes: &'static [&'static str],
+    pub causes: &'static [&'static [&'static str]],
     /// Those that it can bring about only where it is itself.
     pub causes_in_place: &'static [&'static str],
 }
 
+/// What nearly any fault does to the loss.
+const LOSS: &[&str] = &["flat-loss", "rising-loss", "loss-spike", "class-imbalance", "overfitting"];
+/// What follows when numbers grow too large.
+const RUNAWAY: &[&str] =
+    &["exploding-gradient", "non-finite", "skipped-steps", "dead-units", "saturated-units", "loss-imbalance"];
+/// What follows when no gradient passes.
+const STILLNESS: &[&str] = &["zero-gradient", "vanishing-gradient", "stalled-weights", "lr-too-low", "lost-updates"];
+
 impl Rule {
     pub fn reach(&self, symptom: &str) -> Option<Reach> {
         let in_place = self.causes_in_place.contains(&symptom).then_some(Reach::SamePlace);
-        self.causes.contains(&symptom).then_some(Reach::Anywhere).or(in_place)
+        let anywhere = symptom != self.id && self.causes.iter().any(|group| group.contains(&symptom));
+        anywhere.then_some(Reach::Anywhere).or(in_place)
     }
 }
 
+mod bad_init;
+mod batch_mixing;
+mod class_imbalance;
+mod dead_units;
+mod discarded_gradient;
+mod double_softmax;
 mod duplicate_batch;
+mod eval_leak;
 mod exploding_gradient;
 mod flat_loss;
+mod input_scale;
+mod label_conflict;
+mod loss_broadcast;
 mod loss_imbalance;
+mod loss_spike;
+mod lost_updates;
 mod lr_too_high;
 mod lr_too_low;
 mod missing_gradient;
+mod no_valid_targets;
 mod non_finite;
+mod not_in_optimizer;
+mod optimizer_reset;
+mod over_clipping;
+mod overfitting;
+mod rank_divergence;
+mod rank_duplicate_data;
 mod rising_loss;
+mod rng_replay;
+mod saturated_units;
+mod skipped_steps;
+mod stale_gradient;
 mod stalled_weights;
+mod train_eval_mode;
+mod unshuffled_data;
 mod vanishing_gradient;
 mod zero_gradient;
 
 /// Among findings that began together, this is the order: data and wiring, then rates and initial
 /// weights, then gradients and units, then the loss.
 pub const ALL: &[Rule] = &[
+    rank_duplicate_data::RULE,
+    rank_divergence::RULE,
+    no_valid_targets::RULE,
+    rng_replay::RULE,
     duplicate_batch::RULE,
+    unshuffled_data::RULE,
+    label_conflict::RULE,
+    eval_leak::RULE,
+    loss_broadcast::RULE,
+    double_softmax::RULE,
+    batch_mixing::RULE,
+    not_in_optimizer::RULE,
+    discarded_gradient::RULE,
     missing_gradient::RULE,
+    stale_gradient::RULE,
+    train_eval_mode::RULE,
+    input_scale::RULE,
+    optimizer_reset::RULE,
+    bad_init::RULE,
+    lost_updates::RULE,
     lr_too_high::RULE,
     loss_imbalance::RULE,
+    saturated_units::RULE,
     exploding_gradient::RULE,
+    over_clipping::RULE,
+    dead_units::RULE,
     vanishing_gradient::RULE,
     zero_gradient::RULE,
     lr_too_low::RULE,
     stalled_weights::RULE,
+    skipped_steps::RULE,
     non_finite::RULE,
+    class_imbalance::RULE,
+    loss_spike::RULE,
     rising_loss::RULE,
+    overfitting::RULE,
     flat_loss::RULE,
 ];
 
@@ -63,26 +137,15 @@ pub fn by_id(id: &str) -> Option<&'static Rule> {
     ALL.iter().find(|rule| rule.id == id)
 }
 
-pub fn check_all(facts: &Facts) -> (Vec<Finding>, Vec<NotChecked>) {
-    let (mut findings, mut not_checked) = (Vec::new(), Vec::new());
-    for rule in ALL {
-        match (rule.check)(facts) {
-            Ok(found) => findings.extend(found.into_iter().map(|finding| Finding { rule: rule.id, ..finding })),
-            Err(reason) => not_checked.push(NotChecked { rule: rule.id, reason }),
-        }
-    }
-    (findings, not_checked)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn every_symptom_is_another_rule() {
+    fn every_symptom_is_a_rule() {
         for rule in ALL {
-            for symptom in rule.causes.iter().chain(rule.causes_in_place) {
-                assert!(by_id(symptom).is_some() && *symptom != rule.id, "{} names {symptom}", rule.id);
+            for symptom in rule.causes.iter().copied().flatten().chain(rule.causes_in_place) {
+                assert!(by_id(symptom).is_some(), "{} names {symptom}", rule.id);
             }
         }
     }

@@ -1,15 +1,18 @@
 //! A loss that climbs beyond its noise and stays up.
 
-use super::{Rule, Verdict};
+use super::{RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::Series;
 use crate::words::Num;
 
 pub const RULE: Rule = Rule {
     id: "rising-loss",
     check,
-    causes: &["exploding-gradient", "non-finite", "loss-imbalance", "zero-gradient", "vanishing-gradient", "flat-loss"],
+    scope: Scope::MostRanks,
+    plot: Plot::Loss,
+    causes: &[RUNAWAY, STILLNESS, &["flat-loss", "loss-spike"]],
     causes_in_place: &[],
 };
 

@@ -1,13 +1,20 @@
 //! Weights that do not move although they get gradients and a rate.
 
-use super::{Rule, Verdict};
+use super::{LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Scaling};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Parameter, Point, Run};
 use crate::words::{Count, Num, counted, listed};
 
-pub const RULE: Rule =
-    Rule { id: "stalled-weights", check, causes: &["flat-loss", "rising-loss"], causes_in_place: &[] };
+pub const RULE: Rule = Rule {
+    id: "stalled-weights",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::UpdateRatio,
+    causes: &[LOSS],
+    causes_in_place: &[],
+};
 
 const LEAST_STEPS: usize = 5;
 /// An update this far below what the optimizer should give has gone missing.

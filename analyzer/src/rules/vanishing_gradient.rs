@@ -1,15 +1,18 @@
 //! A gradient that decays on its way back, until the early layers do not learn.
 
-use super::{Rule, Verdict};
+use super::{LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Parameter, Series};
 use crate::words::{Num, counted, listed};
 
 pub const RULE: Rule = Rule {
     id: "vanishing-gradient",
     check,
-    causes: &["flat-loss", "lr-too-low"],
+    scope: Scope::MostRanks,
+    plot: Plot::GradientByDepth,
+    causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["stalled-weights", "zero-gradient"],
 };
 

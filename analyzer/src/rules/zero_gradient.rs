@@ -4,16 +4,19 @@ use std::collections::HashSet;
 
 use traintape_schemas::Kind;
 
-use super::{Rule, Verdict};
+use super::{LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Parameter, Point};
 use crate::words::{Count, counted, listed, module};
 
 pub const RULE: Rule = Rule {
     id: "zero-gradient",
     check,
-    causes: &["flat-loss", "rising-loss", "lr-too-low"],
+    scope: Scope::MostRanks,
+    plot: Plot::GradientHeatMap,
+    causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["stalled-weights", "vanishing-gradient"],
 };
 

@@ -1,15 +1,17 @@
-//! A run as named series, each in step order.
+//! One rank's run as named series, each in step order.
 
+mod job;
 mod pass;
 mod series;
 mod tensors;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
 use traintape_schemas::{Kind, Phase, Role};
 
+pub use job::Job;
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use series::{Series, median, quantile};
 pub use tensors::{Described, Parameter, Point, Site, parent};
@@ -23,15 +25,49 @@ pub struct Step {
     pub is_skipped: bool,
 }
 
+/// The norm of an optimizer's gradients around a backward pass. It is NaN if any is not finite.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Norms {
+    pub before: Option<f64>,
+    pub after: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Backward {
+    pub step: u64,
+    /// A closure's further call within a step.
+    pub is_repeat: bool,
+    /// By optimizer.
+    pub norms: BTreeMap<String, Norms>,
+}
+
+/// The random generators in a training pass, or as the program has just set them.
+#[derive(Clone, Copy, Debug)]
+pub struct GeneratorState {
+    pub step: u64,
+    pub order: u64,
+    pub is_set: bool,
+    pub fingerprint: u64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Run {
+    pub rank: u32,
+    /// The steps at which a recording began: several in a resumed run.
+    pub starts: Vec<u64>,
+    pub backwards: Vec<Backward>,
+    pub generator: Vec<GeneratorState>,
+    /// By optimizer, the steps that its state has seen.
+    pub optimizer_steps: BTreeMap<String, Series>,
+    /// By layer, the share of its input's units that are off.
+    pub units_off: BTreeMap<String, Series>,
+    /// Each with its order and its check's name.
+    pub probes: Vec<(u64, String, detail::Probe)>,
     pub id: Option<String>,
     pub start: Start,
     pub end: Option<End>,
     pub unseen: Vec<Unseen>,
     pub is_journal: bool,
-    /// Damaged parts of the file.
-    pub skipped: Vec<String>,
     /// The first and the last step.
     pub span: Option<(u64, u64)>,
     pub steps: Vec<Step>,
@@ -49,8 +85,7 @@ pub struct Run {
     pub buffers: BTreeMap<String, Vec<Point>>,
     /// In the order in which they first ran.
     pub sites: Vec<Site>,
-    /// Each module's class.
-    pub modules: BTreeMap<String, String>,
+    pub modules: BTreeMap<String, detail::Module>,
     pub optimizers: BTreeMap<String, detail::Optimizer>,
     /// Of tensors other than parameters, by role, name and index.
     pub descriptions: HashMap<(Role, String, u32), Vec<Described>>,
@@ -74,6 +109,16 @@ impl Run {
     pub fn step(&self, number: u64) -> &[Step] {
         let from = self.steps.partition_point(|step| step.number < number);
         &self.steps[from..from + self.steps[from..].partition_point(|step| step.number == number)]
+    }
+
+    /// The optimizers that ever stepped.
+    pub fn stepping(&self) -> BTreeSet<&str> {
+        self.steps.iter().map(|step| step.optimizer.as_str()).collect()
+    }
+
+    pub fn backwards_within(&self, steps: RangeInclusive<u64>) -> &[Backward] {
+        let from = self.backwards.partition_point(|backward| backward.step < *steps.start());
+        &self.backwards[from..from + self.backwards[from..].partition_point(|backward| backward.step <= *steps.end())]
     }
 
     pub fn is_skipped(&self, step: u64) -> bool {
@@ -110,7 +155,7 @@ impl Run {
     }
 
     pub fn class_of(&self, module: &str) -> &str {
-        self.modules.get(module).map_or("", String::as_str)
+        self.modules.get(module).map_or("", |module| &module.class)
     }
 
     /// A tensor's layout when `point` was taken.

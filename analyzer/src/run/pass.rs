@@ -1,6 +1,8 @@
 //! A forward pass, with its batch and its loss functions.
 
+use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use traintape_schemas::{Phase, Role, detail};
 
@@ -44,8 +46,21 @@ impl Criterion {
     }
 }
 
+/// The class targets of one call of a loss function.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub valid: Option<f64>,
+    pub distinct: Option<f64>,
+    pub entropy: Option<f64>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Pass {
+    pub order: u64,
+    /// By call.
+    pub tallies: BTreeMap<u32, Tally>,
+    pub in_training_mode: Option<Arc<detail::Mode>>,
+    pub in_eval_mode: Option<Arc<detail::Mode>>,
     pub step: u64,
     pub id: u64,
     pub phase: Phase,
@@ -61,7 +76,22 @@ pub struct Pass {
 impl Pass {
     pub fn new(step: u64, id: u64) -> Self {
         let (module, detail, inputs, targets, criteria) = Default::default();
-        Self { step, id, phase: Phase::Other, last_order: 0, module, detail, inputs, targets, criteria }
+        let (order, tallies, in_training_mode, in_eval_mode) = Default::default();
+        Self {
+            order,
+            tallies,
+            in_training_mode,
+            in_eval_mode,
+            step,
+            id,
+            phase: Phase::Other,
+            last_order: 0,
+            module,
+            detail,
+            inputs,
+            targets,
+            criteria,
+        }
     }
 
     /// Puts its parts in order. A batch that the user declared replaces the one that was guessed.

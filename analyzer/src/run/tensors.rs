@@ -54,6 +54,36 @@ impl Point {
         (self.is_finite() && self.l2.is_finite()).then_some(self.l2)
     }
 
+    /// The statistics of this shard and another together.
+    pub fn merged(self, other: Self) -> Self {
+        let finite = |point: &Self| point.count().saturating_sub(point.nans + point.infs) as f64;
+        let (left, right) = (finite(&self), finite(&other));
+        let floats = if left > 0.0 && right > 0.0 {
+            let (left, right) = (left / (left + right), right / (left + right));
+            let within = (self.std * left.sqrt()).hypot(other.std * right.sqrt());
+            Self {
+                l2: self.l2.hypot(other.l2),
+                mean: self.mean * left + other.mean * right,
+                std: within.hypot((self.mean - other.mean) * (left * right).sqrt()),
+                min: self.min.min(other.min),
+                max: self.max.max(other.max),
+                ..self
+            }
+        } else if right > 0.0 {
+            Self { order: self.order, ..other }
+        } else {
+            self
+        };
+        let numel = self.numel.or(other.numel).map(|_| self.count() + other.count());
+        Self {
+            numel,
+            nans: self.nans + other.nans,
+            infs: self.infs + other.infs,
+            zeros: self.zeros + other.zeros,
+            ..floats
+        }
+    }
+
     /// The size of a typical element.
     pub fn rms(&self) -> f64 {
         self.l2 / (self.count().max(1) as f64).sqrt()
@@ -106,13 +136,43 @@ impl Parameter {
         holdings().find(|holding| holding.optimizer.is_some()).or(holdings().next())
     }
 
+    pub fn shard(&self) -> Option<u32> {
+        self.holding()?.shard
+    }
+
+    /// Takes in another shard. Steps that it lacks are left out, as half a tensor would mislead.
+    pub fn merge(&mut self, other: &Self) {
+        let size = |parameter: &Self| parameter.updates.first().map_or(0.0, |update| update.count() as f64);
+        let (left, right, theirs) = (size(self), size(other), Series(other.mean_changes.clone()));
+        for (step, change) in &mut self.mean_changes {
+            *change = theirs.at(*step).map_or(*change, |theirs| (*change * left + theirs * right) / (left + right));
+        }
+        if self.mean_changes.is_empty() {
+            self.mean_changes = theirs.0;
+        }
+        self.initial = self.initial.zip(other.initial).map(|(own, other)| own.merged(other));
+        for (own, theirs) in
+            [(&mut self.weights, &other.weights), (&mut self.grads, &other.grads), (&mut self.updates, &other.updates)]
+        {
+            *own = own.iter().filter_map(|point| Some(point.merged(*of_step(theirs, point.step).last()?))).collect();
+        }
+    }
+
     pub fn is_held(&self) -> bool {
         self.holding().is_some_and(|holding| holding.optimizer.is_some())
     }
 
-    pub fn is_trainable_at(&self, step: u64) -> bool {
+    pub fn optimizer(&self) -> Option<&str> {
+        self.holding()?.optimizer.as_deref()
+    }
+
+    pub fn holding_at(&self, step: u64) -> Option<&Holding> {
         let current = self.descriptions.iter().rfind(|described| described.step <= step).or(self.descriptions.first());
-        current.and_then(|described| described.tensor.parameter.as_ref()).is_none_or(|holding| holding.requires_grad)
+        current?.tensor.parameter.as_ref()
+    }
+
+    pub fn is_trainable_at(&self, step: u64) -> bool {
+        self.holding_at(step).is_none_or(|holding| holding.requires_grad)
     }
 
     /// Not a bias, a gain or a scalar, whose sizes say little.

@@ -2,6 +2,7 @@
 
 use traintape_schemas::{Role, Row, Text};
 
+use crate::units::Ages;
 use crate::{Moments, Pass, Reading, Samples, fingerprint};
 
 /// Beyond this many samples in a batch, only the batch's own fingerprint is kept.
@@ -35,9 +36,24 @@ pub struct Backward {
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
     Nothing,
-    Tensor { reading: Reading, scale: Option<Reading> },
+    Tensor {
+        reading: Reading,
+        scale: Option<Reading>,
+    },
     Scalar(Reading),
-    Batch { reading: Reading, samples: Samples },
+    Batch {
+        reading: Reading,
+        samples: Samples,
+    },
+    /// The norm of several tensors together.
+    Norm {
+        readings: Vec<Reading>,
+        scale: Option<Reading>,
+    },
+    Units {
+        on: Samples,
+        count: usize,
+    },
 }
 
 /// A row that lacks its numbers and its step.
@@ -77,11 +93,18 @@ impl Observation {
             Source::Tensor { reading, scale } => all_settled(scale.iter().chain([reading])),
             Source::Scalar(reading) => all_settled([reading]),
             Source::Batch { reading, samples } => all_settled([reading]) && samples.cell().is_settled(),
+            Source::Norm { readings, scale } => all_settled(readings.iter().chain(scale)),
+            Source::Units { on, .. } => on.cell().is_settled(),
         }
     }
 
+    /// Whether it is of a tensor that is known to hold a NaN or an Inf.
+    pub fn is_spoilt(&self) -> bool {
+        matches!(&self.source, Source::Tensor { reading, .. } if reading.moments().is_some_and(|moments| moments.finite < moments.numel()))
+    }
+
     /// The row with its numbers, or `None` if they were lost.
-    pub fn finish(self) -> Option<(Row, Option<Pass>)> {
+    pub fn finish(self, ages: &mut Ages) -> Option<(Row, Option<Pass>)> {
         let mut row = self.row;
         match self.source {
             Source::Nothing => {}
@@ -100,6 +123,16 @@ impl Observation {
                 let worth_keeping = row.role != Some(Role::Reused) && samples.len() <= MOST_SAMPLES;
                 row.samples = worth_keeping.then(|| samples.clone());
             }
+            Source::Norm { readings, scale } => {
+                let norm =
+                    |moments: Moments| if moments.finite < moments.numel() { f64::NAN } else { moments.stats().l2 };
+                let total =
+                    readings.iter().try_fold(0.0, |total: f64, reading| Some(total.hypot(norm(reading.moments()?))))?;
+                row = with_value(row, total * unscaling(scale.as_ref())?);
+            }
+            Source::Units { on, count } => {
+                row.value = Some(ages.share_off(&row.name, bytemuck::cast_slice(on.fingerprints()?).get(..count)?));
+            }
         }
         Some((row, self.pass))
     }
@@ -117,6 +150,10 @@ pub(crate) enum Ending {
 }
 
 impl Ending {
+    pub fn is_skipped(&self) -> bool {
+        matches!(self, Self::Certain { skipped: Some(flag) } if flag.sum().is_some_and(|flag| flag != 0.0))
+    }
+
     /// Whether the step ends; `None` while that hangs on numbers from a device.
     pub fn happened(&self) -> Option<bool> {
         let Self::IfChanged(updates) = self else { return Some(true) };
@@ -136,6 +173,8 @@ pub(crate) enum Event {
         optimizer: Option<Text>,
         ending: Ending,
         observations: Vec<Observation>,
+        /// Gradients of a step that is not detailed, which are kept only as the first to do harm.
+        checks: Vec<Observation>,
     },
 }
 
@@ -148,12 +187,12 @@ impl Event {
             Self::Components(terms) => {
                 all_settled(terms.iter().flat_map(|term| term.value.iter().chain(&term.gradient)))
             }
-            Self::Step { ending, observations, .. } => {
+            Self::Step { ending, observations, checks, .. } => {
                 let decided = match ending {
                     Ending::Certain { skipped } => all_settled(skipped),
                     _ => ending.happened().is_some(),
                 };
-                decided && observations.iter().all(Observation::is_settled)
+                decided && observations.iter().chain(checks).all(Observation::is_settled)
             }
         }
     }

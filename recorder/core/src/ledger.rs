@@ -9,8 +9,11 @@ use std::time::{Duration, Instant};
 
 use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
 
-use crate::event::{Backward, Component, Ending, Event, Observation, unscaling, with_value};
-use crate::{Pass, Reading};
+use crate::Pass;
+use crate::event::{Ending, Event, Observation, with_value};
+use crate::losses::Losses;
+use crate::outcome::Outcomes;
+use crate::units::Ages;
 
 /// With the writer's own interval, this keeps what a kill loses under five seconds.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
@@ -21,56 +24,6 @@ struct Held {
     row: Row,
     pass: Option<Pass>,
     since: Instant,
-}
-
-/// The sums over a step's backward passes.
-#[derive(Default)]
-struct Losses {
-    backwards: u32,
-    total: Option<f64>,
-    components: Vec<(Text, f64)>,
-    /// The root and the unscaling factor of the last backward, if it counts.
-    last: Option<(f64, f64)>,
-}
-
-impl Losses {
-    /// Returns the unscaled root.
-    fn add(&mut self, backward: &Backward) -> Option<f64> {
-        self.backwards += 1;
-        self.last = None;
-        let unscale = unscaling(backward.scale.as_ref())?;
-        let root = backward.roots.iter().map(Reading::sum).reduce(|sum, root| Some(sum? + root?))??;
-        let root = if backward.roots_are_scaled { root * unscale } else { root };
-        if !backward.is_repeat {
-            *self.total.get_or_insert(0.0) += root;
-            self.last = Some((root, unscale));
-        }
-        Some(root)
-    }
-
-    fn add_components(&mut self, terms: Vec<Component>) -> Option<()> {
-        let (root, unscale) = self.last?;
-        let weighted = |term: &Component| {
-            let weight = term.gradient.as_ref().map_or(Some(1.0), |gradient| Some(gradient.sum()? * unscale))?;
-            Some(term.value.as_ref()?.sum()? * weight)
-        };
-        let rest = root - terms.iter().filter_map(weighted).sum::<f64>();
-        for term in terms {
-            let value = if term.value.is_some() { weighted(&term)? } else { rest };
-            match self.components.iter_mut().find(|(name, _)| *name == term.name) {
-                Some((_, sum)) => *sum += value,
-                None => self.components.push((term.name, value)),
-            }
-        }
-        Some(())
-    }
-
-    fn into_rows(self) -> impl Iterator<Item = Row> {
-        let total = self.total.map(|total| with_value(Row::new(Kind::Scalar, name::LOSS), total));
-        let component =
-            |(name, value)| with_value(Row { role: Some(Role::Component), ..Row::new(Kind::Scalar, name) }, value);
-        total.into_iter().chain(self.components.into_iter().map(component))
-    }
 }
 
 pub(crate) struct Ledger {
@@ -88,6 +41,8 @@ pub(crate) struct Ledger {
     losses: Losses,
     logged: HashMap<Text, u32>,
     training_loaders: HashSet<u32>,
+    ages: Ages,
+    pub outcomes: Outcomes,
     pub lost_rows: u64,
 }
 
@@ -105,6 +60,8 @@ impl Ledger {
             losses: Losses::default(),
             logged: HashMap::new(),
             training_loaders: HashSet::new(),
+            ages: Ages::default(),
+            outcomes: Outcomes::default(),
             lost_rows: 0,
         }
     }
@@ -137,6 +94,12 @@ impl Ledger {
         std::mem::take(&mut self.finished)
     }
 
+    /// Holds nothing back any longer.
+    pub fn release_all(&mut self) {
+        self.advance();
+        self.release(self.held.len(), None, true);
+    }
+
     pub fn rows_ready(&self) -> usize {
         self.finished.len()
     }
@@ -157,7 +120,11 @@ impl Ledger {
         match event {
             Event::Observed(observation) => self.observe(observation, at),
             Event::Backward(backward) => {
-                let row = Row { backward: Some(self.losses.backwards), ..Row::new(Kind::Backward, name::LOSS) };
+                let row = Row {
+                    backward: Some(self.losses.backwards),
+                    role: backward.is_repeat.then_some(Role::Repeat),
+                    ..Row::new(Kind::Backward, name::LOSS)
+                };
                 let row = match self.losses.add(&backward) {
                     Some(root) => with_value(row, root),
                     None => row,
@@ -167,7 +134,13 @@ impl Ledger {
             Event::Components(terms) => {
                 self.losses.add_components(terms);
             }
-            Event::Step { optimizer, ending, observations } => {
+            Event::Step { optimizer, ending, mut observations, checks } => {
+                if self.outcomes.first_harm.is_none()
+                    && !ending.is_skipped()
+                    && checks.iter().any(Observation::is_spoilt)
+                {
+                    observations.extend(checks);
+                }
                 if ending.happened() != Some(false) {
                     self.end_step(optimizer, &ending, observations, at);
                 }
@@ -176,12 +149,15 @@ impl Ledger {
     }
 
     fn observe(&mut self, observation: Observation, at: Instant) {
-        let Some((mut row, pass)) = observation.finish() else {
+        let Some((mut row, pass)) = observation.finish(&mut self.ages) else {
             self.lost_rows += 1;
             return;
         };
         match row.kind {
             Kind::GradInput | Kind::GradOutput => row.backward = self.losses.backwards.checked_sub(1),
+            Kind::Signal if matches!(&*row.name, name::GRAD_BEFORE | name::GRAD_AFTER) => {
+                row.backward = self.losses.backwards.checked_sub(1)
+            }
             Kind::Pass => row.value = Some(self.seconds(at)),
             _ => {}
         }
@@ -205,14 +181,17 @@ impl Ledger {
             self.observe(observation, at);
         }
         if !unfinished {
-            let skipped =
-                matches!(ending, Ending::Certain { skipped: Some(flag) } if flag.sum().is_some_and(|flag| flag != 0.0));
             let row = Row::new(Kind::Step, optimizer.clone().unwrap_or_default());
-            self.hold(Row { role: skipped.then_some(Role::Skipped), value: Some(self.seconds(at)), ..row }, None, at);
+            self.hold(
+                Row { role: ending.is_skipped().then_some(Role::Skipped), value: Some(self.seconds(at)), ..row },
+                None,
+                at,
+            );
         }
         self.release(self.held.len(), optimizer.as_ref(), false);
         if !unfinished {
             self.stepped.push(optimizer);
+            self.outcomes.end(self.step, ending.is_skipped());
         }
     }
 
@@ -244,11 +223,19 @@ impl Ledger {
                 let times = self.logged.entry(row.name.clone()).or_default();
                 row.call = Some(std::mem::replace(times, *times + 1));
             } else if !is_description && (is_training || pass.is_none()) {
-                row.optimizer = optimizer.cloned();
+                row.optimizer = row.optimizer.or_else(|| optimizer.cloned());
             }
-            (row.step, row.order) = (self.step, self.order);
-            self.order += 1;
-            self.finished.push(row);
+            let modes = pass.filter(|_| row.kind == Kind::Pass).map(|pass| pass.mode_rows()).unwrap_or_default();
+            let (pass, phase) = (row.pass, row.phase);
+            self.finish(row);
+            modes.into_iter().for_each(|mode| self.finish(Row { pass, phase, ..mode }));
         }
+    }
+
+    fn finish(&mut self, mut row: Row) {
+        (row.step, row.order) = (self.step, self.order);
+        self.order += 1;
+        self.outcomes.read(&row);
+        self.finished.push(row);
     }
 }

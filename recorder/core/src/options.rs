@@ -22,17 +22,15 @@ pub struct Options {
     pub exclude: Vec<String>,
     /// Whether to keep a copy of the weights, to measure their updates.
     pub updates: bool,
-    /// The run's id; a fresh one if `None`.
-    pub run_id: Option<String>,
     /// The number of the first step.
     pub start_step: u64,
-    /// This process's rank in a distributed run.
-    pub rank: u32,
+    /// Whether the front end collects each step's [`Outcome`](crate::Outcome).
+    pub outcomes: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { every: 1, include: vec![], exclude: vec![], updates: true, run_id: None, start_step: 0, rank: 0 }
+        Self { every: 1, include: vec![], exclude: vec![], updates: true, start_step: 0, outcomes: false }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use traintape_schemas::detail::{self, Loader};
-use traintape_schemas::{Kind, Phase, Text};
+use traintape_schemas::{Kind, Phase, Row, Text, name};
 
 /// What a front end knows at an outermost module call.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +25,8 @@ pub(crate) struct Facts {
     pub superseded: bool,
     pub loader: Option<Loader>,
     calls: HashMap<(Text, bool), u32>,
+    /// The dropout and norm layers that ran, as [`Pass::note_mode`] was told.
+    modes: Vec<(Text, bool, bool)>,
 }
 
 #[derive(Debug)]
@@ -80,12 +82,38 @@ impl Pass {
         self.facts().loader = Some(loader);
     }
 
+    /// Notes the mode of a layer whose result depends on it. It `is_alone` if its caller is in the other.
+    pub fn note_mode(&self, module: &Text, training: bool, is_alone: bool) {
+        let (mut facts, mode) = (self.facts(), (module.clone(), training, is_alone));
+        if !facts.modes.contains(&mode) {
+            facts.modes.push(mode);
+        }
+    }
+
+    /// A row for each mode that layers ran in.
+    pub(crate) fn mode_rows(&self) -> Vec<Row> {
+        let facts = self.facts();
+        let names = |training, is_alone| {
+            let modes = facts.modes.iter().filter(|mode| (mode.1, mode.2) == (training, is_alone));
+            modes.map(|mode| mode.0.to_string()).collect()
+        };
+        let row = |(name, training)| {
+            let mode = detail::Mode { modules: names(training, false), alone: names(training, true) };
+            (mode != detail::Mode::default()).then(|| Row::new(Kind::Mode, name).with_detail(&mode))
+        };
+        [(name::TRAINING, true), (name::EVAL, false)].into_iter().filter_map(row).collect()
+    }
+
     pub(crate) fn facts(&self) -> MutexGuard<'_, Facts> {
         self.0.facts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn describe(&self) -> detail::Pass {
-        detail::Pass { evaluation: self.0.evaluation.clone(), loader: self.facts().loader }
+        detail::Pass {
+            evaluation: self.0.evaluation.clone(),
+            loader: self.facts().loader,
+            differentiable: self.0.entry.differentiable,
+        }
     }
 
     /// The pass's phase. While a backward may still come, the latest pass counts as training if

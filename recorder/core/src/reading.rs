@@ -84,7 +84,7 @@ impl Reading {
     }
 }
 
-/// The fingerprints of a tensor's samples.
+/// The fingerprints of a tensor's samples. Its units' flags travel the same way, eight to a word.
 #[derive(Clone, Debug)]
 pub struct Samples(Arc<Awaited<Arc<[u64]>>>);
 
@@ -92,6 +92,13 @@ impl Samples {
     /// Fingerprints a tensor in host memory.
     pub fn of_tensor(tensor: &HostTensor) -> Self {
         Self(Arc::new(Awaited::ready(crate::fingerprint::of_samples(tensor, Isa::Best).into())))
+    }
+
+    /// The [units that are on](kernel::units_on) in a tensor in host memory.
+    pub fn of_units(tensor: &HostTensor, axis: usize) -> Option<Self> {
+        let mut on = kernel::units_on(tensor, axis, Isa::Best)?;
+        on.resize(on.len().next_multiple_of(8), 0);
+        Some(Self(Arc::new(Awaited::ready(on.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()))))
     }
 
     pub(crate) fn pending() -> Self {

@@ -2,24 +2,20 @@
 //! on a thread of its own.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
-use traintape_schemas::detail::{self, End, Holding, Layout};
+use traintape_schemas::detail::{self, End, Holding};
 use traintape_schemas::{FORMAT_VERSION, Kind, Role, Row, Text, name};
 
-use crate::descriptions::Descriptions;
 use crate::event::{Ending, Event, Observation, Source};
-use crate::ledger::Ledger;
-use crate::pass::Passes;
-use crate::schedule::Schedule;
+use crate::state::{Sink, State, lock};
 use crate::writer::Writer;
-use crate::{Backward, Component, Entry, Error, Options, Pass, Reading, Samples, Site, Step};
+use crate::{Backward, Component, Entry, Error, Options, Outcome, Pass, Reading, Samples, Site, Step, Summary};
 
-/// At this many finished rows, they go to the writer without waiting for it to come for them.
-const HANDOVER_ROWS: usize = 16_384;
+const LONGEST_FLUSH: Duration = Duration::from_secs(10);
 
 /// One tensor of a batch.
 #[derive(Clone, Debug)]
@@ -30,86 +26,6 @@ pub struct BatchTensor {
     pub samples: Samples,
     /// [`Role::Reused`] or [`Role::Computed`], if it is either.
     pub role: Option<Role>,
-}
-
-/// What a recording came to. It displays as the line that ends one.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Summary {
-    /// Where the trace is.
-    pub path: PathBuf,
-    /// The steps recorded, an unfinished last one included.
-    pub steps: u64,
-    /// Where the file that stood at the path before was moved.
-    pub moved_aside: Option<PathBuf>,
-    /// Why the trace is incomplete, if it is.
-    pub write_error: Option<String>,
-}
-
-impl fmt::Display for Summary {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let path = self.path.display().to_string();
-        let plural = if self.steps == 1 { "" } else { "s" };
-        write!(out, "traintape: recorded {} step{plural} to {path}", self.steps)?;
-        if let Some(earlier) = &self.moved_aside {
-            write!(out, " (the earlier file is now {})", earlier.display())?;
-        }
-        if let Some(error) = &self.write_error {
-            write!(out, " (incomplete: {error})")?;
-        }
-        let is_plain = path.chars().all(|letter| letter.is_alphanumeric() || "/._-:".contains(letter));
-        let quoted = if is_plain { path } else { format!("'{}'", path.replace('\'', r"'\''")) };
-        write!(out, "; next: analyze {quoted}")
-    }
-}
-
-struct State {
-    ledger: Ledger,
-    passes: Passes,
-    schedule: Schedule,
-    descriptions: Descriptions,
-    /// The loss scale of the backward pass under way.
-    scale: Option<Reading>,
-    reached_a_pass: bool,
-    /// `None` once the recording has ended.
-    writer: Option<Writer>,
-}
-
-impl State {
-    fn push(&mut self, event: Event) {
-        let Some(writer) = &self.writer else { return };
-        self.ledger.push(event);
-        if self.ledger.rows_ready() >= HANDOVER_ROWS {
-            writer.send(self.ledger.take_rows());
-        }
-    }
-
-    fn observe(&mut self, row: Row, pass: Option<&Pass>, source: Source) {
-        self.push(Event::Observed(Observation::new(row, source).within(pass)));
-    }
-
-    fn describe_tensor(
-        &mut self,
-        role: Role,
-        subject: &Row,
-        pass: Option<&Pass>,
-        layout: &Layout,
-        holding: Option<Holding>,
-    ) {
-        if let Some(row) = self.descriptions.of_tensor(role, subject, layout, holding) {
-            self.observe(row, pass, Source::Nothing);
-        }
-    }
-
-    fn describe(&mut self, row: Row) {
-        if self.descriptions.is_news(&row) {
-            self.observe(row, None, Source::Nothing);
-        }
-    }
-}
-
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn site_row(kind: Kind, site: &Site) -> Row {
@@ -124,45 +40,23 @@ fn unreserved(scalar: &str) -> Text {
     }
 }
 
+fn resident_bytes() -> Option<f64> {
+    memory_stats::memory_stats().map(|memory| memory.physical_mem as f64)
+}
+
 /// A recording. After [`finish`](Self::finish) it ignores what it is told.
 pub struct Recorder {
     state: Arc<Mutex<State>>,
     options: Options,
-    path: PathBuf,
+    start: Row,
+    path: OnceLock<PathBuf>,
     process: u32,
 }
 
 impl Recorder {
-    /// Claims the path and starts the writer. `versions` names the front end's libraries.
-    pub fn start(
-        path: &Path,
-        options: Options,
-        front_end: &str,
-        mut versions: BTreeMap<String, String>,
-    ) -> Result<Self, Error> {
+    /// A recording without a file yet. `versions` names the front end's libraries.
+    pub fn new(options: Options, front_end: &str, mut versions: BTreeMap<String, String>) -> Result<Self, Error> {
         options.validate()?;
-        let state = Arc::new(Mutex::new(State {
-            ledger: Ledger::new(options.start_step),
-            passes: Passes::default(),
-            schedule: Schedule::new(options.every, options.start_step),
-            descriptions: Descriptions::default(),
-            scale: None,
-            reached_a_pass: false,
-            writer: None,
-        }));
-        let run = options.run_id.clone().unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(())));
-        let shared = Arc::downgrade(&state);
-        let collect = move || {
-            let Some(state) = shared.upgrade() else { return };
-            let state = &mut *lock(&state);
-            if let Some(writer) = &state.writer {
-                writer.send(state.ledger.take_rows());
-            }
-        };
-        let writer = Writer::start(path, run, options.rank, collect)
-            .map_err(|source| Error::Path { path: path.into(), source })?;
-        let path = writer.path().to_owned();
-
         versions.insert("traintape".into(), env!("CARGO_PKG_VERSION").into());
         let start = detail::Start {
             format: FORMAT_VERSION,
@@ -170,9 +64,32 @@ impl Recorder {
             versions,
             options: options.describe(),
         };
-        lock(&state).writer = Some(writer);
-        lock(&state).describe(Row::new(Kind::Run, name::START).with_detail(&start));
-        Ok(Self { state, options, path, process: std::process::id() })
+        let start = Row::new(Kind::Run, name::START).with_detail(&start);
+        let state = Arc::new(Mutex::new(State::new(&options, start.clone())));
+        Ok(Self { state, options, start, path: OnceLock::new(), process: std::process::id() })
+    }
+
+    /// Claims the path and starts the writer. Without a `run` id, it makes one up.
+    pub fn open(&self, path: &Path, run: Option<String>, rank: u32) -> Result<(), Error> {
+        let mut state = self.state();
+        let Sink::Waiting(kept) = &mut state.sink else { return Ok(()) };
+        let run = run.unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(())));
+        let shared = Arc::downgrade(&self.state);
+        let collect = move || shared.upgrade().iter().for_each(|state| lock(state).hand_over());
+        let writer =
+            Writer::start(path, run, rank, collect).map_err(|source| Error::Path { path: path.into(), source })?;
+        self.path.get_or_init(|| writer.path().into());
+        writer.send(std::mem::take(kept));
+        state.sink = Sink::Writing(writer);
+        Ok(())
+    }
+
+    /// Starts afresh, if there is no file yet.
+    pub fn forget(&self) {
+        let mut state = self.state();
+        if matches!(state.sink, Sink::Waiting(_)) {
+            *state = State::new(&self.options, self.start.clone());
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -185,8 +102,8 @@ impl Recorder {
     }
 
     /// Where the trace is, which is a numbered name if another run holds the one asked for.
-    pub fn path(&self) -> &Path {
-        &self.path
+    pub fn path(&self) -> Option<&Path> {
+        self.path.get().map(PathBuf::as_path)
     }
 
     /// Describes a module.
@@ -202,6 +119,11 @@ impl Recorder {
     /// Says in the trace that a signal could not be observed.
     pub fn unseen(&self, unseen: &detail::Unseen) {
         self.state().observe(Row::new(Kind::Run, name::UNSEEN).with_detail(unseen), None, Source::Nothing);
+    }
+
+    /// Stores the result of an active check.
+    pub fn probe(&self, check: &str, result: &detail::Probe) {
+        self.state().describe(Row::new(Kind::Probe, check).with_detail(result));
     }
 
     /// A parameter as it is before its first step.
@@ -264,6 +186,43 @@ impl Recorder {
         state.observe(row, Some(&site.pass), Source::Tensor { reading, scale: None });
     }
 
+    /// Whether a layer's input has looked rectified, so that its [`units`](Self::units) are due.
+    pub fn is_rectified(&self, site: &Site, input: &Reading) -> bool {
+        (site.call, site.index) == (0, 0) && self.state().rectified.is(&site.name, input)
+    }
+
+    /// Which of the `count` units of a layer's input are on.
+    pub fn units(&self, site: &Site, on: Samples, count: usize) {
+        self.state().observe(site_row(Kind::Units, site), Some(&site.pass), Source::Units { on, count });
+    }
+
+    /// A number for the analyzer that belongs to a pass.
+    pub fn signal(&self, pass: &Pass, name: &str, reading: Reading) {
+        let call = Some(pass.count_call(&format!("{name}()").into(), false));
+        self.state().observe(Row { call, ..Row::new(Kind::Signal, name) }, Some(pass), Source::Scalar(reading));
+    }
+
+    /// The fingerprint of the random generators' state: within a pass, or as the program has just set it.
+    pub fn generator(&self, pass: Option<&Pass>, fingerprint: u64) {
+        let call = pass.map(|pass| pass.count_call(&"generator()".into(), false));
+        let row = Row {
+            call,
+            role: pass.is_none().then_some(Role::Set),
+            fingerprint: Some(fingerprint),
+            ..Row::new(Kind::Signal, name::GENERATOR)
+        };
+        self.state().observe(row, pass, Source::Nothing);
+    }
+
+    /// The gradients that an optimizer holds, [before](name::GRAD_BEFORE) or
+    /// [after](name::GRAD_AFTER) the backward pass that has begun. The name is empty in a loop without one.
+    pub fn gradient_norm(&self, moment: &str, optimizer: &Text, readings: Vec<Reading>) {
+        let row = Row { optimizer: Some(optimizer.clone()), ..Row::new(Kind::Signal, moment) };
+        let mut state = self.state();
+        let scale = state.scale.clone();
+        state.observe(row, None, Source::Norm { readings, scale });
+    }
+
     /// What a loss function returned in a pass, and the prediction and target that it was given.
     pub fn criterion(
         &self,
@@ -296,6 +255,7 @@ impl Recorder {
     pub fn begin_backward(&self, backward: Backward) {
         let mut state = self.state();
         (state.scale, state.reached_a_pass) = (backward.scale.clone(), false);
+        state.reached_sites.clear();
         state.push(Event::Backward(backward));
     }
 
@@ -310,6 +270,9 @@ impl Recorder {
         self.reach(&site.pass);
         let kind = if site.side == Kind::Input { Kind::GradInput } else { Kind::GradOutput };
         let mut state = self.state();
+        if !state.reached_sites.insert((site.pass.id(), kind, site.name.clone(), site.call, site.index)) {
+            return;
+        }
         let scale = state.scale.clone();
         state.observe(site_row(kind, site), Some(&site.pass), Source::Tensor { reading, scale });
     }
@@ -334,31 +297,51 @@ impl Recorder {
     }
 
     /// Ends a step. False if it hung on changed weights, and they are known not to have changed.
-    pub fn end_step(&self, step: Step) -> bool {
-        let Step { optimizer, ending, observations, layouts, .. } = step;
+    pub fn end_step(&self, mut step: Step) -> bool {
+        if let Some(bytes) = resident_bytes().filter(|_| step.is_detailed()) {
+            step.signal(name::MEMORY, Reading::of_number(bytes));
+        }
+        let Step { optimizer, ending, observations, checks, layouts, plan } = step;
         let mut state = self.state();
         if ending.happened() == Some(false) {
             return false;
         }
         if !matches!(ending, Ending::Unfinished) {
-            state.schedule.count(optimizer.as_ref());
+            state.schedule.count(optimizer.as_ref(), plan);
             state.passes.end_step();
         }
         for (role, name, layout, holding) in layouts {
             state.describe_tensor(role, &Row::new(Kind::Tensor, name), None, &layout, holding);
         }
-        state.push(Event::Step { optimizer, ending, observations });
+        state.push(Event::Step { optimizer, ending, observations, checks });
         true
     }
 
-    /// Ends the recording and makes the file plain Parquet. `None` if it has ended already, or in
+    /// The steps whose numbers have arrived since the last call, if [`Options::outcomes`] is set.
+    pub fn take_outcomes(&self) -> Vec<Outcome> {
+        self.state().ledger.outcomes.take()
+    }
+
+    /// Waits, for a bounded time, until the rows so far are in the file. Those of a step that has
+    /// not ended go out on a best guess.
+    pub fn flush(&self) {
+        let mut state = self.state();
+        state.ledger.release_all();
+        state.hand_over();
+        let Sink::Writing(writer) = &state.sink else { return };
+        let written = writer.mark();
+        drop(state);
+        written.recv_timeout(LONGEST_FLUSH).ok();
+    }
+
+    /// Ends the recording and makes the file plain Parquet. `None` if it has no file, or in
     /// a forked child, whose parent owns the file.
     pub fn finish(&self, mut end: End) -> Option<Summary> {
         if std::process::id() != self.process {
             return None;
         }
         let mut state = self.state();
-        let writer = state.writer.take()?;
+        let Sink::Writing(writer) = std::mem::replace(&mut state.sink, Sink::Ended) else { return None };
         state.ledger.drain();
         end.dropped_rows = state.ledger.lost_rows + writer.dropped_rows();
         let row = Row::new(Kind::Run, name::END).with_detail(&end);
@@ -368,7 +351,8 @@ impl Recorder {
         // The writer takes this lock when it comes for rows.
         drop(state);
         let moved_aside = writer.moved_aside().map(Path::to_owned);
+        let path = writer.path().to_owned();
         let write_error = writer.finish(rows).err().map(|error| error.to_string());
-        Some(Summary { path: self.path.clone(), steps, moved_aside, write_error })
+        Some(Summary { path, steps, moved_aside, write_error })
     }
 }

@@ -3,12 +3,17 @@
 
 use traintape_schemas::Text;
 
+/// The steps that are measured in full after the first NaN or Inf, to show how it spreads.
+const STEPS_AFTER_HARM: u64 = 16;
+
 #[derive(Debug)]
 struct Counter {
     optimizer: Option<Text>,
     steps: u64,
     /// The optimizer that stepped after this one the last time.
     successor: usize,
+    /// Whether its last step left the snapshots current.
+    is_prepared: bool,
 }
 
 /// What to do with the weights at one step.
@@ -17,6 +22,8 @@ pub(crate) struct Plan {
     pub measure: bool,
     /// The next step is measured, and its update must be one step's worth.
     pub prepare: bool,
+    /// False where a step became due unforeseen, so that its update would span several.
+    pub is_prepared: bool,
 }
 
 #[derive(Debug)]
@@ -25,15 +32,21 @@ pub(crate) struct Schedule {
     start_step: u64,
     counters: Vec<Counter>,
     last: Option<usize>,
+    /// The steps that are still due because of a NaN or Inf; `None` before there was one.
+    after_harm: Option<u64>,
 }
 
 impl Schedule {
     pub fn new(every: u64, start_step: u64) -> Self {
-        Self { every, start_step, counters: Vec::new(), last: None }
+        Self { every, start_step, counters: Vec::new(), last: None, after_harm: None }
     }
 
     fn is_due(&self, step: u64) -> bool {
-        step == self.start_step || step.is_multiple_of(self.every)
+        step == self.start_step || step.is_multiple_of(self.every) || self.after_harm > Some(0)
+    }
+
+    pub fn notice_harm(&mut self) {
+        self.after_harm.get_or_insert(STEPS_AFTER_HARM);
     }
 
     fn position(&self, optimizer: Option<&Text>) -> Option<usize> {
@@ -51,16 +64,25 @@ impl Schedule {
     }
 
     pub fn plan(&self, optimizer: Option<&Text>) -> Plan {
-        let step = self.position(optimizer).map_or(self.start_step, |at| self.counters[at].steps);
-        Plan { measure: self.is_due(step), prepare: self.is_due(step + 1) }
+        let counter = self.position(optimizer).map(|at| &self.counters[at]);
+        let (step, is_prepared) =
+            counter.map_or((self.start_step, true), |counter| (counter.steps, counter.is_prepared));
+        Plan { measure: self.is_due(step), prepare: self.is_due(step + 1), is_prepared }
     }
 
-    pub fn count(&mut self, optimizer: Option<&Text>) {
+    pub fn count(&mut self, optimizer: Option<&Text>, plan: Plan) {
         let at = self.position(optimizer).unwrap_or_else(|| {
-            self.counters.push(Counter { optimizer: optimizer.cloned(), steps: self.start_step, successor: 0 });
+            self.counters.push(Counter {
+                optimizer: optimizer.cloned(),
+                steps: self.start_step,
+                successor: 0,
+                is_prepared: true,
+            });
             self.counters.len() - 1
         });
         self.counters[at].steps += 1;
+        self.counters[at].is_prepared = plan.measure || plan.prepare;
+        self.after_harm = self.after_harm.map(|left| left.saturating_sub(1));
         if let Some(last) = self.last.replace(at) {
             self.counters[last].successor = at;
         }
@@ -79,7 +101,7 @@ mod tests {
             let plan = schedule.plan(Some(&optimizer));
             assert!(step < 2 || schedule.next_is_due() == plan.measure);
             measured.extend(plan.measure.then_some(step));
-            schedule.count(Some(&optimizer));
+            schedule.count(Some(&optimizer), plan);
         }
         assert_eq!(measured, [0, 1, 4, 5]);
     }

@@ -13,17 +13,18 @@ pub struct Step {
     pub(crate) optimizer: Option<Text>,
     pub(crate) ending: Ending,
     pub(crate) observations: Vec<Observation>,
+    pub(crate) checks: Vec<Observation>,
     pub(crate) layouts: Vec<(Role, Text, Layout, Option<Holding>)>,
-    plan: Plan,
+    pub(crate) plan: Plan,
 }
 
 impl Step {
     pub(crate) fn new(optimizer: Option<Text>, plan: Plan) -> Self {
         let ending = Ending::Certain { skipped: None };
-        Self { optimizer, ending, observations: Vec::new(), layouts: Vec::new(), plan }
+        Self { optimizer, ending, observations: Vec::new(), checks: Vec::new(), layouts: Vec::new(), plan }
     }
 
-    /// Whether gradients, weights, updates and buffers are due at this step.
+    /// Whether weights, updates and buffers are due at this step. Gradients always are.
     pub fn is_detailed(&self) -> bool {
         self.plan.measure
     }
@@ -39,17 +40,16 @@ impl Step {
 
     /// The gradient that the optimizer consumes, with the loss scale that it still carries.
     pub fn gradient(&mut self, name: &Text, reading: Option<Reading>, scale: Option<Reading>) {
-        match reading {
-            Some(reading) => self.tensor(Kind::Grad, name, reading, scale),
-            None => self.observations.push(Observation::new(Row::new(Kind::Grad, name.clone()), Source::Nothing)),
-        }
+        let source = reading.map_or(Source::Nothing, |reading| Source::Tensor { reading, scale });
+        let list = if self.plan.measure { &mut self.observations } else { &mut self.checks };
+        list.push(Observation::new(Row::new(Kind::Grad, name.clone()), source));
     }
 
     /// A parameter after the step, and its change if that was measured.
     pub fn weight(&mut self, name: &Text, holding: Holding, weight: Reading, update: Option<Reading>) {
         self.layouts.push((Role::Weight, name.clone(), weight.layout().clone(), Some(holding)));
         self.tensor(Kind::Weight, name, weight, None);
-        if let Some(update) = update {
+        if let Some(update) = update.filter(|_| self.plan.is_prepared) {
             self.tensor(Kind::Update, name, update, None);
         }
     }

@@ -13,7 +13,9 @@ mod _native {
     use traintape_core::{device, fingerprint};
 
     #[pymodule_export]
-    use super::measure::{Manifest, Reading, Samples, read, read_number, read_samples, read_update};
+    use super::measure::{
+        Manifest, Reading, Samples, hash_states, read, read_classes, read_number, read_samples, read_units, read_update,
+    };
     #[pymodule_export]
     use super::recorder::{Pass, Recorder, Site, Step};
 

@@ -62,6 +62,23 @@ pub fn read_samples(tensor: &Bound<'_, PyAny>) -> Option<Samples> {
 }
 
 #[pyfunction]
+pub fn read_units(tensor: &Bound<'_, PyAny>, axis: usize) -> Option<Samples> {
+    core::Samples::of_units(&Located::new(tensor)?.view()?, axis).map(Samples)
+}
+
+#[pyfunction]
+pub fn read_classes(targets: &Bound<'_, PyAny>, ignored: Option<i64>) -> Option<[Reading; 3]> {
+    Some(core::kernel::tally_classes(&Located::new(targets)?.view()?, ignored)?.map(read_number))
+}
+
+/// One hash of the bytes of generators' states.
+#[pyfunction]
+pub fn hash_states(states: Vec<Bound<'_, PyAny>>) -> u64 {
+    let hash = |state| Some(Located::new(state)?.view()?.hash_of_memory());
+    core::fingerprint::combine(states.iter().filter_map(hash))
+}
+
+#[pyfunction]
 pub fn read_update(weight: &Bound<'_, PyAny>, snapshot: &Bound<'_, PyAny>) -> Option<(Reading, Reading)> {
     let (weight, mut snapshot) = (Located::new(weight)?, Located::new(snapshot)?);
     let (now, change) = core::Reading::of_update(&weight.view()?, snapshot.as_snapshot_of(&weight)?)?;

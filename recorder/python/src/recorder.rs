@@ -20,11 +20,25 @@ fn inner(reading: Option<Reading>) -> Option<core::Reading> {
     reading.map(|reading| reading.0)
 }
 
-/// `requires_grad`, the optimizer and the group.
-type Held = (bool, Option<String>, Option<u32>);
+/// `requires_grad`, the optimizer, the group and the shard.
+type Held = (bool, Option<String>, Option<u32>, Option<u32>);
 
-fn holding((requires_grad, optimizer, group): Held) -> Holding {
-    Holding { requires_grad, optimizer, group }
+fn holding((requires_grad, optimizer, group, shard): Held) -> Holding {
+    Holding { requires_grad, optimizer, group, shard }
+}
+
+/// The step, its training passes, its values and what a NaN or Inf reached.
+type Outcome = (u64, Vec<u64>, BTreeMap<String, f64>, Option<String>);
+
+fn refusal(error: core::Error) -> PyErr {
+    match &error {
+        // With its errno, OSError becomes the fitting subclass, such as FileNotFoundError.
+        core::Error::Path { source, .. } => match source.raw_os_error() {
+            Some(errno) => PyOSError::new_err((errno, error.to_string())),
+            None => PyOSError::new_err(error.to_string()),
+        },
+        _ => PyValueError::new_err(error.to_string()),
+    }
 }
 
 #[pyclass(frozen)]
@@ -46,8 +60,12 @@ impl Pass {
         self.0.count_call(&module.into(), recomputed)
     }
 
-    fn set_loader(&self, id: u32, epoch: u64, batches: Option<u64>) {
-        self.0.set_loader(Loader { id, epoch, batches });
+    fn set_loader(&self, id: u32, epoch: u64, batches: Option<u64>, batch_size: Option<u64>) {
+        self.0.set_loader(Loader { id, epoch, batches, batch_size });
+    }
+
+    fn note_mode(&self, module: &str, training: bool, is_alone: bool) {
+        self.0.note_mode(&module.into(), training, is_alone);
     }
 
     fn site(&self, is_output: bool, name: &str, call: u32, index: u32) -> Site {
@@ -124,20 +142,21 @@ pub struct Recorder(core::Recorder);
 #[pymethods]
 impl Recorder {
     #[new]
-    fn new(path: PathBuf, options: &str, versions: BTreeMap<String, String>) -> PyResult<Self> {
-        core::Recorder::start(&path, parse(options)?, "pytorch", versions).map(Self).map_err(|error| match &error {
-            // With its errno, OSError becomes the fitting subclass, such as FileNotFoundError.
-            core::Error::Path { source, .. } => match source.raw_os_error() {
-                Some(errno) => PyOSError::new_err((errno, error.to_string())),
-                None => PyOSError::new_err(error.to_string()),
-            },
-            _ => PyValueError::new_err(error.to_string()),
-        })
+    fn new(options: &str, versions: BTreeMap<String, String>) -> PyResult<Self> {
+        core::Recorder::new(parse(options)?, "pytorch", versions).map(Self).map_err(refusal)
+    }
+
+    fn open(&self, path: PathBuf, run: Option<String>, rank: u32) -> PyResult<()> {
+        self.0.open(&path, run, rank).map_err(refusal)
+    }
+
+    fn forget(&self) {
+        self.0.forget();
     }
 
     #[getter]
-    fn path(&self) -> PathBuf {
-        self.0.path().into()
+    fn path(&self) -> Option<PathBuf> {
+        self.0.path().map(Into::into)
     }
 
     fn selects(&self, name: &str) -> bool {
@@ -154,6 +173,10 @@ impl Recorder {
 
     fn unseen(&self, signal: String, reason: String) {
         self.0.unseen(&traintape_schemas::detail::Unseen { signal, reason });
+    }
+
+    fn probe(&self, check: &str, detail: &str) -> PyResult<()> {
+        parse(detail).map(|result| self.0.probe(check, &result))
     }
 
     fn initial_weight(&self, name: &str, held: Held, reading: Reading) {
@@ -188,6 +211,26 @@ impl Recorder {
 
     fn activation(&self, site: &Site, reading: Reading) {
         self.0.activation(&site.0, reading.0);
+    }
+
+    fn is_rectified(&self, site: &Site, input: Reading) -> bool {
+        self.0.is_rectified(&site.0, &input.0)
+    }
+
+    fn units(&self, site: &Site, on: Samples, count: usize) {
+        self.0.units(&site.0, on.0, count);
+    }
+
+    fn signal(&self, pass: &Pass, name: &str, reading: Reading) {
+        self.0.signal(&pass.0, name, reading.0);
+    }
+
+    fn generator(&self, pass: Option<&Pass>, fingerprint: u64) {
+        self.0.generator(pass.map(|pass| &pass.0), fingerprint);
+    }
+
+    fn gradient_norm(&self, moment: &str, optimizer: &str, readings: Vec<Reading>) {
+        self.0.gradient_norm(moment, &optimizer.into(), readings.into_iter().map(|reading| reading.0).collect());
     }
 
     fn criterion(
@@ -234,6 +277,15 @@ impl Recorder {
 
     fn end_step(&self, step: &mut Step) -> PyResult<bool> {
         step.0.take().map(|step| self.0.end_step(step)).ok_or_else(ended)
+    }
+
+    fn take_outcomes(&self) -> Vec<Outcome> {
+        let outcomes = self.0.take_outcomes().into_iter();
+        outcomes.map(|outcome| (outcome.step, outcome.passes, outcome.values, outcome.harm)).collect()
+    }
+
+    fn flush(&self, py: Python<'_>) {
+        py.detach(|| self.0.flush());
     }
 
     /// Returns the line that ends a recording.

@@ -3,11 +3,61 @@
 with traintape.record(model, optimizer, "trace.parquet"):
     ...  # the training loop, unchanged
 
-Then run `analyze trace.parquet`.
+Then run `analyze trace.parquet`. To leave a script as it is, run `python -m traintape train.py`.
 """
 
+import importlib as _importlib
+import typing as _typing
+
+from traintape._errors import NonFiniteError
 from traintape._native import VERSION as _VERSION
 from traintape._tape import Tape, log, record, start, stop
 
 __version__ = _VERSION
-__all__ = ["Tape", "log", "record", "start", "stop"]
+__all__ = [
+    "CheckResult",
+    "NonFiniteError",
+    "Report",
+    "Tape",
+    "analyze",
+    "check_batch_independence",
+    "check_differentiable",
+    "check_gradient_flow",
+    "fingerprint",
+    "log",
+    "record",
+    "start",
+    "stop",
+]
+
+if _typing.TYPE_CHECKING:
+    from traintape._analysis import Report, analyze
+    from traintape._callbacks import LightningCallback as LightningCallback
+    from traintape._callbacks import TrainerCallback as TrainerCallback
+    from traintape._checks.differentiable import check_differentiable
+    from traintape._checks.flow import check_gradient_flow
+    from traintape._checks.independence import check_batch_independence
+    from traintape._checks.result import CheckResult
+    from traintape._fingerprint import fingerprint
+else:
+    # Loaded on first use, so that importing this package imports neither PyTorch nor a trainer.
+    _MODULES = {
+        "CheckResult": "_checks.result",
+        "Report": "_analysis",
+        "analyze": "_analysis",
+        "check_batch_independence": "_checks.independence",
+        "check_differentiable": "_checks.differentiable",
+        "check_gradient_flow": "_checks.flow",
+        "fingerprint": "_fingerprint",
+    }
+    _CALLBACKS = ("LightningCallback", "TrainerCallback")
+
+    def __getattr__(name: str) -> object:
+        if name in _CALLBACKS:
+            return _importlib.import_module("traintape._callbacks").callback_class(name)
+        if name in _MODULES:
+            return getattr(_importlib.import_module(f"traintape.{_MODULES[name]}"), name)
+        raise AttributeError(f"module 'traintape' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, "__version__"])

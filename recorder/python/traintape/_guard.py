@@ -1,11 +1,13 @@
 """Keeps the recorder's own errors out of training."""
 
+import contextlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from traintape import _native, _torch
+from traintape._errors import NonFiniteError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,6 +19,19 @@ def warn(message: str) -> None:
         warnings.warn(f"traintape: {message}", RuntimeWarning, stacklevel=2)
     except RuntimeWarning as warning:
         print(warning, file=sys.stderr)
+
+
+_pauses: list[None] = []
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Hides what runs within from every recording."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
 
 
 class Guard:
@@ -37,12 +52,14 @@ class Guard:
         return guarded
 
     def run(self, observe: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R | None:
-        if not self.active:
+        if not self.active or _pauses:
             return None
         # Between two compiled regions, the compiler would otherwise take up the recorder's code.
         callback = _torch.set_frame_callback(None)
         try:
             return None if _torch.is_symbolic() else observe(*args, **kwargs)
+        except NonFiniteError:
+            raise
         except Exception as error:
             self.fail(getattr(observe, "__qualname__", "an observer"), error)
             return None

@@ -2,10 +2,11 @@
 
 import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import Module
 
 from traintape import _native
@@ -19,6 +20,8 @@ _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
+# Those among them that move parameters and gradients into flat copies.
+_HIDING = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
 _wrapped_attribute: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
 
 
@@ -47,12 +50,33 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def has_modes(module: Module) -> bool:
+    """Whether it computes one thing in training mode and another in evaluation mode."""
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+        return module.dropout > 0
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+
+
+def _unit_axis(module: Module) -> int | None:
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.modules.conv._ConvTransposeNd):
+        return -1 - len(module.kernel_size)
+    if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
+        return 1
+    return -1 if isinstance(module, nn.Linear | nn.LayerNorm) else None
+
+
 @dataclass(slots=True)
 class Layer:
     module: weakref.ref[Module]
     name: str
     #: Whether its inputs and outputs are recorded.
     is_selected: bool
+    has_modes: bool
+    #: The axis of its input that runs over units, where its class tells.
+    unit_axis: int | None
+    described_as_training: bool | None = None
 
 
 @dataclass(slots=True)
@@ -71,6 +95,8 @@ class Models:
         self._strangers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._selected: dict[str, bool] = {}
         self.layers: dict[int, Layer] = {}
+        #: The library, if any, that keeps the parameters out of sight.
+        self.hidden_by: str | None = None
 
     def selects(self, name: str) -> bool:
         if name not in self._selected:
@@ -78,8 +104,25 @@ class Models:
         return self._selected[name]
 
     def add(self, model: Module, prefix: str) -> None:
-        self._roots[prefix] = weakref.ref(unwrapped(model))
+        self._roots[prefix] = weakref.ref(self._unwrap(model))
         self.scan()
+
+    def add_replica(self, replica: Module, original: Module) -> None:
+        if layer := self.layers.get(id(original)):
+            self._register(replica, layer.name, layer.is_selected)
+
+    def forget(self) -> None:
+        for known in (self._roots, self._strangers, self.layers):
+            known.clear()
+
+    def _unwrap(self, module: Module) -> Module:
+        while (inner := wrapped_by(module)) is not None:
+            hiding = (_HIDING[base.__name__] for base in type(module).__mro__ if base.__name__ in _HIDING)
+            self.hidden_by, module = next(hiding, self.hidden_by), inner
+        return module
+
+    def is_empty(self) -> bool:
+        return not self._roots
 
     def free_prefix(self, wanted: str) -> str:
         """`wanted`, numbered if a model or a layer has that name."""
@@ -93,8 +136,12 @@ class Models:
         for name, module in self._walk():
             layer = self.layers.get(id(module))
             if layer is None or layer.name != name:
-                self._register(module, name, self.selects(name))
-                self._core.module(name, json.dumps({"class": type(module).__name__}))
+                layer = self._register(module, name, self.selects(name))
+            if layer.described_as_training is not module.training:
+                layer.described_as_training = module.training
+                self._core.module(
+                    name, json.dumps({"class": type(module).__name__, "in_eval_mode": not module.training})
+                )
             for owned, into in ((module._parameters, found.parameters), (module._buffers, found.buffers)):
                 for key, tensor in owned.items():
                     if tensor is not None and id(tensor) not in seen:
@@ -109,7 +156,7 @@ class Models:
             name, module = waiting.pop()
             if module is None:
                 continue
-            module = unwrapped(module)
+            module = self._unwrap(module)
             if id(module) not in seen:
                 seen.add(id(module))
                 yield name, module
@@ -117,7 +164,13 @@ class Models:
 
     def _register(self, module: Module, name: str, is_selected: bool) -> Layer:
         key, layers = id(module), self.layers
-        layers[key] = Layer(weakref.ref(module, lambda _: layers.pop(key, None)), name, is_selected)
+        layers[key] = Layer(
+            weakref.ref(module, lambda _: layers.pop(key, None)),
+            name,
+            is_selected,
+            has_modes(module),
+            _unit_axis(module),
+        )
         return layers[key]
 
     def identify(self, module: Module, caller: Layer | None) -> Layer | None:
@@ -129,20 +182,21 @@ class Models:
         if has_parameters and id(inner) not in self.layers:
             self.scan()
         if (layer := self.layers.get(id(inner))) is not None:
+            self._unwrap(module)
             # A compiled module's hooks are traced away, so its wrapper stands in for it.
             return (
                 layer
                 if inner is module
                 else self._register(module, layer.name, layer.is_selected and is_compiled(module))
             )
-        if has_parameters and caller is not None and not self._shares_parameters(inner):
+        if has_parameters and caller is not None and not self.holds_a_layer(inner):
             # A layer kept in a plain list, which the model does not know that it has.
             self.add(inner, self.free_prefix(join(caller.name, f"<{type(inner).__name__}>")))
             return self.layers[id(inner)]
         self._strangers[id(module)] = module
         return None
 
-    def _shares_parameters(self, module: Module) -> bool:
+    def holds_a_layer(self, module: Module) -> bool:
         """True of a container made on the fly, such as a slice of a `Sequential`."""
         return any(id(child) in self.layers for child in module.modules())
 
@@ -150,3 +204,31 @@ class Models:
 def unique(wanted: str, taken: set[str]) -> str:
     numbered = (f"{wanted}#{number}" for number in range(2, len(taken) + 3))
     return wanted if wanted not in taken else next(name for name in numbered if name not in taken)
+
+
+def named(given: Any, argument: str, kind: type, kind_name: str) -> list[tuple[str | None, Any]]:
+    """One object, a list of them, or a dict of them by name."""
+    items: list[tuple[str | None, Any]]
+    if isinstance(given, Mapping):
+        items = [(str(name), item) for name, item in given.items()]
+    else:
+        items = [(None, item) for item in (given if isinstance(given, list | tuple) else [given])]
+    for _, item in items:
+        if not isinstance(item, kind) and not isinstance(getattr(item, "optimizer", None), kind):
+            raise TypeError(
+                f"{argument} is of type {type(item).__name__}; give a {kind_name}, or a list or dict of them"
+            )
+    return items
+
+
+def prefixed(given: Any) -> list[tuple[str, Module]]:
+    """A lone model's names carry no prefix; several go by their class, numbered where it repeats."""
+    models = named(given, "model", Module, "torch.nn.Module")
+    if not models:
+        raise ValueError("there is no model to record; give a torch.nn.Module, or a list with at least one")
+    classes = [type(unwrapped(model)).__name__ for _, model in models]
+    prefixes = [
+        "" if len(models) == 1 else kind if classes.count(kind) == 1 else f"{kind}{at}"
+        for at, kind in enumerate(classes)
+    ]
+    return [(prefix if name is None else name, model) for prefix, (name, model) in zip(prefixes, models, strict=True)]

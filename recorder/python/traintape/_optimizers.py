@@ -32,6 +32,8 @@ class Known:
     name: str
     #: When it last stepped, counted over all optimizers; None before its first step.
     last_step: int | None = None
+    #: The steps that this very object has taken.
+    steps: int = 0
 
 
 @dataclass(slots=True)
@@ -60,7 +62,8 @@ class Optimizers:
         held = _held_ids(optimizer)
         for key, known in list(self._known.items()):
             other = known.optimizer()
-            if name is None and type(other) is type(optimizer) and other is not None and _held_ids(other) == held:
+            is_alike = type(other) is type(optimizer) and other is not None and _held_ids(other) == held
+            if name is None and is_alike and known.last_step is not None:
                 del self._known[key]
         name = unique(name or type(optimizer).__name__, {known.name for known in self._known.values()})
         key, everyone = id(optimizer), self._known
@@ -68,8 +71,16 @@ class Optimizers:
         self.describe(optimizer, everyone[key])
         return everyone[key]
 
+    def live(self) -> list[tuple[str, Optimizer]]:
+        return [(known.name, found) for known in list(self._known.values()) if (found := known.optimizer())]
+
+    def forget(self) -> None:
+        self._known.clear()
+        self._settings.clear()
+
     def count_step(self, known: Known) -> None:
         known.last_step = self.steps
+        known.steps += 1
         self.steps += 1
 
     def describe(self, optimizer: Optimizer, known: Known) -> None:
@@ -95,8 +106,23 @@ class Optimizers:
         return found
 
 
+def held_by(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
 def _held_ids(optimizer: Optimizer) -> set[int]:
-    return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+    return set(map(id, held_by(optimizer)))
+
+
+def age_of_state(optimizer: Optimizer, known: Known) -> Tensor | float | None:
+    """The steps that an optimizer's state has seen; None if it keeps no state."""
+    state = next(
+        (state for state in optimizer.state.values() if any(item is not None for item in state.values())), None
+    )
+    if state is None:
+        return None
+    own = state.get("step")
+    return own if isinstance(own, Tensor | int | float) else known.steps
 
 
 def _is_plain(value: Any) -> bool:

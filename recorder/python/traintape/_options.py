@@ -3,8 +3,11 @@
 import dataclasses
 import difflib
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+Logger = Callable[[dict[str, float], int], object]
+OnNonFinite = Literal["stop", "dump"]
 
 
 class OptionValues(TypedDict, total=False):
@@ -15,6 +18,9 @@ class OptionValues(TypedDict, total=False):
     exclude: str | Sequence[str] | None
     updates: bool
     strict: bool
+    probe: bool
+    logger: Logger | None
+    on_non_finite: OnNonFinite | None
     run_id: str | None
     start_step: int
 
@@ -26,6 +32,9 @@ class Options:
     exclude: Sequence[str] = ()
     updates: bool = True
     strict: bool = False
+    probe: bool = False
+    logger: Logger | None = None
+    on_non_finite: OnNonFinite | None = None
     run_id: str | None = None
     start_step: int = 0
 
@@ -43,12 +52,15 @@ class Options:
         options.exclude = _globs("exclude", options.exclude)
         options.updates = bool(options.updates)
         options.run_id = None if options.run_id is None else str(options.run_id)
+        if options.logger is not None and not callable(options.logger):
+            raise TypeError(f"logger={options.logger!r} cannot be called; give a function of (values, step)")
+        if options.on_non_finite not in (None, "stop", "dump"):
+            raise ValueError(f"on_non_finite={options.on_non_finite!r} is unknown; use 'stop', 'dump' or None")
         return options
 
     def for_core(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("every", "include", "exclude", "updates", "run_id", "start_step")
-        }
+        shared = {name: getattr(self, name) for name in ("every", "include", "exclude", "updates", "start_step")}
+        return shared | {"outcomes": self.logger is not None or self.on_non_finite is not None}
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

@@ -4,25 +4,29 @@ import json
 import os
 import platform
 import sys
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn import Module
 from torch.optim import Optimizer
 
-from traintape import _native
+from traintape import _native, _ranks, _torch
 from traintape._guard import Guard
 from traintape._measure.meter import Meter
-from traintape._models import Models, unwrapped
+from traintape._models import Models, named, prefixed
 from traintape._observe import Context
 from traintape._observe.backward import Backward
 from traintape._observe.batches import Batches
 from traintape._observe.components import Components, Naming
+from traintape._observe.discovery import Discovery
+from traintape._observe.extras import Extras
 from traintape._observe.forward import Forward
+from traintape._observe.generators import Generators
 from traintape._observe.losses import Losses
+from traintape._observe.mirror import Mirror
+from traintape._observe.outcomes import Outcomes
+from traintape._observe.probe import Probe
 from traintape._observe.steps import Steps
 from traintape._observe.taps import Taps
 from traintape._optimizers import Optimizers, inner_optimizer
@@ -31,23 +35,55 @@ from traintape._patches import Undo
 
 
 class Session:
-    def __init__(self, path: Path, options: Options, discovers: bool = False) -> None:
+    def __init__(self, path: Path, options: Options, is_launched: bool = False) -> None:
+        """Under the launcher, models are discovered, and the file is opened once one trains."""
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-        core = _native.Recorder(path, json.dumps(options.for_core()), versions)
-        self.path = core.path
+        core = _native.Recorder(json.dumps(options.for_core()), versions)
+        self._wanted_path, self._is_launched, self._is_opened = path, is_launched, False
+        #: Called once the trace has been opened.
+        self.on_open: Callable[[], None] = lambda: None
         self._context = context = Context(
-            core, options, Guard(core, options.strict), Meter(), Models(core), Optimizers(core), discovers
+            core, options, Guard(core, options.strict), Meter(), Models(core), Optimizers(core), self.open
         )
-        taps, components = Taps(context), Components(context)
-        self._components, self._batches, self._steps = components, Batches(context), Steps(context)
-        losses = Losses(context, self._batches, components)
-        self._forward = Forward(context, taps, self._batches, losses, self._steps)
-        backward = Backward(context, taps, self._batches, components, self._steps)
+        if not is_launched:
+            self.open()
+        self._outcomes, self._components, taps = Outcomes(context), Components(context), Taps(context)
+        self._batches, self._steps = Batches(context, self._outcomes), Steps(context, self._outcomes)
+        discovery = Discovery(context, self._steps.models_changed) if is_launched else None
+        extras = Extras(discovery, Generators(context), Probe(context))
+        losses = Losses(context, self._batches, self._components)
+        self._forward = Forward(context, taps, self._batches, losses, self._steps, extras)
+        backward = Backward(context, taps, self._batches, self._components, self._steps, extras)
+        mirror = Mirror(context, self._log)
         self._undo: list[Undo] = []
         #: The models and optimizers that the user named, which the registries hold only weakly.
         self._given: list[object] = []
-        for observer in (self._batches, losses, self._forward, backward, self._steps):
-            self._undo += observer.install()
+        for observer in (
+            discovery,
+            self._batches,
+            losses,
+            self._forward,
+            backward,
+            self._steps,
+            extras.generators,
+            mirror,
+        ):
+            self._undo += observer.install() if observer else []
+        for signal, reason in _torch.LACKING:
+            context.guard.unseen(signal, reason)
+
+    def open(self) -> None:
+        if not self._is_opened:
+            self._is_opened = True
+            path = self._wanted_path
+            if self._is_launched and path.is_relative_to(Path.cwd()):
+                path = path.relative_to(Path.cwd())  # As the user would type it.
+            self._context.core.open(*_ranks.place(path, self._context.options.run_id))
+            self.on_open()
+
+    @property
+    def path(self) -> Path:
+        return self._context.core.path or self._wanted_path
 
     @classmethod
     def of(cls, model: Any, optimizer: Any, path: Any, options: Options) -> "Session":
@@ -55,15 +91,13 @@ class Session:
             raise TypeError(
                 "the second argument is the optimizer, not the path; write record(model, None, path) if there is none"
             )
-        models = _named(model, "model", Module, "torch.nn.Module")
-        optimizers = [] if optimizer is None else _named(optimizer, "optimizer", Optimizer, "torch.optim.Optimizer")
-        if not models:
-            raise ValueError("there is no model to record; give a torch.nn.Module, or a list with at least one")
+        models = prefixed(model)
+        optimizers = [] if optimizer is None else named(optimizer, "optimizer", Optimizer, "torch.optim.Optimizer")
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"path={path!r} is not a path; give a string such as 'trace.parquet'")
         session = cls(Path(path).expanduser(), options)
-        session._given += [item for _, item in models + optimizers]
-        for prefix, module in _prefixed(models):
+        session._given += [item for _, item in (*models, *optimizers)]
+        for prefix, module in models:
             session._context.models.add(module, prefix)
         for name, item in optimizers:
             session._context.optimizers.add(inner_optimizer(item), name or type(inner_optimizer(item)).__name__)
@@ -94,6 +128,11 @@ class Session:
     def end_step(self) -> None:
         self._context.guard(self._steps.end_step)()
 
+    def flush(self) -> None:
+        """Waits until all that has been observed is in the file."""
+        self._context.guard.run(self._context.meter.drain)
+        self._context.core.flush()
+
     def detach(self) -> None:
         """Undoes every hook and wrap, and leaves the file alone."""
         self._context.guard.active = False
@@ -111,33 +150,11 @@ class Session:
         try:
             guard.run(self._steps.close)
             guard.run(self._context.meter.drain)
+            guard.run(self._outcomes.collect)
+            guard.run(self._outcomes.report)
         finally:
             self.detach()
             line = self._context.core.finish(json.dumps(end))
             if line is not None and sys.stderr is not None:
-                print(line, file=sys.stderr)
-
-
-def _named(given: Any, argument: str, kind: type, kind_name: str) -> list[tuple[str | None, Any]]:
-    """One object, a list of them, or a dict of them by name."""
-    items: list[tuple[str | None, Any]]
-    if isinstance(given, Mapping):
-        items = [(str(name), item) for name, item in given.items()]
-    else:
-        items = [(None, item) for item in (given if isinstance(given, list | tuple) else [given])]
-    for _, item in items:
-        if not isinstance(item, kind) and not isinstance(getattr(item, "optimizer", None), kind):
-            raise TypeError(
-                f"{argument} is of type {type(item).__name__}; give a {kind_name}, or a list or dict of them"
-            )
-    return items
-
-
-def _prefixed(models: list[tuple[str | None, Module]]) -> list[tuple[str, Module]]:
-    """A lone model's names carry no prefix; several go by their class, numbered where it repeats."""
-    classes = [type(unwrapped(model)).__name__ for _, model in models]
-    counts, prefixed = Counter(classes), []
-    for position, ((name, model), kind) in enumerate(zip(models, classes, strict=True)):
-        by_class = "" if len(models) == 1 else kind if counts[kind] == 1 else f"{kind}{position}"
-        prefixed.append((by_class if name is None else name, model))
-    return prefixed
+                # In one write, so that ranks' lines do not run into each other.
+                sys.stderr.write(f"{line}\n")

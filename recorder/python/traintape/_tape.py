@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,6 +37,8 @@ class Tape:
     def __init__(self, session: Session) -> None:
         self._session = session
         _open.append(self)
+        _close_with_process()
+        session.on_open = _close_with_process
 
     @property
     def path(self) -> Path:
@@ -98,6 +101,10 @@ def record(
         exclude: Globs of those to leave out.
         updates: False keeps no copy of the weights, and so measures no updates.
         strict: Raise on an error inside the recorder, rather than warn once and go on.
+        probe: Run the active checks on the first batch, and store their results.
+        logger: Called as `logger(values, step)` with each finished step's scalars and norms.
+        on_non_finite: At the first NaN or Inf that does harm, "stop" raises `NonFiniteError`, and
+            "dump" saves that step's batches and the generators' state beside the trace.
         run_id: The id of the run that this one continues.
         start_step: The number of the first step.
     """
@@ -131,12 +138,24 @@ def log(**scalars: float | Tensor) -> None:
         tape.log(**scalars)
 
 
+def flush_all() -> None:
+    for tape in _open:
+        tape._session.flush()
+
+
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     # The interpreter keeps the exception that ended the program here; a prompt keeps any old one.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for tape in _open[::-1]:
-        tape._close(error)
+        tape._close(error or sys.exc_info()[1])
+
+
+def _close_with_process() -> None:
+    """A process that `multiprocessing` has forked runs its own finalizers, and no exit handlers."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        importlib.import_module("multiprocessing.util").Finalize(None, close_all, exitpriority=0)
 
 
 _inherited: list[Tape] = []

@@ -19,16 +19,32 @@ def find(module: str, path: str) -> Any:
         return None
 
 
+#: Each signal that this PyTorch cannot give, and why.
+LACKING: list[tuple[str, str]] = []
+
+
+def _private(path: str, fallback: Any, signal: str) -> Any:
+    found = find("torch", path)
+    if found is None:
+        LACKING.append((signal, f"this PyTorch has no {path}, so {signal} may be misread"))
+    return found or fallback
+
+
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 _is_tracing = find("torch", "_C._is_tracing") or find("torch", "jit.is_tracing")
-_is_transforming = find("torch", "_C._are_functorch_transforms_active") or (lambda: False)
-_graph_task_id = find("torch", "_C._current_graph_task_id") or (lambda: -1)
-_without_modes = find("torch", "utils._python_dispatch._disable_current_modes") or contextlib.nullcontext
-_without_overrides = find("torch", "_C.DisableTorchFunction") or contextlib.nullcontext
-_without_autocast = find("torch", "_C._DisableAutocast") or contextlib.nullcontext
+_is_transforming = _private("_C._are_functorch_transforms_active", lambda: False, "torch.func transforms")
+_graph_task_id = _private("_C._current_graph_task_id", lambda: -1, "checkpoint recomputations")
+_without_modes = _private("utils._python_dispatch._disable_current_modes", contextlib.nullcontext, "dispatch modes")
+_without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext, "tensor subclasses")
+_without_autocast = _private("_C._DisableAutocast", contextlib.nullcontext, "tensors under autocast")
+
+#: Keeps the compiler out of a function, without importing the compiler now.
+uncompiled = find("torch", "_disable_dynamo") or torch.compiler.disable
 
 #: Swaps the compiler's frame callback, and returns the one before.
-set_frame_callback: Callable[[Any], Any] = find("torch", "_C._dynamo.eval_frame.set_eval_frame") or (lambda _: None)
+set_frame_callback: Callable[[Any], Any] = _private(
+    "_C._dynamo.eval_frame.set_eval_frame", lambda _: None, "compiled code"
+)
 
 
 def is_symbolic() -> bool:

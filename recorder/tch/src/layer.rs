@@ -35,7 +35,7 @@ impl fmt::Debug for Named {
 impl Named {
     fn new<M>(session: &Arc<Session>, name: &str) -> Self {
         let name = Text::from(name);
-        session.core.module(&name, &detail::Module { class: class_name::<M>().into() });
+        session.core.module(&name, &detail::Module { class: class_name::<M>().into(), in_eval_mode: false });
         let defined_in = std::any::type_name::<M>().strip_prefix("tch::nn::").and_then(|path| path.split("::").next());
         Self {
             session: session.clone(),

@@ -18,6 +18,7 @@ use crate::{Error, Layer, LayerT, Optimizer, Tap};
 pub struct Builder {
     options: Options,
     strict: bool,
+    run_id: Option<String>,
 }
 
 impl Builder {
@@ -53,7 +54,7 @@ impl Builder {
 
     /// The id of the run that this one continues.
     pub fn run_id(mut self, id: &str) -> Self {
-        self.options.run_id = Some(id.into());
+        self.run_id = Some(id.into());
         self
     }
 
@@ -66,7 +67,9 @@ impl Builder {
     /// Starts to record. An earlier trace at `path` is moved to a numbered name.
     pub fn start(self, store: &VarStore, path: impl AsRef<Path>) -> Result<Recorder, Error> {
         let versions = BTreeMap::from([("tch".to_owned(), TCH_VERSION.to_owned())]);
-        let core = core::Recorder::start(path.as_ref(), self.options, "tch", versions)
+        let open = |core: core::Recorder| core.open(path.as_ref(), self.run_id, 0).map(|()| core);
+        let core = core::Recorder::new(self.options, "tch", versions)
+            .and_then(open)
             .map_err(|error| Error::Start(error.to_string()))?;
         let session = Arc::new(Session::new(core, self.strict));
         session.state().variables.add(store, Some(""));
@@ -103,7 +106,7 @@ impl Recorder {
 
     /// Where the trace is: a numbered name, if another run holds the one asked for.
     pub fn path(&self) -> &Path {
-        self.session.core.path()
+        self.session.core.path().expect("a recorder is opened as it starts")
     }
 
     /// Records a further store, such as a GAN's other network, with `prefix` before its names.

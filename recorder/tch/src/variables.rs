@@ -82,6 +82,7 @@ impl Variables {
                     requires_grad: tensor.requires_grad(),
                     optimizer: store.optimizer.as_deref().map(str::to_owned),
                     group: store.optimizer.is_some().then_some(group as u32),
+                    shard: None,
                 });
                 if core.options().selects(&name) {
                     selected.push(Variable { name, tensor: tensor.shallow_clone(), holding });
@@ -107,8 +108,7 @@ impl Variables {
     }
 
     pub fn gradients(step: &mut Step, meter: &mut Meter, variables: &[Variable]) -> Result<(), TchError> {
-        let is_due = step.is_detailed();
-        for variable in variables.iter().filter(|variable| is_due && variable.holding.is_some()) {
+        for variable in variables.iter().filter(|variable| variable.holding.is_some()) {
             let reading = gradient(&variable.tensor).map(|found| meter.tensor(&found)).transpose()?;
             step.gradient(&variable.name, reading, None);
         }

@@ -5,24 +5,19 @@ mod origin;
 use traintape_schemas::detail::Reason;
 use traintape_schemas::{Kind, Phase};
 
-use super::{Rule, Verdict};
+use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
 use crate::run::{Point, Run};
 use crate::words::{Count, counted};
 
 pub const RULE: Rule = Rule {
     id: "non-finite",
     check,
-    causes: &[
-        "flat-loss",
-        "rising-loss",
-        "stalled-weights",
-        "zero-gradient",
-        "missing-gradient",
-        "vanishing-gradient",
-        "lr-too-low",
-    ],
+    scope: Scope::AnyRank,
+    plot: Plot::GradientHeatMap,
+    causes: &[LOSS, STILLNESS, &["missing-gradient", "skipped-steps", "dead-units", "rank-divergence"]],
     causes_in_place: &[],
 };
 
@@ -142,5 +137,7 @@ fn check(facts: &Facts) -> Verdict {
         .evidence("nan_count", origin.point.map(|point| point.nans))
         .evidence("inf_count", origin.point.map(|point| point.infs))
         .hint(origin.hint);
-    Ok(vec![finding])
+    // Under DDP, one rank's NaN reaches the gradients of all.
+    let is_born_here = ["batch", "forward", "loss"].contains(&origin.stage) || origin.is_seen_in_backward;
+    Ok(vec![Finding { remoteness: u8::from(!is_born_here), ..finding }])
 }

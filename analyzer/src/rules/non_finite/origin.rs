@@ -11,6 +11,8 @@ use crate::words::{Count, Num, listed, module};
 pub struct Origin {
     /// `batch`, `forward`, `loss`, `backward`, `optimizer` or `weights`.
     pub stage: &'static str,
+    /// Whether a gradient at an activation showed it, which no other rank can have put there.
+    pub is_seen_in_backward: bool,
     pub phrase: String,
     pub places: Vec<String>,
     pub point: Option<Point>,
@@ -55,7 +57,8 @@ fn first_lasting<'a>(
     let mut entered: Vec<(&str, u32, u64)> = Vec::new();
     for (at, &(site, point)) in events.iter().enumerate() {
         let call = (site.module.as_str(), site.call, point.pass);
-        if !point.is_finite() && !is_habitual(site, point) && !(site.kind == Kind::Input && is_mask(point)) {
+        let is_harmless = point.is_finite() || is_habitual(site, point) || (site.kind == Kind::Input && is_mask(point));
+        if !is_harmless {
             first = first.or(Some((site, point)));
             entered.extend((site.kind == entering).then_some(call));
         } else if site.kind == leaving && entered.contains(&call) {
@@ -101,6 +104,7 @@ fn in_initial_weights(run: &Run) -> Option<Origin> {
     let places: Vec<String> = spoilt.iter().map(|parameter| parameter.name.clone()).collect();
     Some(Origin {
         stage: "weights",
+        is_seen_in_backward: false,
         phrase: format!("in the initial weights of {}", listed(&places)),
         lines: vec![format!("{} has {} before any training", places[0], tally(&point))],
         hint:
@@ -183,7 +187,7 @@ fn in_loss(run: &Run, step: u64) -> Origin {
 
 fn in_backward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
     let flow = facts.flow();
-    let base = Origin { stage: "backward", point: Some(*point), ..Origin::default() };
+    let base = Origin { stage: "backward", is_seen_in_backward: true, point: Some(*point), ..Origin::default() };
     // Several modules may share the tensor; the one whose backward pass ran last made it.
     let made_it = |candidate: &&Site| {
         candidate
@@ -277,7 +281,15 @@ fn in_state(run: &Run, step: u64, harm: Harm) -> Origin {
         ),
     };
     let places = (harm == Harm::Gradient).then(|| parent(first)).into_iter().chain(names).map(String::from).collect();
-    Origin { stage, phrase, places, point: points.first().map(|point| **point), lines: vec![line], hint: hint.into() }
+    Origin {
+        stage,
+        is_seen_in_backward: false,
+        phrase,
+        places,
+        point: points.first().map(|point| **point),
+        lines: vec![line],
+        hint: hint.into(),
+    }
 }
 
 pub fn find(facts: &Facts, step: u64, harm: Harm) -> Origin {

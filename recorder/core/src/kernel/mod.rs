@@ -5,6 +5,7 @@
 
 mod block;
 mod element;
+mod tally;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 pub use element::DType;
 pub(crate) use element::{Element, with_element};
+pub use tally::{tally_classes, units_on};
 pub use tensor::{HostTensor, byte_span};
 
 use crate::Moments;

@@ -44,6 +44,16 @@ impl<'a> HostTensor<'a> {
         self.axes.iter().map(|axis| axis.size)
     }
 
+    /// A hash of the bytes that it spans, for a tensor that is known to lie on the host in one piece.
+    pub fn hash_of_memory(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(self.bytes)
+    }
+
+    /// An axis's size and stride.
+    pub(super) fn axis(&self, at: usize) -> Option<(usize, usize)> {
+        self.axes.get(at).map(|axis| (axis.size, axis.stride))
+    }
+
     /// The same elements, less expanded axes and ordered as in memory, and the copies left out.
     pub(super) fn in_memory_order(&self) -> (Self, u64) {
         let (expanded, mut axes): (Vec<_>, Vec<_>) =

@@ -27,8 +27,14 @@ struct Backlog {
     dropped: AtomicU64,
 }
 
+enum Message {
+    Rows(Vec<Row>),
+    /// Is answered once all before it has been written.
+    Mark(Sender<()>),
+}
+
 pub(crate) struct Writer {
-    rows: Sender<Vec<Row>>,
+    rows: Sender<Message>,
     thread: JoinHandle<io::Result<()>>,
     backlog: Arc<Backlog>,
     path: PathBuf,
@@ -57,7 +63,11 @@ impl Writer {
                     shown.display()
                 ));
                 // Keeps the lock on the journal until the run ends.
-                received.iter().for_each(|rows| _ = shared.queued.fetch_sub(rows.len(), Relaxed));
+                for message in received {
+                    if let Message::Rows(rows) = message {
+                        shared.queued.fetch_sub(rows.len(), Relaxed);
+                    }
+                }
             }
             written
         })?;
@@ -89,8 +99,15 @@ impl Writer {
     fn enqueue(&self, rows: Vec<Row>) {
         if !rows.is_empty() {
             self.backlog.queued.fetch_add(rows.len(), Relaxed);
-            self.rows.send(rows).ok();
+            self.rows.send(Message::Rows(rows)).ok();
         }
+    }
+
+    /// Hears back once all that was sent so far has been written.
+    pub fn mark(&self) -> Receiver<()> {
+        let (answer, written) = mpsc::channel();
+        self.rows.send(Message::Mark(answer)).ok();
+        written
     }
 
     /// Writes the last rows and waits for the final file.
@@ -103,14 +120,15 @@ impl Writer {
 
 fn write_until_closed(
     files: &mut Files,
-    received: &Receiver<Vec<Row>>,
+    received: &Receiver<Message>,
     backlog: &Backlog,
     collect: impl Fn(),
 ) -> io::Result<()> {
     let mut due = Instant::now() + INTERVAL;
     loop {
         match received.recv_timeout(due.saturating_duration_since(Instant::now())) {
-            Ok(rows) => {
+            Ok(Message::Mark(answer)) => _ = answer.send(()),
+            Ok(Message::Rows(rows)) => {
                 files.append(&rows)?;
                 backlog.queued.fetch_sub(rows.len(), Relaxed);
             }

@@ -1,6 +1,7 @@
 """Chooses how each tensor is measured: in place by the CPU kernel, or with torch ops."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,16 @@ def is_distributed(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
+def shard_of(tensor: Any) -> int | None:
+    """Which part of a sharded tensor this rank holds. Replicas of one part have one number."""
+    if not is_distributed(tensor) or all(placement.is_replicate() for placement in tensor.placements):
+        return None
+    mesh, part = tensor.device_mesh, 0
+    for placement, size, position in zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=False):
+        part = part if placement.is_replicate() else part * size + position
+    return part
+
+
 def _has_no_values(tensor: Tensor) -> bool:
     """Lazy, fake and freed tensors, and those whose ops a CUDA graph would capture."""
     fake = sys.modules.get("torch._subclasses.fake_tensor")
@@ -40,6 +51,11 @@ def _has_no_values(tensor: Tensor) -> bool:
         and (tensor.is_cpu or tensor.is_cuda)
         and not tensor.untyped_storage().nbytes()
     )
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not is_distributed(tensor)
+    return is_dense and not _has_no_values(tensor) and tensor.numel() > 0
 
 
 def _values(tensor: Tensor) -> Tensor:
@@ -92,6 +108,23 @@ class Meter:
             plain = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             plain = _values(plain.to_dense() if plain.is_sparse else plain)
             return _native.read_samples(plain) or self._outbox(plain.device).samples(plain)
+
+    def units(self, tensor: Tensor, axis: int) -> Samples | None:
+        """Which units along an axis are on for any sample."""
+        if on := _native.read_units(tensor, axis):
+            return on
+        with _torch.unobserved():
+            if not _is_ordinary(tensor):
+                return None
+            return self._outbox(tensor.device).words([reduce.units_on(tensor.detach(), axis)])
+
+    def classes(self, targets: Tensor, classes: int, ignored: int | None) -> Sequence[Reading | None]:
+        """The count of valid targets, the classes among them, and their entropy."""
+        if tally := _native.read_classes(targets, ignored):
+            return tally
+        with _torch.unobserved():
+            parts = reduce.tally_classes(targets, classes, ignored) if _is_ordinary(targets) else []
+        return [self.tensor(part) for part in parts]
 
     def snapshot(self, weight: Tensor, earlier: Tensor | None = None) -> Tensor | None:
         """A copy of a weight on its own device, in the memory of an earlier one if that fits."""

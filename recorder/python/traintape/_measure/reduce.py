@@ -40,12 +40,8 @@ def _record(x: Tensor) -> Tensor:
     return torch.stack([unit, total, deviations, y.abs().sum(), low, high, *counts])
 
 
-def sample_count(tensor: Tensor) -> int:
-    return tensor.shape[0] if tensor.dim() else 1
-
-
 def fingerprints(tensor: Tensor) -> list[Tensor]:
-    count = sample_count(tensor)
+    count = tensor.shape[0] if tensor.dim() else 1
     if not tensor.numel():
         return [torch.zeros(count, dtype=torch.int64, device=tensor.device)]
     size = tensor.element_size()
@@ -63,3 +59,18 @@ def fingerprints(tensor: Tensor) -> list[Tensor]:
 
 def _signed(word: int) -> int:
     return word - (1 << 64) if word >> 63 else word
+
+
+def units_on(tensor: Tensor, axis: int) -> Tensor:
+    """A byte for each unit, eight to a word."""
+    on = (tensor != 0).movedim(axis, 0).reshape(tensor.shape[axis], -1).any(dim=1).to(torch.uint8)
+    return torch.nn.functional.pad(on, (0, -len(on) % 8)).view(torch.int64)
+
+
+def tally_classes(targets: Tensor, classes: int, ignored: int | None) -> list[Tensor]:
+    """The count of valid targets, the classes among them, and their entropy."""
+    targets = targets.reshape(-1)
+    is_valid = targets == targets if ignored is None else targets != ignored
+    counts = targets.new_zeros(classes).scatter_add_(0, targets.clamp(0, classes - 1), is_valid.to(targets.dtype))
+    shares = counts / counts.sum().clamp_min(1)
+    return [counts.sum().float(), (counts > 0).sum().float(), -torch.xlogy(shares, shares).sum()]

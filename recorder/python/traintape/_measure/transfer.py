@@ -64,9 +64,11 @@ class Outbox:
         return reading
 
     def samples(self, tensor: Tensor) -> _native.Samples:
-        parts = reduce.fingerprints(tensor)
+        return self.words(reduce.fingerprints(tensor))
+
+    def words(self, parts: list[Tensor]) -> _native.Samples:
         with self._lock:
-            samples = self._manifest.expect_samples(reduce.sample_count(tensor))
+            samples = self._manifest.expect_samples(sum(map(len, parts)))
             self._add(parts)
         return samples
 

@@ -1,5 +1,6 @@
 """The observers. Each watches one part of training and tells the core what it sees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from traintape import _native
@@ -8,6 +9,8 @@ from traintape._measure.meter import Meter
 from traintape._models import Models
 from traintape._optimizers import Optimizers
 from traintape._options import Options
+
+COMPILED = "modules inside a compiled graph are not observed; to see them, run with --eager or without compiling"
 
 
 @dataclass(frozen=True)
@@ -20,5 +23,5 @@ class Context:
     meter: Meter
     models: Models
     optimizers: Optimizers
-    #: Whether to take up every model and optimizer that the program uses.
-    discovers: bool
+    #: Called whenever training is seen. Under the launcher, the first call opens the trace.
+    on_training: Callable[[], None]

@@ -1,6 +1,6 @@
 """Backward passes: their roots, which make the loss, and the scale that they carry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 from traintape import _torch
-from traintape._native import Reading
+from traintape._graph import broadcast_size, nodes_of
+from traintape._native import Pass, Reading, read_number
 from traintape._nested import tensors_in
-from traintape._observe import Context
+from traintape._observe import COMPILED, Context
 from traintape._observe.batches import Batches
 from traintape._observe.components import Components, Term, is_scalar, release, scalings
+from traintape._observe.extras import Extras
 from traintape._observe.parameters import Gradients
 from traintape._observe.steps import Steps
 from traintape._observe.taps import Taps
 from traintape._patches import Undo, wrap
+
+_GRAD_PARAMETERS = ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph")
 
 
 @dataclass(slots=True)
@@ -34,16 +38,13 @@ class _Running:
 
 
 class Backward:
-    def __init__(self, context: Context, taps: Taps, batches: Batches, components: Components, steps: Steps) -> None:
-        self._context, self._taps, self._batches, self._components, self._steps = (
-            context,
-            taps,
-            batches,
-            components,
-            steps,
-        )
+    def __init__(
+        self, context: Context, taps: Taps, batches: Batches, components: Components, steps: Steps, extras: Extras
+    ) -> None:
+        self._context, self._taps, self._batches = context, taps, batches
+        self._components, self._steps, self._extras = components, steps, extras
         self._key = f"traintape scale {id(self)}"
-        self._is_running = False
+        self._is_running = self._has_run = False
 
     def install(self) -> list[Undo]:
         return [
@@ -73,22 +74,12 @@ class Backward:
         return self._run(backward, args, kwargs, args[0] if args else kwargs.get("tensors"), None)
 
     def _grad(self, grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        named = (
-            dict(zip(("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph"), args, strict=False))
-            | kwargs
-        )
-        if (
-            "inputs" in named
-            and not isinstance(named["inputs"], Tensor | tuple | list | dict)
-            and hasattr(named["inputs"], "__next__")
-        ):
+        if args[1:] and isinstance(args[1], Iterator):
             # A generator, such as `model.parameters()`, can be read only once.
-            named["inputs"] = tuple(named["inputs"])
-            args, kwargs = (
-                (args, kwargs | {"inputs": named["inputs"]})
-                if len(args) < 2
-                else ((args[0], named["inputs"], *args[2:]), kwargs)
-            )
+            args = (args[0], tuple(args[1]), *args[2:])
+        elif isinstance(kwargs.get("inputs"), Iterator):
+            kwargs["inputs"] = tuple(kwargs["inputs"])
+        named = dict(zip(_GRAD_PARAMETERS, args, strict=False)) | kwargs
         if self._context.guard.run(self._is_for_training, named):
             return self._run(grad, args, kwargs, named.get("outputs"), tensors_in(named["inputs"]))
         return grad(*args, **kwargs)
@@ -126,13 +117,22 @@ class Backward:
         context, roots = self._context, tensors_in(given)
         if _torch.is_in_backward() or not any(root.requires_grad for root in roots):
             return None
+        if self._extras.discovery is not None:
+            self._extras.discovery.before_backward(roots)
+        context.on_training()
         self._steps.before_pass(differentiable=True)
         pass_ = context.core.current_pass(True)
         if pass_ is None:
-            # No module call was seen: the model is compiled in place, or used through its weights.
+            context.guard.unseen(
+                "activations", "no module call was seen: the model is compiled, or used through its weights"
+            )
             pass_, _ = context.core.enter("", True, True, False)
             self._batches.begin_pass(pass_, [])
         self._batches.before_backward(pass_)
+        self._extras.generators.sample(pass_)
+        if not self._has_run:
+            self._has_run = True
+            self._read_first_graph(pass_, roots)
 
         marks = [self._find_mark(root) for root in roots]
         scale = next((mark.scale for mark, _ in marks if mark is not None), None)
@@ -142,7 +142,14 @@ class Backward:
             measured = [context.meter.tensor(root) for root in roots]
             readings, are_scaled = [reading for reading in measured if reading], scale is not None
         context.core.begin_backward(readings, scale, are_scaled, self._steps.is_repeating)
+        self._steps.before_backward()
         return _Running(scale, self._components.find(roots[0]) if len(roots) == 1 and is_scalar(roots[0]) else [])
+
+    def _read_first_graph(self, pass_: Pass, roots: list[Tensor]) -> None:
+        if any(type(node).__name__ == "CompiledFunctionBackward" for node in nodes_of(roots)):
+            self._context.guard.unseen("activations", COMPILED)
+        if size := broadcast_size(roots):
+            self._context.core.signal(pass_, "broadcast", read_number(size))
 
     def _find_mark(self, root: Tensor) -> tuple[_Scaled | None, bool]:
         for node in scalings(root.grad_fn) if root.grad_fn is not None else ():
@@ -159,3 +166,4 @@ class Backward:
         if inputs is not None and isinstance(result, tuple):
             returned = {id(tensor): gradient for tensor, gradient in zip(inputs, result, strict=False)}
         self._steps.after_backward(running.scale, returned)
+        self._extras.probe.after_backward(returned)

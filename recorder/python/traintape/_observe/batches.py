@@ -14,6 +14,7 @@ from traintape import _torch
 from traintape._native import Pass, Reading, Samples
 from traintape._nested import children, tensors_in
 from traintape._observe import Context
+from traintape._observe.outcomes import Outcomes
 from traintape._patches import Undo, wrap
 
 _TARGET_KEYS = {"label", "labels", "target", "targets", "y", "start_positions", "end_positions"}
@@ -35,7 +36,8 @@ class _Leaf:
 @dataclass(slots=True)
 class _Loader:
     number: int
-    batches: int | None
+    batches: int | None = None
+    batch_size: int | None = None
     epoch: int = -1
     waiting: deque["_Batch"] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
 
@@ -43,7 +45,9 @@ class _Loader:
 @dataclass(slots=True)
 class _Batch:
     leaves: list[_Leaf]
-    source: tuple[int, int, int | None] | None = None
+    source: tuple[int, int, int | None, int | None] | None = None
+    #: The batch itself, only where it may have to be dumped.
+    contents: Any = None
 
     def shares_a_tensor_with(self, inputs: list[Tensor]) -> bool:
         own = (leaf.tensor() for leaf in self.leaves)
@@ -70,8 +74,8 @@ def _split(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
 
 
 class Batches:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, outcomes: Outcomes) -> None:
+        self._context, self._outcomes = context, outcomes
         self._loaders: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
         self._iterators: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
         self._loader_count = 0
@@ -80,12 +84,14 @@ class Batches:
         self._current: _Batch | None = None
         self._declared: _Batch | None = None
         self._is_told = False
+        #: The size of the latest pass's batch, if its loader tells.
+        self.batch_size: int | None = None
         #: The pass that lacks targets, and whether its inputs came from a loader.
         self._without_targets: tuple[int, bool] | None = None
         self._last_tensors: dict[tuple[bool, bool, int], tuple[weakref.ref[Tensor], int]] = {}
 
     def install(self) -> list[Undo]:
-        iterator = _torch.find("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+        self._iterator_class = iterator = _torch.find("torch.utils.data.dataloader", "_BaseDataLoaderIter")
         if iterator is None:
             self._context.guard.unseen("loaders", "this PyTorch's DataLoader cannot be observed")
             return []
@@ -97,6 +103,8 @@ class Batches:
         return iterator
 
     def _start_epoch(self, loader: DataLoader[Any], iterator: Any) -> None:
+        if not isinstance(iterator, self._iterator_class):
+            return
         # Loaders that are built anew for each epoch have their data set in common.
         for key in (loader.dataset, loader):
             try:
@@ -105,13 +113,13 @@ class Batches:
             except TypeError:  # A list, which can be neither hashed nor held weakly.
                 continue
         state.epoch += 1
-        state.batches = _length(iterator)
+        state.batches, state.batch_size = _length(iterator), _batch_size(iterator)
         state.waiting.clear()
         self._iterators[iterator] = state
 
     def _new_loader(self) -> _Loader:
         self._loader_count += 1
-        return _Loader(self._loader_count - 1, None)
+        return _Loader(self._loader_count - 1)
 
     def _next(self, fetch: Callable[..., Any], iterator: Any) -> Any:
         batch = fetch(iterator)
@@ -121,15 +129,17 @@ class Batches:
     def _yielded(self, iterator: Any, batch: Any) -> None:
         if iterator not in self._iterators:  # It was started before the recording.
             self._iterators[iterator] = state = self._new_loader()
-            state.epoch, state.batches = 0, _length(iterator)
+            state.epoch, state.batches, state.batch_size = 0, _length(iterator), _batch_size(iterator)
         self._latest_loader = state = self._iterators[iterator]
         leaves = [] if self._is_told else self._measure(*_split(batch))
-        state.waiting.append(_Batch(leaves, (state.number, state.epoch, state.batches)))
+        source = (state.number, state.epoch, state.batches, state.batch_size)
+        state.waiting.append(_Batch(leaves, source, batch if self._outcomes.dumps else None))
         self._context.core.end_pass()
 
     def declare(self, inputs: Any, targets: Any) -> None:
         self._is_told = True
         self._declared = _Batch(self._measure(_as_tensors(inputs), _as_tensors(targets), mark=True))
+        self._declared.contents = (inputs, targets) if self._outcomes.dumps else None
         self._context.core.end_pass()
 
     def _measure(self, inputs: list[Tensor], targets: list[Tensor], mark: bool = False) -> list[_Leaf]:
@@ -167,6 +177,8 @@ class Batches:
         if loaded is not None and loaded.source is not None:
             pass_.set_loader(*loaded.source)
         self._without_targets = None
+        self.batch_size = loaded.source[3] if loaded is not None and loaded.source is not None else None
+        self._outcomes.keep(pass_, inputs=keywords or inputs, batch=loaded.contents if loaded else None)
         if self._is_told:
             self._write_declared(pass_)
             return
@@ -179,6 +191,7 @@ class Batches:
 
     def after_loss(self, pass_: Pass, target: Any) -> None:
         self._current = None
+        self._outcomes.keep(pass_, targets=target)
         if self._without_targets is None or self._without_targets[0] != pass_.id or not isinstance(target, Tensor):
             return
         is_loaded, self._without_targets = self._without_targets[1], None
@@ -194,6 +207,7 @@ class Batches:
     def _write_declared(self, pass_: Pass) -> None:
         if self._declared is not None:
             self._write(pass_, self._declared.leaves)
+            self._outcomes.keep(pass_, batch=self._declared.contents)
             self._declared = None
 
     def _write(self, pass_: Pass, leaves: list[_Leaf]) -> None:
@@ -206,6 +220,11 @@ def _length(iterator: Any) -> int | None:
         return len(iterator)
     except (TypeError, NotImplementedError):
         return None
+
+
+def _batch_size(iterator: Any) -> int | None:
+    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None
 
 
 def _as_tensors(value: Any) -> list[Tensor]:

@@ -6,18 +6,17 @@ A term's weight is the gradient that reaches it. Whatever has no name is the res
 """
 
 import enum
-import inspect
-import sys
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
+from traintape._frames import program_frames, variables
 from traintape._models import unique
 from traintape._native import Reading
 from traintape._nested import children
@@ -140,7 +139,7 @@ class Components:
             return []
         *_, top = scalings(root.grad_fn)
         if _summands(top):
-            self._name_variables(sys._getframe())
+            self._name_variables()
         try:
             self._budget = _MOST_TERMS
             found = self._terms(root.grad_fn, is_root=True)
@@ -198,19 +197,15 @@ class Components:
             terms.append(term)
         return terms
 
-    def _name_variables(self, frame: FrameType | None) -> None:
-        remaining = _CALLER_FRAMES
-        while frame is not None and remaining:
-            if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "traintape"):
-                remaining -= 1
-                for name, value in _variables(frame):
-                    if issubclass(type(value), Tensor):
-                        self.name(value, name, Naming.VARIABLE)
-                    elif type(value) is dict and len(value) <= _MOST_TERMS:
-                        for key, item in value.items():
-                            if isinstance(key, str) and issubclass(type(item), Tensor):
-                                self.name(item, key, Naming.ENTRY)
-            frame = frame.f_back
+    def _name_variables(self) -> None:
+        for caller in itertools.islice(program_frames(), _CALLER_FRAMES):
+            for name, value in variables(caller):
+                if issubclass(type(value), Tensor):
+                    self.name(value, name, Naming.VARIABLE)
+                elif type(value) is dict and len(value) <= _MOST_TERMS:
+                    for key, item in value.items():
+                        if isinstance(key, str) and issubclass(type(item), Tensor):
+                            self.name(item, key, Naming.ENTRY)
 
 
 def release(terms: list[Term]) -> None:
@@ -231,15 +226,3 @@ def _adds_constant(top: Node) -> bool:
                 return True
         waiting += _summands(node)
     return False
-
-
-def _variables(frame: FrameType) -> list[tuple[str, Any]]:
-    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return [item for item in frame.f_locals.items() if not item[0].startswith("_")]
-    # Here `f_locals` fills a dict that the frame keeps, and shares with `locals()` and debuggers.
-    if sys.gettrace() is not None or {"locals", "vars", "exec", "eval"} & set(frame.f_code.co_names):
-        return []
-    kept = frame.f_locals
-    variables = list(kept.items())
-    kept.clear()  # Or it would keep this step's tensors alive through the next.
-    return variables

@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +19,16 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from traintape import _torch
-from traintape._models import Layer, is_compiled
-from traintape._native import Pass, Reading
+from traintape._models import Layer, is_compiled, unwrapped, wrapped_by
+from traintape._native import Pass, Reading, Site
 from traintape._nested import tensors_in
-from traintape._observe import Context
+from traintape._observe import COMPILED, Context
 from traintape._observe.batches import Batches
+from traintape._observe.extras import Extras
 from traintape._observe.losses import Losses
 from traintape._observe.steps import Steps
 from traintape._observe.taps import Tap, Taps
-from traintape._patches import Undo
+from traintape._patches import Undo, wrap
 
 _GLOBAL_HOOK_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
@@ -41,6 +43,7 @@ class _Call:
     inputs: int
     is_recomputed: bool
     awaits_batch: bool
+    has_inner_calls: bool = False
 
 
 @dataclass(slots=True)
@@ -54,9 +57,24 @@ class _Seen:
     tap: Tap | None = None
 
 
+def _silence_hook_warning() -> Undo:
+    before = warnings.filters[:]
+    warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING, UserWarning)
+    added = [entry for entry in warnings.filters if entry not in before]
+    filters: Any = warnings.filters
+
+    def undo() -> None:
+        filters[:] = [entry for entry in filters if entry not in added]
+
+    return undo
+
+
 class Forward:
-    def __init__(self, context: Context, taps: Taps, batches: Batches, losses: Losses, steps: Steps) -> None:
-        self._context, self._taps, self._batches, self._losses, self._steps = context, taps, batches, losses, steps
+    def __init__(
+        self, context: Context, taps: Taps, batches: Batches, losses: Losses, steps: Steps, extras: Extras
+    ) -> None:
+        self._context, self._taps, self._batches = context, taps, batches
+        self._losses, self._steps, self._extras = losses, steps, extras
         self._stacks: dict[int, list[_Call]] = {}
         self._seen: _Seen | None = None
         self._latest: Pass | None = None
@@ -69,16 +87,25 @@ class Forward:
             keywords["with_kwargs"] = True
         else:
             guard.unseen("keyword inputs", "this PyTorch does not show keyword arguments to global hooks")
-        warnings.filterwarnings("ignore", _GLOBAL_HOOK_WARNING, UserWarning)
         handle = register_module_forward_hook(guard(self._after_call), **keywords)
         # Its handle forgets this entry, which would count as a global hook for ever after.
         with_keywords = _torch.find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs") or {}
-        return [
+        undo: list[Undo] = [
             register_module_forward_pre_hook(guard(self._before_call)).remove,
             handle.remove,
             lambda: with_keywords.pop(handle.id, None),
             self._taps.release,
+            _silence_hook_warning(),
         ]
+        if hasattr(Module, "_replicate_for_data_parallel"):
+            return [*undo, wrap(Module, "_replicate_for_data_parallel", self._replicate)]
+        guard.unseen("replicas", "this PyTorch does not show DataParallel's replicas")
+        return undo
+
+    def _replicate(self, replicate: Callable[[Module], Module], module: Module) -> Module:
+        replica = replicate(module)
+        self._context.guard.run(self._context.models.add_replica, replica, module)
+        return replica
 
     def origin_of(self, error: BaseException) -> str | None:
         """The innermost recorded module that an exception came through."""
@@ -93,6 +120,8 @@ class Forward:
         if stack and stack[0].module is module and not _torch.is_reentered("_call_impl", sys._getframe()):
             stack.clear()  # A KeyboardInterrupt passes the closing hooks by.
         caller = stack[-1] if stack else None
+        if caller is None and self._extras.discovery is not None:
+            self._extras.discovery.before_call(module)
         layer = models.layers.get(id(module)) or models.identify(module, caller.layer if caller else None)
         if layer is None:
             return
@@ -119,8 +148,12 @@ class Forward:
         number = pass_.count_call(layer.name, is_recomputed) if is_recorded else None
         call = _Call(module, layer, pass_, number, len(inputs), is_recomputed, begins and not inputs)
         stack.append(call)
-        if is_compiled(module):
-            self._context.guard.unseen("activations", "modules inside a compiled graph are not observed")
+        if caller is not None:
+            caller.has_inner_calls = True
+        if layer.has_modes and not is_recomputed:
+            pass_.note_mode(
+                layer.name, module.training, caller is not None and caller.module.training != module.training
+            )
         if is_recorded:
             # Now, since an in-place layer overwrites its input.
             self._record(call, inputs, is_output=False)
@@ -130,6 +163,8 @@ class Forward:
         self._steps.before_pass(differentiable)
         chained = any(tensor.grad_fn is not None for tensor in inputs)
         self._latest, begins = self._context.core.enter(layer.name, differentiable, module.training, chained)
+        if begins and differentiable:
+            self._extras.generators.sample(self._latest)
         return self._latest, begins
 
     def _after_call(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
@@ -157,9 +192,21 @@ class Forward:
                     self._taps.attach(tensor, call.pass_)
         if not call.is_recomputed and not (stack and isinstance(output, Tensor)):
             self._losses.after_call(call.pass_, output, is_outermost=not stack)
+        if not call.has_inner_calls and not call.is_recomputed and is_compiled(module):
+            self._after_compiled(call)
         if not stack:
             # Between outermost calls, the program may change a tensor behind autograd's back.
             self._seen = None
+        probe = self._extras.probe
+        if probe.is_due and output is not None and all(wrapped_by(outer.module) is not None for outer in stack):
+            probe.after_call(unwrapped(module), call.layer.name, (args, kwargs), self._batches.batch_size)
+
+    def _after_compiled(self, call: _Call) -> None:
+        self._context.guard.unseen("activations", COMPILED)
+        for outer in call.module.modules():
+            for inner in outer.children():
+                if (layer := self._context.models.layers.get(id(inner))) is not None and layer.has_modes:
+                    call.pass_.note_mode(layer.name, inner.training, outer.training != inner.training)
 
     def _record(self, call: _Call, tensors: list[Tensor], is_output: bool, first_index: int = 0) -> None:
         pass_, pass_id = call.pass_, call.pass_.id
@@ -175,6 +222,17 @@ class Forward:
                 seen.reading = seen.reading or self._context.meter.tensor(tensor)
                 if seen.reading:
                     self._context.core.activation(site, seen.reading)
+                    if not is_output and call.layer.unit_axis is not None and tensor.requires_grad:
+                        self._record_units(site, tensor, seen.reading, call.layer.unit_axis)
             if tensor.requires_grad and torch.is_grad_enabled():
                 seen.tap = seen.tap or self._taps.attach(tensor, pass_)
                 seen.tap.sites.append(site)
+
+    def _record_units(self, site: Site, tensor: Tensor, reading: Reading, axis: int) -> None:
+        if not self._context.core.is_rectified(site, reading) or tensor.is_nested:
+            return
+        base = tensor._base
+        if base is not None and (tensor.dim(), base.dim() > 3, base.numel()) == (2, True, tensor.numel()):
+            tensor, axis = base, 1  # Flattened feature maps, whose units are their channels.
+        if on := self._context.meter.units(tensor, axis % tensor.dim()):
+            self._context.core.units(site, on, tensor.shape[axis])

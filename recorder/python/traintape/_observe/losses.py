@@ -24,6 +24,9 @@ _FUNCTIONS = [
     if not name.startswith("_") and (name.endswith("_loss") or "cross_entropy" in name)
 ] + ["kl_div"]
 
+_OVER_CLASSES = ("cross_entropy", "nll_loss")
+_TALLY = ("valid_targets", "distinct_targets", "target_entropy")
+
 #: A loss function's reduction and the target that it ignores.
 _How = tuple[str | None, int | None]
 
@@ -80,6 +83,11 @@ class Losses:
             operands = [meter.tensor(operand) if isinstance(operand, Tensor) else None for operand in due]
             self._context.core.criterion(pass_, name, how, reading, operands)
             self._components.name(loss, name, Naming.FUNCTION, reading)
+            if name in _OVER_CLASSES and isinstance(target, Tensor) and target.dtype == torch.int64:
+                tally = meter.classes(target, prediction.shape[min(1, prediction.dim() - 1)], how[1])
+                for signal, number in zip(_TALLY, tally, strict=False):
+                    if number:
+                        self._context.core.signal(pass_, signal, number)
 
     def after_foreign_call(self, module: Module, args: tuple[Any, ...], output: Any) -> None:
         """A module outside the model that makes losses of tensors is a criterion of the user's."""

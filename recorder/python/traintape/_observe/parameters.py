@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from traintape._guard import warn
-from traintape._measure.meter import fits
+from traintape._measure.meter import fits, shard_of
 from traintape._native import Reading, Step
 from traintape._observe import Context
-from traintape._optimizers import Known, Place
+from traintape._optimizers import Known, Place, held_by
 
 # An optimizer that has not stepped while others did this often may never; its tensors are then
 # recorded with theirs, so that the trace shows them standing still.
@@ -29,13 +29,9 @@ class Parameter:
         return self.place is not None and self.place.known is known
 
     @property
-    def held(self) -> tuple[bool, str | None, int | None]:
-        place = self.place
-        return (
-            (self.tensor.requires_grad, place.known.name, place.group)
-            if place
-            else (self.tensor.requires_grad, None, None)
-        )
+    def held(self) -> tuple[bool, str | None, int | None, int | None]:
+        name, group = (self.place.known.name, self.place.group) if self.place else (None, None)
+        return self.tensor.requires_grad, name, group, shard_of(self.tensor)
 
 
 @dataclass(slots=True)
@@ -56,6 +52,9 @@ class Parameters:
     def everything(self, first: Known | None = None) -> Selection:
         models = self._context.models
         tensors = models.scan()
+        if models.hidden_by is not None:
+            self._say_hidden(models.hidden_by)
+            return Selection([], {})
         places = self._context.optimizers.places(first)
         parameters = [
             Parameter(name, tensor, places.pop(id(tensor), None))
@@ -70,6 +69,21 @@ class Parameters:
             [parameter for parameter in parameters if models.selects(parameter.name)],
             {name: buffer for name, buffer in tensors.buffers.items() if models.selects(name)},
         )
+
+    def _say_hidden(self, library: str) -> None:
+        reason = f"{library} keeps parameters in flat copies, so their gradients, weights and updates are not observed"
+        if self._context.guard.unseen("parameters", reason):
+            warn(f"{reason}; activations and their gradients, losses, rates and batches are")
+
+    def gradient_norms(self, moment: str) -> None:
+        """Each optimizer's gradients together, which shows what is carried over, thrown away or clipped."""
+        context = self._context
+        if context.models.hidden_by is not None:
+            return
+        groups = [(name, held_by(optimizer)) for name, optimizer in context.optimizers.live()]
+        for name, tensors in groups or [("", [parameter.tensor for parameter in self.everything().parameters])]:
+            readings = (context.meter.tensor(tensor.grad) for tensor in tensors if tensor.grad is not None)
+            context.core.gradient_norm(moment, name, [reading for reading in readings if reading])
 
     def of_optimizer(self, known: Known, with_the_rest: bool) -> Selection:
         """An optimizer's own parameters, and perhaps all tensors that no other one accounts for."""
@@ -115,8 +129,6 @@ class Parameters:
         self, step: Step, parameters: list[Parameter], scale: Reading | None, returned: Gradients | None = None
     ) -> None:
         """`scale` is the loss scale that the gradients still carry."""
-        if not step.is_detailed:
-            return
         for parameter in parameters:
             tensor = parameter.tensor
             gradient = tensor.grad if returned is None else returned.get(id(tensor))
@@ -150,3 +162,4 @@ class Parameters:
 
     def release(self) -> None:
         self._snapshots.clear()
+        self._introduced.clear()

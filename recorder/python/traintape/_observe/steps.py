@@ -13,11 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from traintape import _native, _torch
 from traintape._native import Reading, Step
 from traintape._observe import Context
+from traintape._observe.outcomes import Outcomes
 from traintape._observe.parameters import Gradients, Parameters, Selection
-from traintape._optimizers import Known, inner_optimizer
+from traintape._optimizers import Known, age_of_state, held_by, inner_optimizer
 from traintape._patches import Undo, wrap
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_INNER_CLIP = "_clip_grads_with_norm_"
 
 
 @dataclass
@@ -31,8 +33,8 @@ class _Stepping:
 
 
 class Steps:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, outcomes: Outcomes) -> None:
+        self._context, self._outcomes = context, outcomes
         self._parameters = Parameters(context)
         self._stepping: _Stepping | None = None
         #: The optimizers that have stepped since the last backward pass.
@@ -40,6 +42,7 @@ class Steps:
         self._has_gradients = False
         self._has_begun = False
         self._scale: Reading | None = None
+        self._clip_norm: Reading | None = None
         #: Without an optimizer: the step so far, with the gradients of its last backward pass.
         self._by_hand: Step | None = None
         self._is_told_of_steps = False
@@ -47,15 +50,23 @@ class Steps:
     def install(self) -> list[Undo]:
         guard = self._context.guard
         # Unlike other hooks these must also run under `torch.compile(optimizer.step)`.
-        uncompiled = _torch.find("torch", "_disable_dynamo") or torch.compiler.disable
-        before = uncompiled(lambda *arguments: guard.run(self._before_step, *arguments))
-        after = uncompiled(lambda optimizer, *_: guard.run(self._after_step, optimizer))
+        before = _torch.uncompiled(lambda *arguments: guard.run(self._before_step, *arguments))
+        after = _torch.uncompiled(lambda optimizer, *_: guard.run(self._after_step, optimizer))
+        # The inner function, where there is one, also sees a program that imported the outer by name.
+        has_inner = hasattr(torch.nn.utils.clip_grad, _INNER_CLIP)
+        clipping = (torch.nn.utils.clip_grad, _INNER_CLIP) if has_inner else (torch.nn.utils, "clip_grad_norm_")
         return [
             register_optimizer_step_pre_hook(before).remove,
             register_optimizer_step_post_hook(after).remove,
             wrap(torch.amp.GradScaler, "step", self._scaler_step),
+            wrap(*clipping, self._clip),
             self._parameters.release,
         ]
+
+    def _clip(self, clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        threshold = args[1] if args[1:] else kwargs.get("max_norm")
+        self._clip_norm = self._context.guard.run(self._context.meter.number, threshold)
+        return clip(*args, **kwargs)
 
     @property
     def is_repeating(self) -> bool:
@@ -65,17 +76,26 @@ class Steps:
     def before_pass(self, differentiable: bool) -> None:
         if self._by_hand is not None and not self._is_told_of_steps:
             self._end_by_hand(self._by_hand, only_if_changed=True)
+        self._outcomes.report()
+        if differentiable and self._context.optimizers:
+            self._context.on_training()
         if differentiable and not self._has_begun:
             self._has_begun = True
             self._parameters.introduce(self._parameters.everything())
 
-    def model_added(self) -> None:
+    def models_changed(self, from_scratch: bool) -> None:
         self._has_begun = False
+        if from_scratch:
+            self._parameters.release()
+
+    def before_backward(self) -> None:
+        self._parameters.gradient_norms("grad_before")
 
     def after_backward(self, scale: Reading | None, returned: Gradients | None) -> None:
         self._has_gradients, self._scale = True, scale
         self._stepped.clear()
-        if not self._context.optimizers:
+        self._parameters.gradient_norms("grad_after")
+        if not self._context.optimizers and self._context.models.hidden_by is None:
             selection = self._parameters.everything()
             self._parameters.introduce(selection)
             self._by_hand = self._context.core.begin_step(None)
@@ -107,10 +127,13 @@ class Steps:
         if self._context.core.end_step(step):
             self._has_gradients = False
         self._context.meter.send()
+        self._outcomes.collect()
 
     def close(self) -> None:
         """Keeps the step that the run ended in."""
-        self.before_pass(differentiable=True)
+        self._outcomes.is_closing = True
+        self.before_pass(differentiable=False)
+        self._parameters.introduce(self._parameters.everything())
         if self._has_gradients:
             step = self._context.core.begin_step(None)
             step.unfinished()
@@ -121,9 +144,9 @@ class Steps:
         optimizers = self._context.optimizers
         if known := optimizers.get(optimizer):
             return known
-        ours = {id(tensor) for tensor in self._context.models.scan().parameters.values()}
-        held = (tensor for group in optimizer.param_groups for tensor in group["params"])
-        if self._context.discovers or any(id(tensor) in ours for tensor in held):
+        models = self._context.models
+        ours = {id(tensor) for tensor in models.scan().parameters.values()}
+        if models.hidden_by is not None or any(id(tensor) in ours for tensor in held_by(optimizer)):
             return optimizers.add(optimizer)
         return None
 
@@ -147,6 +170,7 @@ class Steps:
         if known is None:
             return None
         self._by_hand = None
+        self._context.on_training()
         return _Stepping(optimizer, known, self._context.core.begin_step(known.name))
 
     def _watching(self, closure: Callable[..., Any], stepping: _Stepping) -> Callable[..., Any]:
@@ -172,6 +196,9 @@ class Steps:
                 step.rate(number, rate)
         if self._scale is not None:
             step.signal("loss_scale", self._scale)
+        if self._clip_norm is not None:
+            step.signal("clip_norm", self._clip_norm)
+            self._clip_norm = None
         # A scaler leaves these on a fused optimizer, which unscales and skips by itself.
         still_scaled, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
         if found_inf is not None and (flag := meter.number(found_inf)):
@@ -198,6 +225,11 @@ class Steps:
         selection = stepping.selection or self._take_gradients(stepping)
         self._parameters.weights(stepping.step, selection, measure=False)
         self._context.optimizers.count_step(stepping.known)
+        age = age_of_state(stepping.optimizer, stepping.known)
+        if age is not None and (reading := self._context.meter.number(age)):
+            stepping.step.signal("optimizer_steps", reading)
+        if torch.cuda.is_initialized() and stepping.step.is_detailed:
+            stepping.step.signal("device_memory", _native.read_number(torch.cuda.memory_allocated()))
         self._stepped.add(stepping.known.name)
         self._finish(stepping.step)
 

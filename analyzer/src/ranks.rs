@@ -1,0 +1,65 @@
+//! Applies the rules to each rank, and makes one finding of what several ranks show.
+
+use crate::facts::Facts;
+use crate::finding::{Finding, NotChecked};
+use crate::rules::{Rule, Scope};
+use crate::run::Job;
+use crate::words::{counted, listed};
+
+/// The findings of the rank that is nearest to the fault, with all ranks that show it alike.
+fn combined(rule: &Rule, mut by_rank: Vec<(u32, Vec<Finding>)>, job: &Job) -> Vec<Finding> {
+    let checked = by_rank.len();
+    let key = |findings: &[Finding]| {
+        findings
+            .iter()
+            .map(|finding| (std::cmp::Reverse(finding.severity), finding.first_step, finding.remoteness))
+            .min()
+    };
+    by_rank.retain(|(_, findings)| !findings.is_empty());
+    by_rank.sort_by_key(|(_, findings)| key(findings));
+    let Some((severity, step, remoteness)) = by_rank.first().and_then(|(_, findings)| key(findings)) else {
+        return Vec::new();
+    };
+    let is_alike = |own: (_, u64, u8)| {
+        own.0 == severity && (rule.scope == Scope::MostRanks || (own.1, own.2) == (step, remoteness))
+    };
+    let mut ranks: Vec<u32> =
+        by_rank.iter().filter(|(_, findings)| key(findings).is_some_and(is_alike)).map(|(rank, _)| *rank).collect();
+    ranks.sort_unstable();
+    if rule.scope == Scope::MostRanks && 2 * by_rank.len() <= checked && checked > 1 {
+        return Vec::new();
+    }
+    let mut findings = by_rank.swap_remove(0).1;
+    for finding in
+        findings.iter_mut().filter(|finding| finding.ranks.is_empty() && (job.ranks.len() > 1 || ranks != [0]))
+    {
+        finding.message[0] += &match &ranks[..] {
+            [rank] => format!(", on rank {rank}"),
+            _ if ranks.len() == job.ranks.len() => format!(", on all {}", counted(ranks.len(), "rank")),
+            _ => format!(", on ranks {}", listed(ranks.iter().map(u32::to_string))),
+        };
+        finding.ranks = ranks.clone();
+    }
+    findings
+}
+
+pub fn check(job: &Job, rules: &[&Rule]) -> (Vec<Finding>, Vec<NotChecked>) {
+    let mut verdicts: Vec<_> = rules.iter().map(|_| (Vec::new(), None)).collect();
+    for (at, run) in job.ranks.iter().enumerate() {
+        let facts = Facts::new(run, &job.ranks);
+        for (rule, (by_rank, lacking)) in
+            rules.iter().zip(&mut verdicts).filter(|(rule, _)| at == 0 || rule.scope != Scope::AcrossRanks)
+        {
+            match (rule.check)(&facts) {
+                Ok(findings) => by_rank.push((run.rank, findings)),
+                Err(reason) => _ = lacking.get_or_insert(reason),
+            }
+        }
+    }
+    let (mut findings, mut not_checked) = (Vec::new(), Vec::new());
+    for (rule, (by_rank, lacking)) in rules.iter().zip(verdicts) {
+        not_checked.extend(lacking.filter(|_| by_rank.is_empty()).map(|reason| NotChecked { rule: rule.id, reason }));
+        findings.extend(combined(rule, by_rank, job).into_iter().map(|finding| Finding { rule: rule.id, ..finding }));
+    }
+    (findings, not_checked)
+}

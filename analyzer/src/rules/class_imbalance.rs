@@ -1,0 +1,47 @@
+//! Classes so skewed that the loss sits at the prior's entropy.
+
+use super::{Rule, Scope, Verdict};
+use crate::facts::Facts;
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::words::{Num, Percent};
+
+pub const RULE: Rule = Rule {
+    id: "class-imbalance",
+    check,
+    scope: Scope::MostRanks,
+    plot: Plot::Loss,
+    causes: &[&["flat-loss", "dead-units", "overfitting"]],
+    causes_in_place: &[],
+};
+
+/// A healthy model learns the prior first, and may rest there for a while.
+const LEAST_STEPS: usize = 50;
+/// A prior whose entropy is below this share of an even one's is skewed.
+const SKEWED: f64 = 0.6;
+/// How near to that entropy the loss must end. The rare classes make it noisy.
+const NEAR: std::ops::Range<f64> = 0.75..1.5;
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_criteria()?;
+    facts.need_steps(LEAST_STEPS)?;
+    let judge = |track: &crate::facts::Track| {
+        let chance = track.chance().filter(|_| track.label.is_none())?;
+        let prior = chance.prior.filter(|prior| *prior > 0.0 && *prior < SKEWED * chance.level)?;
+        // The mean, since a median batch holds no rare class at all.
+        let end = chance.loss.finite().last_share(0.4).mean().filter(|end| NEAR.contains(&(end / prior)))?;
+        let largest = chance
+            .largest_class
+            .map(|share| format!("{} of the targets are of one class, and ", Percent(share)))
+            .unwrap_or_default();
+        let headline = format!("{largest}the loss sits at {}, which the classes' shares alone give", Num(end));
+        let finding = Finding::new(Severity::Warning, facts.run.since(track.first_step()), headline)
+            .line(format!("their entropy is {}, where even classes would have {}", Num(prior), chance.describe_even()))
+            .evidence("entropy", prior)
+            .evidence("last_loss", end)
+            .evidence("largest_class", chance.largest_class)
+            .hint("weight the loss by class (weight= or pos_weight=), or sample the rare classes more often; judge by recall, not accuracy");
+        Some(finding)
+    };
+    Ok(facts.tracks.iter().filter_map(judge).collect())
+}

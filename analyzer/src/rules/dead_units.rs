@@ -1,0 +1,82 @@
+//! A layer most of whose units are off for every sample, and stay so.
+
+use traintape_schemas::Kind;
+
+use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use crate::facts::Facts;
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::run::Series;
+use crate::words::{Percent, counted, listed, module};
+
+pub const RULE: Rule = Rule {
+    id: "dead-units",
+    check,
+    scope: Scope::MostRanks,
+    plot: Plot::ActivationByDepth,
+    causes: &[LOSS, STILLNESS],
+    causes_in_place: &[],
+};
+
+const LEAST_STEPS: usize = 8;
+/// Healthy training leaves up to about half of a narrow layer's units off.
+const MOST: f64 = 0.7;
+/// A run that has lost this share of its loss needed no more units, unless nearly all are off.
+const SOLVED: f64 = 0.8;
+const NEARLY_ALL: f64 = 0.9;
+/// The recorder counts a unit as off after this many calls, so it died that long before.
+const DELAY: usize = 16;
+
+/// The leaf whose output a layer is given, and the layer with weights before that.
+fn makers<'a>(facts: &Facts<'a>, reader: &str, step: u64) -> Vec<&'a str> {
+    let earlier = facts.flow().leaves.iter().copied().take_while(|leaf| *leaf != reader).collect::<Vec<_>>();
+    let rectifier = earlier.iter().rev().take(3).find(|leaf| facts.run.class_of(leaf).contains("ReLU"));
+    let layer = earlier.iter().rev().find(|leaf| {
+        facts.layers().iter().any(|layer| layer.module == **leaf)
+            && facts.flow().points(leaf, Kind::Output, step).next().is_some()
+    });
+    rectifier.into_iter().chain(layer).copied().collect()
+}
+
+fn check(facts: &Facts) -> Verdict {
+    let run = facts.run;
+    facts.need_activations()?;
+    facts.need_steps(LEAST_STEPS)?;
+    let is_solved = facts.tracks.iter().all(|track| track.gain() > SOLVED);
+    let bar = if is_solved { NEARLY_ALL } else { MOST };
+    let dead = |(reader, shares): (&'_ String, &Series)| {
+        let stretch = shares.final_stretch(|share| share > MOST);
+        let began = (shares.len() - stretch.len()).saturating_sub(DELAY);
+        (stretch.len() >= LEAST_STEPS && stretch.median()? > bar)
+            .then(|| (shares.0[began].0, reader.clone(), stretch.last().map_or(0.0, |last| last.1)))
+    };
+    let mut layers: Vec<_> = run.units_off.iter().filter_map(dead).collect();
+    layers.sort_by_key(|(since, reader, _)| (*since, facts.flow().leaves.iter().position(|leaf| leaf == reader)));
+    let Some((since, reader, share)) = layers.first() else { return Ok(vec![]) };
+    let makers: Vec<_> =
+        layers.iter().map(|(_, reader, _)| makers(facts, reader, run.units_off[reader].0[0].0)).collect();
+    let place = makers[0].last().map_or(format!("before {reader}"), |layer| format!("of {}", module(layer)));
+    let severity =
+        if facts.tracks.iter().all(|track| track.has_learned()) { Severity::Warning } else { Severity::Error };
+    let finding = Finding::new(
+        severity,
+        run.since(*since),
+        format!("{} of the units {place} are off for every sample, from step {since} on", Percent(*share)),
+    )
+    .at(makers.iter().flatten())
+    .at(layers.iter().map(|(_, reader, _)| reader))
+    .lines((layers.len() > 1).then(|| {
+        format!(
+            "{} in all get such an input: {}",
+            counted(layers.len(), "layer"),
+            listed(layers.iter().map(|(_, reader, _)| reader))
+        )
+    }))
+    .evidence("share", *share)
+    .chart(
+        "The share of each layer's input units that are off",
+        layers.iter().map(|(_, reader, _)| (reader, run.units_off[reader].clone())),
+    )
+    .hint("look for a large negative bias or a large update just before; lower the rate, or use LeakyReLU or GELU");
+    Ok(vec![finding])
+}

@@ -1,0 +1,113 @@
+//! A backward pass whose gradients no optimizer ever consumes.
+
+use std::collections::HashMap;
+
+use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use crate::facts::Facts;
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::run::{Run, Series};
+use crate::words::{Count, counted};
+
+pub const RULE: Rule = Rule {
+    id: "discarded-gradient",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::GradientHeatMap,
+    causes: &[LOSS, STILLNESS, &["missing-gradient", "over-clipping"]],
+    causes_in_place: &[],
+};
+
+/// A rare discard is meant, as when a loop drops a bad batch or an epoch's last, partial step.
+const LEAST_SHARE: f64 = 0.25;
+const LEAST_PASSES: usize = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Consumed,
+    ClearedBeforeNextPass,
+    ClearedBeforeStep,
+}
+
+/// Whether an optimizer's step found no gradient at all. `None` where they were not measured.
+fn found_nothing(run: &Run, optimizer: &str, step: u64) -> Option<bool> {
+    let held = run.parameters.iter().filter(|parameter| parameter.optimizer().unwrap_or_default() == optimizer);
+    held.filter_map(|parameter| parameter.grad_at(step))
+        .map(|point| !point.exists() || point.is_zero())
+        .reduce(|all, one| all && one)
+}
+
+/// What became of each backward pass that made a gradient, with its step.
+fn fates(run: &Run) -> Vec<(u64, Fate)> {
+    let mut fates: Vec<Option<Fate>> = vec![None; run.backwards.len()];
+    let mut waiting: HashMap<&str, Vec<usize>> = HashMap::new();
+    let mut settle = |passes: Vec<usize>, fate| {
+        passes.into_iter().for_each(|at| fates[at] = fates[at].filter(|&known| known == Fate::Consumed).or(Some(fate)))
+    };
+    let mut at = 0;
+    for backwards in run.backwards.chunk_by(|left, right| left.step == right.step) {
+        let step = backwards[0].step;
+        for backward in backwards {
+            // A line search has used the first call's gradients by the time of the second.
+            let fate = if backward.is_repeat { Fate::Consumed } else { Fate::ClearedBeforeNextPass };
+            for (optimizer, norms) in &backward.norms {
+                let passes = waiting.entry(optimizer).or_default();
+                if norms.before == Some(0.0) {
+                    settle(std::mem::take(passes), fate);
+                }
+                passes.extend((norms.after > Some(0.0) && norms.after != norms.before).then_some(at));
+            }
+            at += 1;
+        }
+        for part in run.step(step) {
+            let is_lost = !part.is_skipped
+                && found_nothing(run, &part.optimizer, step) == Some(true)
+                && !was_clipped_to_zero(run, step);
+            settle(
+                waiting.remove(part.optimizer.as_str()).unwrap_or_default(),
+                if is_lost { Fate::ClearedBeforeStep } else { Fate::Consumed },
+            );
+        }
+    }
+    run.backwards.iter().zip(fates).filter_map(|(backward, fate)| Some((backward.step, fate?))).collect()
+}
+
+fn was_clipped_to_zero(run: &Run, step: u64) -> bool {
+    run.signals.get(traintape_schemas::name::CLIP_NORM).is_some_and(|thresholds| thresholds.at(step) == Some(0.0))
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_backward_norms()?;
+    let (run, fates) = (facts.run, fates(facts.run));
+    let lost: Vec<_> = fates.iter().filter(|(_, fate)| *fate != Fate::Consumed).collect();
+    let (Some(&&(since, fate)), Some((until, _))) = (lost.first(), lost.last()) else { return Ok(vec![]) };
+    let due = fates.iter().filter(|(step, _)| *step >= since).count();
+    // A run that never steps has another fault.
+    if lost.len() < LEAST_PASSES || (lost.len() as f64) < LEAST_SHARE * due as f64 || run.steps.is_empty() {
+        return Ok(vec![]);
+    }
+    let (severity, line, hint) = match fate {
+        Fate::ClearedBeforeStep => (
+            Severity::Error,
+            "they are gone by the time of the step",
+            "call zero_grad() before backward() or after step(), not between the two",
+        ),
+        _ => (
+            Severity::Warning,
+            "they are cleared before the next backward pass, with no step in between",
+            "when accumulating, or with several losses, call zero_grad() only once for each step(); if the pass is for inputs' gradients alone, use torch.autograd.grad",
+        ),
+    };
+    let how_many = format!("{} of {}", Count(lost.len() as u64), counted(fates.len(), "backward pass"));
+    let shares = Series::averaging(fates.iter().map(|&(step, fate)| (step, f64::from(fate != Fate::Consumed))));
+    let finding = Finding::new(
+        severity,
+        since..=*until,
+        format!("the gradients of {how_many} are thrown away, from step {since} on"),
+    )
+    .line(line)
+    .evidence("discarded", lost.len())
+    .chart("The share of each step's backward passes that is thrown away", [("thrown away", shares)])
+    .hint(hint);
+    Ok(vec![finding])
+}

@@ -1,0 +1,107 @@
+//! The same input coming back with other targets.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{LOSS, Rule, Scope, Verdict};
+use crate::facts::Facts;
+use crate::facts::samples::{class_shares, has_integer_targets, may_coincide, samples_of, targets_of};
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::run::Series;
+use crate::words::{Count, Percent, hex};
+
+pub const RULE: Rule = Rule {
+    id: "label-conflict",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::Loss,
+    causes: &[LOSS, &["dead-units", "lr-too-low", "lr-too-high", "vanishing-gradient", "zero-gradient"]],
+    causes_in_place: &[],
+};
+
+const LEAST_RETURNS: usize = 30;
+/// Fewer conflicts than this share are noisy labels.
+const NOISY: f64 = 0.25;
+/// Inputs that coincide by nature disagree often, but still far less than this share of what chance would give.
+const AS_BY_CHANCE: f64 = 0.95;
+
+/// An input that was seen before.
+struct Return {
+    step: u64,
+    input: u64,
+    earlier_step: u64,
+    conflicts: bool,
+    /// Whether its target is one that the run has had before, unlike noise or a computed value.
+    is_known_target: bool,
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_batches()?;
+    let (run, track) = (facts.run, &facts.tracks[0]);
+    let passes = || track.passes.iter().filter(|pass| track.label.is_none() || pass.detail.loader.is_some());
+    let (mut last, mut known, mut returns) = (HashMap::new(), HashSet::new(), Vec::new());
+    for pass in passes() {
+        let Some((inputs, targets)) =
+            samples_of(pass).zip(targets_of(pass)).filter(|(inputs, targets)| inputs.len() == targets.len())
+        else {
+            continue;
+        };
+        for (input, &target) in inputs.into_iter().zip(targets) {
+            let is_known_target = !known.insert(target);
+            if let Some((earlier_step, earlier)) = last.insert(input, (pass.step, target)) {
+                returns.push(Return {
+                    step: pass.step,
+                    input,
+                    earlier_step,
+                    conflicts: earlier != target,
+                    is_known_target,
+                });
+            }
+        }
+    }
+    let Some(first_pass) = passes().next().filter(|_| !last.is_empty()) else {
+        return Err(
+            "it needs each sample's input and target, on a known axis; give them with tape.batch(inputs, targets)"
+                .into(),
+        );
+    };
+    if returns.len() < LEAST_RETURNS {
+        return Err("too few samples come twice; it needs a second epoch".into());
+    }
+    let share_of =
+        |returns: &[Return]| returns.iter().filter(|own| own.conflicts).count() as f64 / returns.len() as f64;
+    let late = &returns[returns.len() - (returns.len() / 4).max(LEAST_RETURNS)..];
+    let by_chance =
+        1.0 - class_shares(last.values().map(|(_, target)| target)).iter().map(|share| share * share).sum::<f64>();
+    let bar = by_chance * if may_coincide(run, first_pass) { AS_BY_CHANCE } else { NOISY };
+    let conflicts = || late.iter().filter(|own| own.conflicts);
+    let are_labels = 2 * conflicts().filter(|own| own.is_known_target).count() > conflicts().count()
+        || (first_pass.detail.loader.is_some()
+            && !may_coincide(run, first_pass)
+            && has_integer_targets(run, first_pass));
+    if share_of(late) <= bar || !are_labels {
+        return Ok(vec![]);
+    }
+    let shares: Series = returns
+        .chunk_by(|left, right| left.step == right.step)
+        .map(|returns| (returns[0].step, share_of(returns)))
+        .collect();
+    let Some(onset) = (0..=returns.len() - LEAST_RETURNS)
+        .find(|&at| returns[at].conflicts && share_of(&returns[at..at + LEAST_RETURNS]) > bar)
+    else {
+        return Ok(vec![]);
+    };
+    let (example, after) = (&returns[onset], &returns[onset..]);
+    // If no input had come back in peace, the fault was there before it could show.
+    let since = if onset < LEAST_RETURNS { track.first_step() } else { example.step };
+    let headline =
+        format!("{} of the inputs that come again have another target than the time before", Percent(share_of(after)));
+    let finding = Finding::new(Severity::Error, run.since(since), headline)
+        .line(format!("that is {} of {}; targets drawn at random would give {}", Count(after.iter().filter(|own| own.conflicts).count() as u64), Count(after.len() as u64), Percent(by_chance)))
+        .line(format!("one is the sample {} of steps {} and {}; traintape.fingerprint(sample) finds it", hex(example.input), example.earlier_step, example.step))
+        .evidence("share", share_of(after))
+        .evidence("sample", hex(example.input))
+        .chart("The share of returning inputs that have another target", [("conflicts", shares)])
+        .hint("shuffle inputs and targets with one permutation, or in one data set; check that class numbers mean the same everywhere");
+    Ok(vec![finding])
+}

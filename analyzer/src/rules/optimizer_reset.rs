@@ -1,0 +1,57 @@
+//! An optimizer whose state starts again, over and over.
+
+use super::{LOSS, Rule, Scope, Verdict};
+use crate::facts::Facts;
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::run::{Series, median};
+use crate::words::counted;
+
+pub const RULE: Rule = Rule {
+    id: "optimizer-reset",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::UpdateRatio,
+    causes: &[LOSS, &["dead-units"]],
+    causes_in_place: &[],
+};
+
+/// Fewer are changes between phases.
+const LEAST_RESETS: usize = 3;
+/// A step that changes the layers by this share of their size has drawn them anew, as between folds.
+const NEW_MODEL: f64 = 0.5;
+
+fn judge(facts: &Facts, optimizer: &str, ages: &Series) -> Option<Finding> {
+    let run = facts.run;
+    let ages = ages.filter(|step, _| !run.is_skipped(step));
+    let is_new_model = |step| {
+        facts.tracks.iter().any(|track| track.update_ratio.at(step) > Some(NEW_MODEL))
+            || run.parameters.iter().any(|parameter| {
+                parameter.initial.is_some_and(|initial| {
+                    initial.step + 1 >= step && initial.step <= step && step > run.first_step() + 1
+                })
+            })
+    };
+    let is_reset = |pair: &&[(u64, f64)]| {
+        pair[1].1 <= pair[0].1.min(1.0) && !run.starts.contains(&pair[1].0) && !is_new_model(pair[1].0)
+    };
+    let resets: Vec<u64> = ages.0.windows(2).filter(is_reset).map(|pair| pair[1].0).collect();
+    let (&since, &until) = (resets.first()?, resets.last().filter(|_| resets.len() >= LEAST_RESETS)?);
+    let period = median(resets.windows(2).map(|pair| (pair[1] - pair[0]) as f64))? as usize;
+    let headline = format!(
+        "the state of {optimizer} starts again {}, every {}",
+        counted(resets.len(), "time"),
+        if period == 1 { "step".into() } else { counted(period, "step") }
+    );
+    let finding = Finding::new(Severity::Warning, since..=until, headline)
+        .line(format!("the first time is at step {since}; its momentum and its estimates of the gradients' size are lost each time"))
+        .evidence("resets", resets.len())
+        .chart("The steps that the optimizer's state has seen", [(optimizer, ages.clone())])
+        .hint("build the optimizer once, outside the loop; to change the rate, use a scheduler or set param_groups[0]['lr']");
+    Some(finding)
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_steps(LEAST_RESETS + 1)?;
+    Ok(facts.run.optimizer_steps.iter().filter_map(|(optimizer, ages)| judge(facts, optimizer, ages)).take(1).collect())
+}

@@ -1,0 +1,62 @@
+//! Ranks that train on the same batches.
+
+use std::collections::HashMap;
+
+use super::{Rule, Scope, Verdict};
+use crate::facts::Facts;
+use crate::facts::replicas::{same_batches, split_the_model};
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::run::{Run, Series};
+use crate::words::{Count, counted, listed};
+
+pub const RULE: Rule = Rule {
+    id: "rank-duplicate-data",
+    check,
+    scope: Scope::AcrossRanks,
+    plot: Plot::BatchRepeats,
+    causes: &[],
+    causes_in_place: &[],
+};
+
+/// Small data sets let two ranks draw the same batch now and then.
+const LEAST_REPEATS: usize = 3;
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_ranks()?;
+    let mut by_last_batch: HashMap<u64, Vec<&Run>> = HashMap::new();
+    let last_step = facts.ranks.iter().filter_map(|run| run.training_passes().next_back()).map(|pass| pass.step).min();
+    for run in facts.ranks {
+        if let Some(batch) =
+            run.training_passes().rev().filter(|pass| Some(pass.step) <= last_step).find_map(|pass| pass.fingerprint())
+        {
+            by_last_batch.entry(batch).or_default().push(run);
+        }
+    }
+    if by_last_batch.is_empty() {
+        return Err(crate::facts::NO_BATCHES.into());
+    }
+    // A mesh may split the model one way and the data the other.
+    let is_mesh = by_last_batch.len() > 1 && facts.run.parameters.iter().any(|parameter| parameter.shard().is_some());
+    let groups =
+        by_last_batch.into_values().filter(|group| group.len() > 1 && !is_mesh && !split_the_model(group[0], group[1]));
+    let Some(group) = groups.min_by_key(|group| group[0].rank) else { return Ok(vec![]) };
+    let steps: Series =
+        same_batches(group[0], group[1]).into_iter().map(|(step, is_same)| (step, f64::from(is_same))).collect();
+    let same = steps.final_stretch(|is_same| is_same > 0.0);
+    let Some((since, _)) = same.first().filter(|_| same.len() >= LEAST_REPEATS.min(steps.len())) else {
+        return Ok(vec![]);
+    };
+    let ranks: Vec<_> = group.iter().map(|run| run.rank).collect();
+    let how_many = format!("{} of {}", Count(same.len() as u64), counted(steps.len(), "step"));
+    let headline = format!(
+        "ranks {} train on the same batch at {how_many}, from step {since} on",
+        listed(ranks.iter().map(u32::to_string))
+    );
+    let finding = Finding::new(Severity::Error, facts.run.since(since), headline)
+        .line("averaging their gradients adds nothing, so the run is no faster than one rank")
+        .evidence("steps", same.len())
+        .chart("Whether the ranks have the same batch (1) or not (0)", [("same batch", steps)])
+        .hint("give the loader a DistributedSampler, or split the data by rank, and add the rank to any seed that draws batches");
+    Ok(vec![Finding { ranks, ..finding }])
+}

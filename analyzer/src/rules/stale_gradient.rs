@@ -1,0 +1,70 @@
+//! Gradients that an optimizer consumed, and consumes again because nothing cleared them.
+
+use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use crate::facts::Facts;
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::run::{Run, Series};
+use crate::words::{Count, Num, counted};
+
+pub const RULE: Rule = Rule {
+    id: "stale-gradient",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::Loss,
+    causes: &[LOSS, RUNAWAY, STILLNESS, &["lr-too-high", "over-clipping"]],
+    causes_in_place: &[],
+};
+
+const LEAST_STEPS: usize = 2;
+
+/// For each step of an optimizer but its first, the least norm that it carried into a backward
+/// pass since its step before. Anything that clears its gradients in between makes that 0.
+fn carried(run: &Run, optimizer: &str) -> Series {
+    let steps: Vec<u64> = run.steps.iter().filter(|step| step.optimizer == optimizer).map(|step| step.number).collect();
+    let between = |pair: &[u64]| {
+        let norms = || {
+            run.backwards_within(pair[0] + 1..=pair[1])
+                .iter()
+                .filter(|backward| !backward.is_repeat)
+                .filter_map(|backward| backward.norms.get(optimizer))
+        };
+        // Master copies get their gradients by hand, and what they held before is overwritten.
+        norms().find(|norms| norms.before != norms.after)?;
+        Some((pair[1], norms().filter_map(|norms| norms.before).filter(|norm| !norm.is_nan()).reduce(f64::min)?))
+    };
+    steps.windows(2).filter_map(between).collect()
+}
+
+fn judge(run: &Run, optimizer: &str) -> Option<Finding> {
+    let carried = carried(run, optimizer);
+    let stale = carried.filter(|_, norm| norm > 0.0);
+    let ((since, first), (until, last)) = (stale.first()?, stale.last().filter(|_| stale.len() >= LEAST_STEPS)?);
+    let whose = if run.optimizers.len() > 1 { format!(" of {optimizer}") } else { String::new() };
+    let how_many = format!("{} of {}", Count(stale.len() as u64), counted(carried.len() + 1, "step"));
+    let held = run.parameters.iter().filter(|parameter| parameter.optimizer().unwrap_or_default() == optimizer);
+    let finding = Finding::new(
+        Severity::Error,
+        since..=until,
+        format!(
+            "the gradients{whose} are not cleared: {how_many} add to those of the step before, from step {since} on"
+        ),
+    )
+    .at(held.map(|parameter| &parameter.name))
+    .line(format!(
+        "their norm before the backward pass is {} at step {since} and {} at step {until}, where it should be 0",
+        Num(first),
+        Num(last)
+    ))
+    .evidence("steps", stale.len())
+    .evidence("carried_norm", last)
+    .chart("The gradient norm that each step takes over from the one before", [("carried over", carried)])
+    .hint("call optimizer.zero_grad() once for each step(), for every optimizer, and mind the parentheses");
+    Some(finding)
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_backward_norms()?;
+    facts.need_steps(LEAST_STEPS + 1)?;
+    Ok(facts.run.stepping().into_iter().filter_map(|optimizer| judge(facts.run, optimizer)).take(1).collect())
+}

@@ -1,0 +1,137 @@
+//! Training with dropout or batch norm in eval mode, or evaluating with them in train mode.
+
+use std::collections::{HashMap, HashSet};
+
+use traintape_schemas::Phase;
+use traintape_schemas::detail::Mode;
+
+use super::{LOSS, RUNAWAY, Rule, Scope, Verdict};
+use crate::facts::{Facts, Flow, Track};
+use crate::finding::{Finding, Severity};
+use crate::plot::Plot;
+use crate::run::{Pass, Run, Series};
+use crate::words::{Count, counted, listed};
+
+pub const RULE: Rule = Rule {
+    id: "train-eval-mode",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::Loss,
+    causes: &[LOSS, RUNAWAY, &["lr-too-high"]],
+    causes_in_place: &[],
+};
+
+const LEAST_STEPS: usize = 2;
+
+fn modules(mode: &Option<std::sync::Arc<Mode>>) -> impl Iterator<Item = &String> {
+    mode.iter().flat_map(|mode| &mode.modules)
+}
+
+/// Tells whether a layer belongs to a part that a track trains: its own weights or, if it has none,
+/// those of the nearest module around it that has any.
+fn trained_parts<'a>(run: &'a Run, track: &Track) -> impl Fn(&str) -> bool + use<'a> {
+    let trained: HashSet<&str> = track
+        .parameters
+        .iter()
+        .filter(|parameter| parameter.is_trainable_at(run.last_step()))
+        .map(|parameter| parameter.name.as_str())
+        .collect();
+    let mut parts: HashMap<&str, bool> = HashMap::new();
+    for parameter in &run.parameters {
+        let is_trained = trained.contains(parameter.name.as_str());
+        Flow::ancestors(&parameter.name).for_each(|part| *parts.entry(part).or_default() |= is_trained);
+    }
+    move |layer| {
+        [layer]
+            .into_iter()
+            .chain(Flow::ancestors(layer))
+            .find_map(|part| parts.get(part))
+            .is_some_and(|is_trained| *is_trained)
+    }
+}
+
+fn training_in_eval_mode(facts: &Facts, track: &Track) -> Option<Finding> {
+    let is_trained = trained_parts(facts.run, track);
+    // A pass in eval mode beside one in train mode makes adversarial examples, or the like.
+    let wrong = |passes: &[&'_ Pass]| -> Vec<String> {
+        let is_also_right =
+            |layer: &String| passes.iter().any(|pass| modules(&pass.in_training_mode).any(|other| other == layer));
+        passes
+            .iter()
+            .flat_map(|pass| modules(&pass.in_eval_mode))
+            .filter(|layer| is_trained(layer) && !is_also_right(layer))
+            .cloned()
+            .collect()
+    };
+    let steps = || track.passes.chunk_by(|left, right| left.step == right.step);
+    let counts: Series = steps().map(|passes| (passes[0].step, wrong(passes).len() as f64)).collect();
+    let affected = counts.filter(|_, count| count > 0.0);
+    let ((since, _), (until, _)) =
+        (affected.first()?, affected.last().filter(|_| affected.len() >= LEAST_STEPS.min(counts.len()))?);
+    let layers = wrong(steps().find(|passes| passes[0].step == since)?);
+    let hint = match since > track.first_step() {
+        true => "call model.train() again after each evaluation",
+        false => "call model.train() before training; a model from from_pretrained() starts in eval mode",
+    };
+    let headline = format!(
+        "{} of {} train in eval mode, from step {since} on",
+        Count(affected.len() as u64),
+        counted(counts.len(), "step")
+    );
+    let finding = Finding::new(Severity::Warning, since..=until, headline)
+        .at(&layers)
+        .line(format!("dropout is off and batch norm uses fixed statistics in {}", listed(&layers)))
+        .evidence("steps", affected.len())
+        .chart("The trained dropout and norm layers that are in eval mode", [("layers", counts)])
+        .hint(hint);
+    Some(finding)
+}
+
+fn evaluating_in_training_mode(facts: &Facts) -> Option<Finding> {
+    let run = facts.run;
+    let training_loaders: HashSet<_> = run.training_passes().filter_map(|pass| Some(pass.detail.loader?.id)).collect();
+    // A second look at a training batch, or one that the loop drops, is no evaluation.
+    let is_on_training_batch = |pass: &Pass| {
+        let mut near = (pass.step..=pass.step + 1)
+            .flat_map(|step| run.passes_of(step))
+            .filter(|other| other.phase == Phase::Train);
+        let is_dropped = pass.detail.differentiable
+            && pass.detail.loader.is_some_and(|loader| training_loaders.contains(&loader.id));
+        pass.detail.evaluation.is_none()
+            && (is_dropped
+                || near.any(|other| other.fingerprint().is_some() && other.fingerprint() == pass.fingerprint()))
+    };
+    let evaluations = || run.passes.iter().filter(|pass| pass.phase == Phase::Eval && !is_on_training_batch(pass));
+    let is_wrong = |pass: &&Pass| modules(&pass.in_training_mode).next().is_some();
+    let wrong: Vec<_> = evaluations().filter(is_wrong).collect();
+    let (first, last) = (wrong.first()?, wrong.last()?);
+    // A lone pass with gradients is more likely a trial of the model.
+    if wrong.len() < 2 && first.detail.differentiable {
+        return None;
+    }
+    let layers: Vec<_> = modules(&first.in_training_mode).collect();
+    let headline = format!(
+        "{} of {} run in train mode, the first at step {}",
+        Count(wrong.len() as u64),
+        counted(evaluations().count(), "evaluation batch"),
+        first.step
+    );
+    let counts =
+        Series::averaging(evaluations().map(|pass| (pass.step, modules(&pass.in_training_mode).count() as f64)));
+    let finding = Finding::new(Severity::Warning, first.step..=last.step, headline)
+        .at(&layers)
+        .line(format!("dropout is on, and batch norm learns from the evaluation's data, in {}", listed(&layers)))
+        .evidence("batches", wrong.len())
+        .chart("The dropout and norm layers that are in train mode during evaluation", [("layers", counts)])
+        .hint("call model.eval() before evaluating, and model.train() afterwards; no_grad() does not change the mode");
+    Some(finding)
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_steps(1)?;
+    if facts.run.passes.iter().all(|pass| pass.in_eval_mode.is_none() && pass.in_training_mode.is_none()) {
+        facts.need_activations()?;
+    }
+    let in_training = facts.tracks.iter().find_map(|track| training_in_eval_mode(facts, track));
+    Ok(in_training.into_iter().chain(evaluating_in_training_mode(facts)).collect())
+}

@@ -1,0 +1,110 @@
+//! What a recorder keeps behind its lock.
+
+use std::collections::HashSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use traintape_schemas::detail::{Holding, Layout};
+use traintape_schemas::{Kind, Role, Row, Text};
+
+use crate::descriptions::Descriptions;
+use crate::event::{Event, Observation, Source};
+use crate::ledger::Ledger;
+use crate::pass::Passes;
+use crate::schedule::Schedule;
+use crate::units::Rectified;
+use crate::writer::Writer;
+use crate::{Options, Pass, Reading};
+
+/// At this many finished rows, they go to the writer without waiting for it to come for them.
+const HANDOVER_ROWS: usize = 16_384;
+
+/// Where finished rows go.
+pub(crate) enum Sink {
+    /// There is no file yet. These rows describe the run, and all others but the latest are let go.
+    Waiting(Vec<Row>),
+    Writing(Writer),
+    Ended,
+}
+
+pub(crate) struct State {
+    pub ledger: Ledger,
+    pub passes: Passes,
+    pub schedule: Schedule,
+    pub rectified: Rectified,
+    descriptions: Descriptions,
+    /// The loss scale of the backward pass under way.
+    pub scale: Option<Reading>,
+    pub reached_a_pass: bool,
+    /// The sites that it has given a gradient. A recomputed checkpoint taps its inputs a second time.
+    pub reached_sites: HashSet<(u64, Kind, Text, u32, u32)>,
+    pub sink: Sink,
+}
+
+impl State {
+    pub fn new(options: &Options, start: Row) -> Self {
+        let mut state = Self {
+            ledger: Ledger::new(options.start_step),
+            passes: Passes::default(),
+            schedule: Schedule::new(options.every, options.start_step),
+            rectified: Rectified::default(),
+            descriptions: Descriptions::default(),
+            scale: None,
+            reached_a_pass: false,
+            reached_sites: HashSet::new(),
+            sink: Sink::Waiting(Vec::new()),
+        };
+        state.ledger.outcomes.are_wanted = options.outcomes;
+        state.describe(start);
+        state
+    }
+
+    pub fn push(&mut self, event: Event) {
+        if matches!(self.sink, Sink::Ended) {
+            return;
+        }
+        self.ledger.push(event);
+        if self.ledger.outcomes.first_harm.is_some() {
+            self.schedule.notice_harm();
+        }
+        if self.ledger.rows_ready() >= HANDOVER_ROWS {
+            self.hand_over();
+        }
+    }
+
+    pub fn hand_over(&mut self) {
+        match &mut self.sink {
+            Sink::Waiting(kept) => kept.extend(
+                self.ledger.take_rows().into_iter().filter(|row| row.kind.is_description() && row.pass.is_none()),
+            ),
+            Sink::Writing(writer) => writer.send(self.ledger.take_rows()),
+            Sink::Ended => {}
+        }
+    }
+
+    pub fn observe(&mut self, row: Row, pass: Option<&Pass>, source: Source) {
+        self.push(Event::Observed(Observation::new(row, source).within(pass)));
+    }
+
+    pub fn describe_tensor(
+        &mut self,
+        role: Role,
+        subject: &Row,
+        pass: Option<&Pass>,
+        layout: &Layout,
+        holding: Option<Holding>,
+    ) {
+        if let Some(row) = self.descriptions.of_tensor(role, subject, layout, holding) {
+            self.observe(row, pass, Source::Nothing);
+        }
+    }
+
+    pub fn describe(&mut self, row: Row) {
+        if self.descriptions.is_news(&row) {
+            self.observe(row, None, Source::Nothing);
+        }
+    }
+}
+
+pub(crate) fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,84 @@
+"""Runs the analyzer from Python."""
+
+import base64
+import html
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from traintape import _tape
+
+
+class Report(list[dict[str, Any]]):
+    """The findings, the most likely cause first, each a dict as in `analyze --format json`.
+
+    It prints as `analyze` does, and a notebook shows it with the plots.
+
+    Attributes:
+        run: The run's summary.
+        not_checked: The rules that lacked evidence, each with its reason.
+        plots: The PNG files.
+    """
+
+    __module__ = "traintape"
+
+    def __init__(self, report: dict[str, Any], text: str) -> None:
+        super().__init__(report["findings"])
+        self.run: dict[str, Any] = report["run"]
+        self.not_checked: list[dict[str, str]] = report["not_checked"]
+        self.plots = [Path(plot) for plot in report["plots"]]
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(self._text)
+
+    def _repr_html_(self) -> str:
+        pictures = [
+            f'<img alt="{html.escape(plot.stem)}" style="max-width:100%;width:720px" '
+            f'src="data:image/png;base64,{base64.b64encode(plot.read_bytes()).decode()}">'
+            for plot in self.plots
+        ]
+        return f'<pre style="white-space:pre-wrap">{html.escape(self._text)}</pre>{"".join(pictures)}'
+
+
+def _analyzer() -> str:
+    """The one that came with this package, even if its environment is not active."""
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    folders = [*(sysconfig.get_path("scripts", scheme) for scheme in schemes), os.environ.get("PATH", "")]
+    if found := shutil.which("analyze", path=os.pathsep.join(folders)):
+        return found
+    raise FileNotFoundError("the program `analyze` is missing; install traintape again, or put it on PATH")
+
+
+def _run(*arguments: str) -> str:
+    plain = os.environ | {"NO_COLOR": "1"}  # A notebook's kernel asks programs for colour.
+    done = subprocess.run([_analyzer(), *arguments], capture_output=True, encoding="utf-8", env=plain, check=False)
+    if done.returncode not in (0, 1):
+        raise ValueError(done.stderr.strip().removeprefix("analyze: "))
+    return done.stdout
+
+
+def analyze(path: str | os.PathLike[str] = _tape.DEFAULT_PATH, *, plots: bool = True) -> Report:
+    """Analyzes a trace, or a folder of rank files. It may still be being recorded.
+
+    Args:
+        path: The trace.
+        plots: Whether to draw the plots, into a folder beside the trace.
+
+    Raises:
+        FileNotFoundError: There is nothing at the path.
+        ValueError: The file is not a trace.
+    """
+    trace = Path(path).expanduser()
+    if not trace.exists():
+        raise FileNotFoundError(f"{trace} does not exist; give the path that was recorded to")
+    _tape.flush_all()
+    report = json.loads(_run("--format=json", *([] if plots else ["--no-plots"]), "--", str(trace)))
+    return Report(report, _run("--no-plots", "--", str(trace)).rstrip())

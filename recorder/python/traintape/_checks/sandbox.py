@@ -1,0 +1,181 @@
+"""Runs a model so that nothing of it, or of the process, has changed afterwards.
+
+Modules get copies of their state and have the originals put back. Restoring values in place would
+not do: it would invalidate a graph that is still to be used.
+"""
+
+import contextlib
+import copy
+import inspect
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import Module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from traintape._guard import paused
+from traintape._measure.meter import is_distributed
+from traintape._models import unwrapped, wrapped_by
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class CannotCheck(ValueError):
+    """Its message names no path and no value, so that a trace may hold it."""
+
+
+def checkable(model: Any) -> Module:
+    if not isinstance(model, Module):
+        raise TypeError(f"model is of type {type(model).__name__}; give a torch.nn.Module")
+    is_flat = any(
+        type(module).__name__ in ("FullyShardedDataParallel", "DeepSpeedEngine") for module in model.modules()
+    )
+    is_sharded = any(type(module).__name__.startswith("FSDP") for module in model.modules())
+    if (
+        is_flat
+        or is_sharded
+        or any(is_distributed(tensor) or hasattr(tensor, "_fsdp_flattened") for tensor in model.parameters())
+    ):
+        raise CannotCheck("the model is sharded; check it before sharding it")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise CannotCheck("the model has lazy layers that have not run; call it once before the check")
+    return unwrapped(model)
+
+
+def named_modules(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    """As a trace names them: without wrappers."""
+    model = unwrapped(model)
+    yield prefix, model
+    for name, child in model.named_children():
+        yield from named_modules(child, f"{prefix}.{name}" if prefix else name)
+
+
+def as_arguments(model: Module, inputs: Any) -> Arguments:
+    """Spreads a tuple, list or dict over the parameters of `forward` where they fit it."""
+    whole: Arguments = ((inputs,), {})
+    spread: Arguments = whole
+    if isinstance(inputs, Mapping):
+        spread = ((), dict(inputs))
+    elif type(inputs) in (tuple, list):
+        spread = (tuple(inputs), {})
+    for args, kwargs in (whole, spread) if isinstance(inputs, list) else (spread, whole):
+        with contextlib.suppress(TypeError, ValueError):
+            inspect.signature(model.forward).bind(*args, **kwargs)
+            return args, kwargs
+    return spread
+
+
+class _NoCollectives(TorchDispatchMode):
+    """Ranks may run a check a different number of times, and would then wait for each other for ever."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise CannotCheck("the model communicates with other ranks in its forward pass")
+        return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _same_generators() -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
+
+
+def _twin(value: Any, twins: dict[int, Any], is_changed: bool = True) -> Any:
+    """Shared tensors get one twin, so that they stay shared."""
+    if id(value) in twins:
+        return twins[id(value)]
+    twin = value
+    if isinstance(value, nn.Parameter):
+        twin = nn.Parameter(value.detach().clone(), value.requires_grad) if value.requires_grad or is_changed else value
+    elif isinstance(value, Tensor):
+        twin = value.detach().clone()
+    elif isinstance(value, torch.Generator):
+        twin = torch.Generator(value.device).set_state(value.get_state())
+    elif isinstance(value, list | dict | set | deque):
+        twin = copy.copy(value)
+    return twins.setdefault(id(value), twin)
+
+
+def _lend_scripted(module: Module, twins: dict[int, Any], with_parameters: bool) -> Callable[[], None]:
+    own: dict[str, Any] = {"training": module.training, **dict(module.named_buffers(recurse=False))}
+    own.update(module.named_parameters(recurse=False) if with_parameters else ())
+
+    def assign(make: Callable[[Any], Any]) -> None:
+        for name, value in own.items():
+            setattr(module, name, make(value))
+
+    assign(lambda value: _twin(value, twins))
+    return lambda: assign(lambda value: value)
+
+
+def _lend(module: Module, twins: dict[int, Any], with_parameters: bool) -> Callable[[], None]:
+    """Gives a module copies of its state, and returns what gives it back its own."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return _lend_scripted(module, twins, with_parameters)
+    own = dict(vars(module))
+    state = {name: _twin(value, twins) for name, value in own.items()}
+    state["_buffers"].update({name: _twin(buffer, twins) for name, buffer in module._buffers.items()})
+    if with_parameters:
+        # An embedding with a largest norm rewrites its weight in each forward pass.
+        is_changed = getattr(module, "max_norm", None) is not None
+        state["_parameters"].update(
+            {name: _twin(tensor, twins, is_changed) for name, tensor in module._parameters.items()}
+        )
+    vars(module).update(state)
+
+    def give_back() -> None:
+        vars(module).clear()
+        vars(module).update(own)
+
+    return give_back
+
+
+@contextlib.contextmanager
+def sandbox(models: Iterable[Module], with_parameters: bool = True) -> Iterator[None]:
+    modules = {id(module): module for model in models for module in model.modules() if wrapped_by(module) is None}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(paused())
+        stack.enter_context(_same_generators())
+        stack.enter_context(torch.inference_mode(False))
+        twins: dict[int, Any] = {}
+        for module in modules.values():
+            stack.callback(_lend(module, twins, with_parameters))
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            stack.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
+        yield
+
+
+def ignore_the_batch(model: Module, which: Callable[[Module], bool] = lambda _: True) -> None:
+    """Within a sandbox, makes batch norm layers use fixed statistics."""
+    for module in filter(which, model.modules()):
+        if "BatchNorm" in getattr(module, "original_name", "") or any(
+            "BatchNorm" in base.__name__ for base in type(module).__mro__
+        ):
+            module.training = False
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None:
+                like = module.weight if module.weight is not None else next(model.parameters(), torch.empty(0))
+                module.running_mean, module.running_var = (
+                    like.new_zeros(module.num_features),
+                    like.new_ones(module.num_features),
+                )
+
+
+def watch_outputs(model: Module, watch: Callable[[str, Any, Any], Any]) -> None:
+    """Within a sandbox, calls `watch(name, inputs, output)` after each module, and takes its result for the output."""
+    for name, module in {id(module): (name, module) for name, module in reversed(list(named_modules(model)))}.values():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_hook(
+                lambda _, args, kwargs, output, name=name: watch(name, (args, kwargs), output), with_kwargs=True
+            )

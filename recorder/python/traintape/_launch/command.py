@@ -1,0 +1,94 @@
+"""The launcher's command line."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+from traintape._launch import SETTINGS
+from traintape._native import VERSION
+from traintape._options import Options
+from traintape._tape import DEFAULT_PATH
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m traintape",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]",
+        description="Runs a training script as it is, and records it. Python children that train are recorded too.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-o", "--output", default=DEFAULT_PATH, metavar="PATH", help="where to write the trace (default: %(default)s)")
+    add("--every", type=int, metavar="N", help="take tensor statistics at each Nth step only")
+    add("--probe", action="store_true", help="run the active checks on the first batch")
+    add("--eager", action="store_true", help="switch torch.compile off, to see inside; bits may then differ")
+    add("--include", action="append", metavar="GLOB", help="record only these modules and parameters; may be repeated")
+    add("--exclude", action="append", metavar="GLOB", help="leave these out; may be repeated")
+    add(
+        "--no-updates", dest="updates", action="store_false", help="keep no copy of the weights, and measure no updates"
+    )
+    add("--on-non-finite", choices=["stop", "dump"], help="at the first harmful NaN or Inf, raise or save the batch")
+    add("--strict", action="store_true", help="raise on an error inside the recorder")
+    add("--run-id", metavar="ID", help="the id of the run that this one continues")
+    add("--start-step", type=int, metavar="N", help="the number of the first step")
+    add("--version", action="version", version=f"traintape {VERSION}")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
+    return parser
+
+
+def _now_at(path: Path) -> float:
+    """The time by the clock of the path's file system. Raises if a trace cannot be written there."""
+    if path.is_dir():
+        raise IsADirectoryError(0, "it is a folder; name a file in it, such as trace.parquet")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(0, "its folder does not exist; create that first, or choose another path")
+    with tempfile.TemporaryFile(dir=path.parent) as file:
+        return os.fstat(file.fileno()).st_mtime
+
+
+def _interpreter_flags() -> list[str]:
+    own = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    # The last of them ends in the `m` of `-m traintape`, or is joined with the name.
+    return [*own[:-1], *([own[-1][:-1]] if own[-1] != "-m" else [])] if own and own[-1].endswith("m") else own
+
+
+def main() -> NoReturn:
+    parser, given = _parser(), sys.argv[1:]
+    # torchrun's older interface puts this before all other arguments.
+    for_script = [given.pop(0)] if given and given[0].startswith(("--local-rank=", "--local_rank=")) else []
+    options = vars(parser.parse_args(given))
+    script, module = options.pop("script", []), options.pop("module", None)
+    command = (script[1:] if script[:1] == ["--"] else script) if module is None else ["-m", *module, *script]
+    if not command or command == ["-m"]:
+        parser.error("name the script to run, as in: python -m traintape train.py")
+    if module is None and not Path(command[0]).exists():
+        parser.error(f"{command[0]} does not exist; name a Python script, or a module after -m")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        parser.error("Python's flags -E, -I and -S keep the recorder out; leave them off, or use traintape.record()")
+    path, is_eager = Path(options.pop("output")).expanduser().absolute(), options.pop("eager", False)
+    try:
+        Options.checked(options)
+        settings = {"path": str(path), "options": options, "time": _now_at(path), "process": os.getpid()}
+    except ValueError as error:
+        parser.error(str(error))
+    except OSError as error:
+        parser.error(f"cannot record to {path}: {error.strerror}")
+
+    boot = str(Path(__file__).absolute().with_name("boot"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
+    os.environ[SETTINGS] = json.dumps(settings)
+    if is_eager:
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
+        print("traintape: compilation is off, so the bits may differ from a compiled run's", file=sys.stderr)
+    name = 1 if module is None else 2
+    command = [sys.executable, *_interpreter_flags(), *command[:name], *for_script, *command[name:]]
+    if os.name == "nt":
+        sys.exit(subprocess.call(command))
+    os.execv(sys.executable, command)

@@ -1,0 +1,53 @@
+"""Records a process that the launcher has started, or a child of one, from when it imports PyTorch."""
+
+import atexit
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from traintape import _tape
+from traintape._imports import ImportWatch
+from traintape._launch import SETTINGS
+from traintape._options import Options
+
+
+def watch() -> None:
+    if SETTINGS not in os.environ:
+        return
+    settings = json.loads(os.environ[SETTINGS])
+    ImportWatch(["torch"], lambda _: _begin(settings))
+    if settings["process"] == os.getpid():
+        atexit.register(_say_if_nothing_trained, settings)
+
+
+def _begin(settings: dict[str, Any]) -> None:
+    def record() -> None:
+        from traintape._session import Session
+
+        _tape.Tape(Session(Path(settings["path"]), Options.checked(settings["options"]), is_launched=True))
+
+    try:
+        record()
+    except Exception as error:
+        print(f"traintape: cannot record with this PyTorch ({error!r}); the script runs unrecorded", file=sys.stderr)
+        return
+    if hasattr(os, "register_at_fork"):
+        # A forked child that trains gets a trace of its own.
+        os.register_at_fork(after_in_child=record)
+
+
+def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
+    if settings["process"] != os.getpid():
+        return
+    _tape.close_all()
+    path = Path(settings["path"])
+    traces = [
+        found for found in path.parent.glob("*") if found.name.startswith(path.stem) and found.suffix == path.suffix
+    ]
+    if not any(trace.stat().st_mtime >= settings["time"] for trace in traces):
+        cause = (
+            "ran no backward pass and no optimizer step" if "torch" in sys.modules else "trained nothing with PyTorch"
+        )
+        print(f"traintape: nothing was recorded, because the script never trained: it {cause}", file=sys.stderr)

@@ -1,0 +1,89 @@
+"""Copies the scalars that a program logs to TensorBoard, wandb, Lightning or a Trainer."""
+
+import contextlib
+import functools
+import numbers
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from traintape._imports import ImportWatch
+from traintape._observe import Context
+from traintape._patches import Undo, wrap
+
+_TENSORBOARD = [
+    ("SummaryWriter", "add_scalar", "tag", "scalar_value"),
+    ("SummaryWriter", "add_scalars", "main_tag", "tag_scalar_dict"),
+]
+#: By module: the class, the method, and its first parameters, which are a name and a value, or a dict of both.
+#: A method without parameters passes on what has been copied already.
+_LOGGERS: dict[str, list[tuple[str, ...]]] = {
+    "torch.utils.tensorboard.writer": [*_TENSORBOARD],
+    "tensorboardX.writer": [*_TENSORBOARD],
+    # `wandb.log` is bound to a run's `log` when the run starts, which may be before the recording.
+    "wandb.sdk.wandb_run": [("Run", "_log", "data")],
+    "transformers.trainer": [("Trainer", "log", "logs")],
+}
+for _package in ("lightning.pytorch", "pytorch_lightning"):
+    _LOGGERS[f"{_package}.core.module"] = [("LightningModule", "log", "name", "value")]
+    _LOGGERS[f"{_package}.trainer.connectors.logger_connector.logger_connector"] = [("_LoggerConnector", "log_metrics")]
+
+_logging_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def unmirrored() -> Iterator[None]:
+    """What is logged within is in the trace already."""
+    thread = threading.get_ident()
+    is_outermost = thread not in _logging_threads
+    _logging_threads.add(thread)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            _logging_threads.discard(thread)
+
+
+def _scalars(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _scalars(f"{name}/{key}" if name else str(key), item)
+    elif isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        yield name, value
+
+
+class Mirror:
+    def __init__(self, context: Context, log: Callable[[str, Any], None]) -> None:
+        self._context, self._log = context, log
+        self._undo: list[Undo] = []
+
+    def install(self) -> list[Undo]:
+        return [self._unwrap, ImportWatch(list(_LOGGERS), self._imported).stop]
+
+    def _unwrap(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _imported(self, module: ModuleType) -> None:
+        for class_name, method, *parameters in _LOGGERS[module.__name__]:
+            owner = getattr(module, class_name, None)
+            if hasattr(owner, method):
+                self._undo.append(wrap(owner, method, functools.partial(self._call, parameters)))
+            else:
+                library = module.__name__.partition(".")[0]
+                self._context.guard.unseen("logged scalars", f"this version of {library} cannot be mirrored")
+
+    def _call(self, parameters: list[str], log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if parameters and threading.get_ident() not in _logging_threads:
+            given = dict(zip(parameters, args[1:], strict=False)) | kwargs
+            name = str(given.get(parameters[0])) if len(parameters) > 1 else ""
+            self._context.guard.run(self._copy, name, given.get(parameters[-1]))
+        with unmirrored():
+            return log(*args, **kwargs)
+
+    def _copy(self, name: str, value: Any) -> None:
+        for scalar in _scalars(name, value):
+            self._log(*scalar)

@@ -1,0 +1,41 @@
+"""A distributed run's files and its id, agreed on without a collective."""
+
+import hashlib
+import itertools
+import os
+import secrets
+from pathlib import Path
+
+import torch.distributed as dist
+
+from traintape import _torch
+
+_recordings = itertools.count()
+_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
+
+
+def _rank() -> int | None:
+    """None outside a distributed run."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() if dist.get_world_size() > 1 else None
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdigit() and size.isdigit() and int(size) > 1 else None
+
+
+def _shared_id() -> str:
+    number = next(_recordings)
+    get_store = _torch.find("torch.distributed.distributed_c10d", "_get_default_store")
+    if get_store is not None and dist.is_initialized():
+        # The first rank to come leaves its proposal, and nobody waits for anybody.
+        return str(get_store().compare_set(f"traintape/run/{number}", "", secrets.token_hex(8)).decode())
+    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    job = [number, os.getppid() if is_one_machine else 0, *map(os.environ.get, _JOB_VARIABLES)]
+    return hashlib.blake2b(repr(job).encode(), digest_size=8).hexdigest()
+
+
+def place(path: Path, run_id: str | None) -> tuple[Path, str | None, int]:
+    """This process's file, its run's id and its rank."""
+    rank = _rank()
+    if rank is None:
+        return path, run_id, 0
+    return path.with_name(f"{path.stem}.rank{rank}{path.suffix}"), run_id or _shared_id(), rank

@@ -1,0 +1,93 @@
+"""Lightning, Hugging Face's Trainer, PEFT and pretrained models."""
+
+import pydoc_data.topics
+
+import peft
+import pytest
+import timm
+import torch
+import transformers
+import with_lightning
+import with_trainer
+from harness import PROGRAMS, Trace, alarms, batches, bits, launch_and_compare, ordinary
+
+import traintape
+
+pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
+
+
+def by_callback(program, callback, *arguments):
+    assert bits(program.train(*arguments, [callback(strict=True)])) == bits(program.train(*arguments))
+
+
+def by_launcher(program, _, *arguments):
+    launch_and_compare(["--probe"], PROGRAMS / f"{program.__name__}.py", *arguments)
+
+
+@pytest.mark.parametrize("record", [by_callback, by_launcher])
+def test_lightning(record):
+    record(with_lightning, traintape.LightningCallback, 1)
+    trace = Trace("trace.parquet")
+    assert trace.of("update", "net.0.weight")["step"].to_list() == list(range(8))
+    assert trace.values("train_loss") == trace.values("loss")
+    assert trace.of("criterion", phase="eval")["step"].to_list()[-4:] == [3, 3, 7, 7]
+    assert trace.values("val_loss") == trace.values("cross_entropy", "criterion", phase="eval")
+    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert alarms(trace.path) == []
+
+
+@pytest.mark.parametrize("record", [by_callback, by_launcher])
+def test_the_trainer(record):
+    record(with_trainer, traintape.TrainerCallback)
+    trace = Trace("trace.parquet")
+    assert trace.of("backward")["step"].to_list() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert trace.values("logged/loss") == pytest.approx(trace.values("loss"), rel=1e-3)
+    assert trace.values("grad_norm") == pytest.approx(trace.values("grad_after", "signal", backward=1), rel=1e-4)
+    assert (
+        trace.of("scalar", "eval_loss")["step"].to_list()
+        == sorted(set(trace.of("criterion", phase="eval")["step"]))
+        == [1, 3]
+    )
+    assert trace.of("batch", "targets", phase="train")["fingerprint"].n_unique() == 8
+    assert len(trace.of("grad_output", "transformer.h.0.attn.c_attn")) == 8
+    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert alarms(trace.path) == []
+
+
+@pytest.mark.parametrize("with_adapters", [False, True])
+def test_distilgpt2_is_fine_tuned(recorded, with_adapters):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokens = torch.tensor(tokenizer(pydoc_data.topics.topics["assignment"][:2000]).input_ids[:96]).view(3, 2, 16)
+
+    def train(record):
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+        if with_adapters:
+            model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+        with record(model, optimizer):
+            for ids in tokens:
+                model(input_ids=ids, labels=ids).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    trace = recorded(train, probe=with_adapters)
+    moved = set(trace.of("update").filter(trace.of("update")["l2"] > 0)["name"])
+    assert len(moved) == (12 if with_adapters else 76)
+    assert all("lora_" in name for name in moved) == with_adapters
+    assert alarms(trace.path) == []
+
+
+def test_resnet_18_is_fine_tuned(recorded):
+    data = [
+        (torch.nn.functional.interpolate(images.view(-1, 1, 8, 8), 32).expand(-1, 3, -1, -1), labels)
+        for images, labels in batches(3)
+    ]
+
+    def make():
+        return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+
+    trace = recorded(ordinary(make, data, lambda parameters: torch.optim.AdamW(parameters, lr=1e-4)), probe=True)
+    assert trace.names("grad_output") == trace.names("output") >= {"layer1.0.bn2", "layer4.1.act2", "fc"}
+    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert alarms(trace.path) == []

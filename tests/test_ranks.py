@@ -1,0 +1,118 @@
+"""Two gloo processes on loopback: a file for each, analyzed as one run."""
+
+import os
+import shutil
+import socket
+
+import pytest
+from harness import PROGRAMS, Trace, alarms, analyze, launch_and_compare, python, report
+
+pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
+FILES = ["trace.rank0.parquet", "trace.rank1.parquet"]
+RANKS = PROGRAMS / "ranks.py"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun():
+    return [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+
+
+def record(*arguments):
+    python(*torchrun(), "-m", "traintape", "--strict", RANKS, *arguments)
+
+
+def reasons(found):
+    return {rule["rule"]: rule["reason"] for rule in found["not_checked"]}
+
+
+def test_ddp_and_fsdp2_add_no_collective_and_their_shards_merge_to_the_same_run():
+    runs = {}
+    for wrapper in ("ddp", "fsdp2"):
+        os.mkdir(wrapper)
+        launch_and_compare(["--probe"], RANKS, wrapper, before=torchrun(), cwd=wrapper)
+        assert sorted(os.listdir(wrapper)) == FILES
+        found = report(wrapper)
+        assert found == report(*(f"{wrapper}/{file}" for file in FILES[::-1]))
+        assert (alarms(wrapper), found["run"]["ranks"], found["run"]["steps"]) == ([], [0, 1], 20)
+        assert ("sharded" in reasons(found).get("batch-mixing", "")) == (wrapper == "fsdp2")
+        runs[wrapper] = found["run"]
+    whole, shard = (Trace(f"{wrapper}/{FILES[1]}").row("grad", "0.weight", step=3) for wrapper in runs)
+    assert (whole["numel"], shard["numel"]) == (128, 64)
+    assert runs["fsdp2"]["gradient_norm"] == pytest.approx(runs["ddp"]["gradient_norm"], rel=1e-4)
+    assert runs["fsdp2"]["mean_change"] == pytest.approx(runs["ddp"]["mean_change"], rel=1e-4)
+    first_losses = [Trace(f"ddp/{file}").values("loss")[0] for file in FILES]
+    assert runs["ddp"]["losses"][0]["first"] == pytest.approx(sum(first_losses) / 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rule"),
+    [
+        (["ddp", "bypass"], "rank-divergence"),
+        (["ddp", "same-data"], "rank-duplicate-data"),
+        (["fsdp2", "same-data"], "rank-duplicate-data"),
+    ],
+)
+def test_a_fault_between_ranks_is_found(arguments, rule):
+    record(*arguments)
+    assert [finding["rule"] for finding in alarms(".")] == [rule]
+    assert "one rank" in reasons(report(FILES[0]))[rule]
+
+
+def test_a_finding_names_its_rank_and_a_folder_gives_its_latest_run():
+    record("ddp")
+    shutil.copy(FILES[0], "older.parquet")
+    record("ddp", "nan")
+    [finding] = alarms(".")
+    assert (finding["rule"], finding["ranks"], finding["first_step"]) == ("non-finite", [1], 6)
+    assert "in the batch's inputs, on rank 1" in analyze(".", "--no-plots").stdout.splitlines()[0]
+    refusal = analyze("older.parquet", FILES[1], status=2).stderr
+    assert "older.parquet" in refusal and FILES[1] in refusal and "one run at a time" in refusal
+
+
+@pytest.mark.parametrize(
+    ("library", "command"), [("FSDP1", [RANKS, "fsdp1"]), ("DeepSpeed", [PROGRAMS / "with_deepspeed.py"])]
+)
+def test_a_wrapper_that_hides_parameters_is_named(library, command):
+    def weights(done):
+        return sorted(line for line in done.stdout.splitlines() if len(line.split()) == 1 and len(line) > 64)
+
+    bare, launched = python(*torchrun(), *command), python(*torchrun(), "-m", "traintape", "--strict", *command)
+    assert weights(bare) == weights(launched) != []
+    assert f"{library} keeps parameters in flat copies" in launched.stderr
+    assert alarms(".") == []
+    assert all(library in reasons(report("."))[rule] for rule in ("missing-gradient", "lr-too-high", "rank-divergence"))
+    assert Trace(FILES[1]).of("grad_output", "0")["step"].to_list() == list(range(20))
+
+
+def test_lightnings_own_children_are_recorded():
+    launch_and_compare([], PROGRAMS / "with_lightning.py", "2")
+    assert (report(*FILES)["run"]["steps"], alarms(*FILES)) == (4, [])
+    assert Trace(FILES[1]).names("update") >= {"net.0.weight"}
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_accelerate_launch(is_outside):
+    # Its launcher for several GPUs is torchrun, which serves CPU processes as well.
+    launch = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes=2",
+        f"--main_process_port={free_port()}",
+    ]
+    script, options = PROGRAMS / "with_accelerate.py", ["-m", "traintape", "--strict"]
+    launched = python(*options, *launch, script) if is_outside else python(*launch, *options, script)
+    assert sorted(launched.stdout.split()) == sorted(python(*launch, script).stdout.split())
+    assert (report(*FILES)["run"]["steps"], alarms(*FILES)) == (4, [])
+    assert Trace(FILES[1]).of("batch", "inputs")["fingerprint"].n_unique() == 8
