@@ -15,7 +15,7 @@ BIN := $(VIRTUAL_ENV)/bin
 BUILT := $(CARGO_TARGET_DIR)/debug
 LIBRARY := libtraintape_native.$(if $(filter Darwin,$(shell uname)),dylib,so)
 
-.PHONY: demo test lint build samples-env tests-env
+.PHONY: demo test lint zoo rules wheel compat build samples-env tests-env
 
 demo: build ## Trains a healthy and a sabotaged run, and analyzes both.
 	@mkdir -p demo && rm -f demo/healthy.parquet demo/broken.parquet
@@ -34,6 +34,29 @@ lint: tests-env
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+zoo: tests-env build ## Measures the rules on the held-out runs of the fault zoo.
+	PYTHONPATH=samples $(BIN)/python -m zoo --jobs 2
+
+rules: build ## Writes the docs' page of rules.
+	$(BIN)/analyze explain --format markdown > docs/rules.md
+
+wheel: $(BIN)/python ## Builds the release wheel into dist/.
+	rm -rf build dist
+	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
+
+OLDEST_TORCH ?= 2.4.1
+COMPAT_TESTS := $(addprefix tests/test_,statistics.py recording.py optimizers.py models.py checks.py launcher.py)
+
+compat: wheel ## Runs the PyTorch front end's tests with that one wheel on an old and on the newest PyTorch.
+	set -e; for torch in torch==$(OLDEST_TORCH) torch; do \
+		env="$(CARGO_TARGET_DIR)/compat/$$torch"; \
+		$(PYTHON) -m venv "$$env"; \
+		"$$env/bin/pip" install -q --upgrade $$torch scikit-learn polars pytest pytest-xdist; \
+		"$$env/bin/pip" install -q --force-reinstall dist/*.whl; \
+		"$$env/bin/python" -c "import torch; print('PyTorch', torch.__version__)"; \
+		PATH="$$env/bin:$$PATH" "$$env/bin/python" -m pytest -q -n 2 $(COMPAT_TESTS); \
+	done
 
 # Builds everything, and puts the package and `analyze` into the environment. Always the whole
 # workspace, since each selection of crates would build its own copy of the dependencies.

@@ -18,6 +18,7 @@ import traintape
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
+ANALYZE = Path(sys.executable).with_name("analyze")
 
 
 def run(*command, status=0, **options):
@@ -31,7 +32,7 @@ def python(*arguments, **options):
 
 
 def analyze(*arguments, status=None, **options):
-    return run(BUILT / "analyze", *arguments, status=status, **options)
+    return run(ANALYZE, *arguments, status=status, **options)
 
 
 def report(*arguments):

@@ -8,8 +8,9 @@ import subprocess
 import polars as pl
 import pytest
 from PIL import Image
+from torch import nn
 
-from harness import BUILT, ROOT, Trace, analyze, report
+from harness import ANALYZE, ROOT, Trace, analyze, mlp, ordinary, report
 
 HEALTHY, BROKEN = (ROOT / "samples" / "traces" / f"{name}.parquet" for name in ("healthy", "vanishing-gradient"))
 
@@ -36,7 +37,7 @@ def test_a_symptom_names_its_cause():
 def test_colour_is_for_terminals_only():
     assert "\x1b" not in analyze(BROKEN, "--no-plots").stdout
     ours, theirs = pty.openpty()
-    subprocess.run([BUILT / "analyze", BROKEN, "--no-plots"], stdout=theirs, env={"TERM": "xterm"})
+    subprocess.run([ANALYZE, BROKEN, "--no-plots"], stdout=theirs, env={"TERM": "xterm"})
     assert os.read(ours, 100).startswith(b"\x1b[")
     os.close(ours), os.close(theirs)
 
@@ -75,3 +76,51 @@ def test_a_file_that_is_no_trace_gets_one_line(write, cause, remedy, path):
     [line] = done.stderr.splitlines()
     assert str(path) in line and cause in line and remedy in line
     assert done.stdout == ""
+
+
+def rules_of(*options):
+    return [finding["rule"] for finding in report(BROKEN, *options)["findings"]]
+
+
+def test_rules_can_be_ignored_or_picked():
+    assert rules_of() == ["vanishing-gradient", "flat-loss"]
+    assert rules_of("--ignore", "vanishing-gradient") == rules_of("--only", "flat-loss,non-finite") == ["flat-loss"]
+    assert report(BROKEN, "--only", "flat-loss")["not_checked"] == []
+    analyze(BROKEN, "--no-plots", "--ignore=flat-loss", "--ignore=vanishing-gradient", status=0)
+
+
+@pytest.mark.parametrize("command", [[BROKEN, "--ignore"], [BROKEN, "--only"], ["explain"]])
+@pytest.mark.parametrize(("typed", "meant"), [("vanishing", "vanishing-gradient"), ("LR_too_hihg", "lr-too-high")])
+def test_an_unknown_rule_gets_the_nearest_name(command, typed, meant):
+    assert f"did you mean {meant}?" in analyze(*command, typed, status=2).stderr
+
+
+def test_steps_can_be_picked():
+    spoilt = HEALTHY.with_name("tch-non-finite.parquet")
+    before, after = (report(spoilt, "--steps", steps) for steps in ("..59", "50..65"))
+    assert (before["findings"], before["run"]["steps"], before["run"]["complete"]) == ([], 60, True)
+    assert [(finding["first_step"], finding["last_step"]) for finding in after["findings"]] == [(60, 65)]
+    assert (after["run"]["first_step"], after["run"]["parameters"]) == (50, 10)
+    assert "its steps are 0 to 69" in analyze(spoilt, "--steps", "70..", status=2).stderr
+    assert "as in 100..200" in analyze(spoilt, "--steps", "9..3", status=2).stderr
+
+
+def test_fail_on_error_lets_warnings_pass(recorded):
+    trace = recorded(ordinary(lambda: mlp(nn.Dropout()).eval())).path
+    assert analyze(trace, "--no-plots", status=1).stdout.startswith("warning[train-eval-mode]")
+    analyze(trace, "--no-plots", "--fail-on", "error", status=0)
+    analyze(BROKEN, "--no-plots", "--fail-on", "error", status=1)
+
+
+def test_the_explanations_make_the_page_of_rules():
+    page = (ROOT / "docs" / "rules.md").read_text()
+    assert analyze("explain", "--format", "markdown").stdout == page, "run `make rules`"
+    text = analyze("explain", "dead-units", status=0).stdout
+    headings = [
+        "dead-units",
+        "What it means",
+        "How it is decided",
+        "When it stays quiet",
+        "Usual causes and their fixes",
+    ]
+    assert [line for line in text.splitlines() if line[:1].isalpha()] == headings

@@ -50,3 +50,18 @@ def test_the_sample_ends_on_the_same_weights_without_the_recorder(fault, path):
 def test_the_kept_traces_show_what_their_names_say(name, causes):
     found = alarms(ROOT / "samples" / "traces" / f"{name}.parquet")
     assert [finding["rule"] for finding in found if finding["caused_by"] is None] == causes
+
+
+@pytest.mark.parametrize("sample", ["cnn", "transformer"])
+def test_the_larger_tch_samples_are_healthy_and_keep_their_bits(sample, path):
+    assert run(BUILT / sample, "--steps=100", "-o", path).stdout == run(BUILT / sample, "--steps=100", "--bare").stdout
+    assert alarms(path) == []
+    trace = Trace(path)
+    assert trace.names("grad_output") == trace.names("output") == trace.names("module")
+    assert trace.values("clip_norm", "signal") == [1] * 100
+    if sample == "cnn":
+        assert len(trace.of("backward")) == 200
+        assert trace.of("criterion", phase="eval")["step"].to_list() == [24, 49, 74, 99]
+        assert trace.details("mode", "eval") == [{"modules": ["norm"]}] * 4
+        assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+        assert trace.names("units") == {"second", "head"}

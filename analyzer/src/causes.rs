@@ -6,9 +6,19 @@ use crate::rules::{self, Reach};
 /// Onsets are estimates: within this many steps, or this share of the later one, they are a tie.
 const SLACK_STEPS: u64 = 3;
 const SLACK_SHARE: f64 = 0.05;
+/// A loss that is flat throughout was not yet meant to have fallen in this first share of the run.
+const OPENING: f64 = 0.2;
 
 fn began_no_later(cause: &Finding, symptom: &Finding) -> bool {
-    cause.first_step <= symptom.first_step + SLACK_STEPS.max((cause.first_step as f64 * SLACK_SHARE) as u64)
+    let slack = match symptom.rule {
+        // Its step is exact.
+        "loss-spike" => 0,
+        "flat-loss" | "class-imbalance" => {
+            SLACK_STEPS.max(((symptom.last_step - symptom.first_step) as f64 * OPENING) as u64)
+        }
+        _ => SLACK_STEPS.max((cause.first_step as f64 * SLACK_SHARE) as u64),
+    };
+    cause.first_step <= symptom.first_step.saturating_add(slack)
 }
 
 fn share_a_place(cause: &Finding, symptom: &Finding) -> bool {

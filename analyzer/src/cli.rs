@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::finding::Severity;
 use crate::report::Report;
@@ -21,10 +21,42 @@ const COULD_NOT: u8 = 2;
 /// Names what went wrong in a recorded training run, the most likely cause first.
 #[derive(Parser)]
 #[command(name = "analyze", version, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, disable_help_subcommand = true)]
 #[command(after_help = "Exit status: 0 without a warning or an error, 1 with one, 2 if the job could not be done.")]
 struct Cli {
     #[command(flatten)]
     analysis: Analysis,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Say what a rule means, how it is decided and how to fix it; or list the rules
+    Explain {
+        #[arg(value_parser = rule)]
+        rule: Option<&'static str>,
+        /// How to print it
+        #[arg(long, value_enum, default_value_t = Prose::Text)]
+        format: Prose,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Prose {
+    Text,
+    Markdown,
+}
+
+impl Cli {
+    fn run(self) -> Result<ExitCode> {
+        let Some(Command::Explain { rule, format }) = self.command else { return self.analysis.run() };
+        let render = match format {
+            Prose::Text => render::explanation::text,
+            Prose::Markdown => render::explanation::markdown,
+        };
+        print(&render(rule.and_then(rules::by_id))).map(|()| ExitCode::SUCCESS)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -135,7 +167,7 @@ fn complain(message: &str) {
 
 /// Runs the command with the process's arguments.
 pub fn main() -> ExitCode {
-    Cli::parse().analysis.run().unwrap_or_else(|error| {
+    Cli::parse().run().unwrap_or_else(|error| {
         complain(&format!("{error:#}"));
         COULD_NOT.into()
     })

@@ -127,6 +127,8 @@ pub mod name {
     pub const GRAD_AFTER: &str = "grad_after";
     /// The signal that holds the norm that the program clips gradients to.
     pub const CLIP_NORM: &str = "clip_norm";
+    /// The signal that holds a loss that the program had in hand when it ended, before a backward pass.
+    pub const UNFINISHED_LOSS: &str = "unfinished_loss";
     /// The signal that holds how many steps an optimizer's state has seen.
     pub const OPTIMIZER_STEPS: &str = "optimizer_steps";
     /// The signal that holds the process's resident memory in bytes.

@@ -1,6 +1,6 @@
 //! Evaluations: those that were seen, and those that the program only logged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use traintape_schemas::Phase;
 
@@ -12,6 +12,17 @@ pub struct Evaluation<'a> {
     pub passes: Vec<&'a Pass>,
     /// The mean over each step's passes.
     pub loss: Series,
+}
+
+/// A step with at most this many evaluations without a loader takes each for a whole split.
+const FEW: usize = 2;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Named,
+    Loader(u32),
+    /// A loader that is built anew each time, or none, is known by its place in the step and its length.
+    Place(usize, Option<u64>),
 }
 
 fn is_a_validation_loss(name: &str) -> bool {
@@ -27,18 +38,27 @@ impl<'a> Evaluation<'a> {
     }
 
     pub fn all(run: &'a Run) -> Vec<Self> {
+        let passes = || run.passes.iter().filter(|pass| pass.phase == Phase::Eval);
+        let mut steps_of: HashMap<u32, HashSet<u64>> = HashMap::new();
+        for pass in passes() {
+            pass.detail.loader.iter().for_each(|loader| _ = steps_of.entry(loader.id).or_default().insert(pass.step));
+        }
         let mut groups: BTreeMap<_, Vec<&Pass>> = BTreeMap::new();
-        let mut place = (None, 0);
-        for pass in run.passes.iter().filter(|pass| pass.phase == Phase::Eval) {
-            // Without a loader or a name, a step's evaluations of a few fixed batches differ by their place.
-            place = (Some(pass.step), if place.0 == Some(pass.step) { place.1 + 1 } else { 0 });
-            let loader = pass.detail.loader.map(|loader| loader.id);
-            let is_anonymous = loader.is_none() && pass.detail.evaluation.is_none();
-            let is_one_of_few = is_anonymous
-                && run.passes_of(pass.step).iter().filter(|own| own.phase == Phase::Eval).take(3).count() < 3;
-            let key =
-                (pass.detail.evaluation.as_deref(), loader, &pass.module, if is_one_of_few { place.1 } else { 0 });
-            groups.entry(key).or_default().push(pass);
+        for of_step in passes().collect::<Vec<_>>().chunk_by(|left, right| left.step == right.step) {
+            let sources = of_step.chunk_by(|left, right| {
+                left.detail.loader == right.detail.loader && (left.detail.loader.is_some() || of_step.len() > FEW)
+            });
+            for (place, passes) in sources.enumerate() {
+                for pass in passes {
+                    let source = match pass.detail.loader {
+                        _ if pass.detail.evaluation.is_some() => Source::Named,
+                        Some(loader) if steps_of[&loader.id].len() > 1 => Source::Loader(loader.id),
+                        Some(loader) => Source::Place(place, loader.batches),
+                        None => Source::Place(place, None),
+                    };
+                    groups.entry((pass.detail.evaluation.as_deref(), source, &pass.module)).or_default().push(pass);
+                }
+            }
         }
         let are_several = groups.len() > 1;
         let seen = groups.into_iter().zip(1..).map(|(((name, ..), passes), number)| {
@@ -61,7 +81,7 @@ impl<'a> Evaluation<'a> {
             Self { name, passes, loss }
         });
         let mut all: Vec<_> = seen.collect();
-        if all.iter().all(|evaluation| evaluation.loss.is_empty()) {
+        if all.iter().all(|evaluation| evaluation.loss.len() < 2) {
             let logged = run.logged.iter().filter(|(name, _)| is_a_validation_loss(name));
             all.extend(logged.map(|(name, loss)| Self {
                 name: name.clone(),

@@ -82,6 +82,9 @@ impl<'a> Track<'a> {
             parameters.iter().copied().filter(|parameter| parameter.is_matrix() || !has_matrices).collect();
 
         let applied = |series: Series| series.filter(|step, _| steps.contains(&step) && !run.is_skipped(step)).0;
+        // Against a weight that starts at 0, any update is large.
+        let starts_at_zero = |layer: &&Parameter| layer.initial.is_some_and(|initial| initial.is_zero());
+        let has_a_size = |layer: &&&Parameter| !starts_at_zero(layer) || layers.iter().all(starts_at_zero);
         let loss = own(&run.loss);
         let components: Vec<_> = run
             .components
@@ -98,9 +101,10 @@ impl<'a> Track<'a> {
                 rates.iter().copied().fold(0.0, f64::max)
             }),
             gradient_norm: Series::norm_of(parameters.iter().flat_map(|parameter| applied(parameter.grad_norms()))),
-            update_ratio: Series::combining(layers.iter().flat_map(|layer| applied(layer.update_ratios())), |ratios| {
-                median(ratios.iter().copied()).unwrap_or(0.0)
-            }),
+            update_ratio: Series::combining(
+                layers.iter().filter(has_a_size).flat_map(|layer| applied(layer.update_ratios())),
+                |ratios| median(ratios.iter().copied()).unwrap_or(0.0),
+            ),
             scaling: layers.first().map_or(Scaling::Unknown, |layer| Scaling::of(run, layer)),
             steps,
             loss,

@@ -1,5 +1,6 @@
 //! One renderer for each format of the report.
 
+pub mod explanation;
 mod overview;
 mod text;
 

@@ -1,6 +1,6 @@
 //! Initial weights that are all alike, or that make the signal grow or shrink layer by layer.
 
-use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::layers::is_norm;
 use crate::facts::{Facts, Layer, Track};
 use crate::finding::{Finding, Severity};
@@ -15,6 +15,17 @@ pub const RULE: Rule = Rule {
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["lr-too-high", "over-clipping"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "The initial weights make units identical, make activations grow or shrink layer by layer, or start \
+            the loss far above chance.",
+        method: "A hidden layer's weight is one constant. Or at step 0 the layers' outputs grow a hundredfold or \
+            shrink a thousandfold. Or the first loss is 2.5 times chance. Or the weights' gain is far from 1 and \
+            the run does not learn well.",
+        quiet: "Zero biases, norm weights of 1, branches and last layers that start at zero, and a few layers at \
+            PyTorch's defaults.",
+        remedies: &["Weights come from randn, or from a constant: use the defaults, or kaiming_normal_.", "An embedding of spread 1 is tied to the output layer: give it 0.02."],
+        with_tch: "With wrapped layers",
+    },
 };
 
 /// Growth or decay over the whole model that no sound initialiser gives.

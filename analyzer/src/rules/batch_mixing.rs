@@ -2,7 +2,7 @@
 
 use traintape_schemas::name;
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "lr-too-low", "vanishing-gradient"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "One sample's output depends on another sample's input.",
+        method: "The probe changes one sample of the first batch, and then all the others, and finds the first module \
+            in which an element changes with both.",
+        quiet: "Batch norm, sequence-first models, and tables of similarities between samples.",
+        remedies: &["An RNN or a transformer lacks batch_first=True.", "view or reshape stands where permute is meant.", "A softmax, a mean or a norm runs over axis 0."],
+        with_tch: "With `recorder.probe`",
+    },
 };
 
 fn check(facts: &Facts) -> Verdict {

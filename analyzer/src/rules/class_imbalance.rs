@@ -1,6 +1,6 @@
 //! Classes so skewed that the loss sits at the prior's entropy.
 
-use super::{Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +13,13 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[&["flat-loss", "dead-units", "overfitting"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Classes are so skewed that the model learns their shares and nothing more.",
+        method: "The targets' entropy is below 60% of an even distribution's, and the loss ends near that entropy.",
+        quiet: "Skew in a run that learns, such as text.",
+        remedies: &["Weight the loss by class, or sample the rare classes more often."],
+        with_tch: "With the recorder's loss functions",
+    },
 };
 
 /// A healthy model learns the prior first, and may rest there for a while.

@@ -2,7 +2,7 @@
 
 use traintape_schemas::Kind;
 
-use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -16,6 +16,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],
+    about: About {
+        meaning: "Most of a layer's units are off for every sample, and stay so.",
+        method: "A rectified unit counts as off after 16 batches without a non-zero value. It is a finding if 70% \
+            stay off to the end, or 90% in a run that has solved its task.",
+        quiet: "ReLU's ordinary sparsity.",
+        remedies: &["A large update has pushed the biases down: lower the rate, or warm up.", "Biases start negative.", "Use LeakyReLU or GELU, whose units can recover."],
+        with_tch: "With wrapped layers",
+    },
 };
 
 const LEAST_STEPS: usize = 8;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -16,6 +16,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, STILLNESS, &["missing-gradient", "over-clipping"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Backward passes make gradients that no optimizer consumes.",
+        method: "Each optimizer's gradient norm is taken before and after each backward pass. A pass is discarded if \
+            all that it wrote is cleared before a step. A quarter of the passes is a finding.",
+        quiet: "A GAN's other network, skipped steps, line searches, and a last, partial step.",
+        remedies: &["zero_grad() is inside the accumulation loop: call it once a step.", "zero_grad() stands between backward() and step()."],
+        with_tch: "Yes",
+    },
 };
 
 /// A rare discard is meant, as when a loop drops a bad batch or an epoch's last, partial step.
@@ -60,6 +68,10 @@ fn fates(run: &Run) -> Vec<(u64, Fate)> {
             at += 1;
         }
         for part in run.step(step) {
+            // An optimizer that is built for each step is unknown during the backward pass.
+            if !part.optimizer.is_empty() {
+                settle(waiting.remove("").unwrap_or_default(), Fate::Consumed);
+            }
             let is_lost = !part.is_skipped
                 && found_nothing(run, &part.optimizer, step) == Some(true)
                 && !was_clipped_to_zero(run, step);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use traintape_schemas::{Kind, Role};
 
-use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -18,6 +18,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["lr-too-high"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "A loss that expects logits gets probabilities, or one that expects log-probabilities gets something \
+            else.",
+        method: "The loss function's input lies between 0 and 1 and its rows sum to 1, or it is the sigmoid of a \
+            layer's output. For nll_loss and kl_div, it has positive elements.",
+        quiet: "Log-probabilities given to cross_entropy, and logits that are small at first.",
+        remedies: &["The model ends in Softmax or Sigmoid, and the loss applies its own: remove it.", "nll_loss gets logits or probabilities: apply log_softmax."],
+        with_tch: "With the recorder's loss functions",
+    },
 };
 
 /// Half precision leaves a sum of probabilities this far from 1.

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, NO_BATCHES, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -16,6 +16,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::BatchRepeats,
     causes: &[LOSS, &["zero-gradient", "unshuffled-data", "dead-units", "saturated-units"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "The same batch comes again before its epoch is over.",
+        method: "Batches are compared by fingerprint. One batch many times in a row is an error. Repeats that are \
+            recent or regular, and no part of a whole epoch, are a warning.",
+        quiet: "Epochs, drawing with replacement, and several passes over a batch within a step or by several \
+            optimizers. Training on one fixed tensor is a note.",
+        remedies: &["next(iter(loader)) starts over each time: make the iterator once.", "Workers read the same stream: split an IterableDataset by get_worker_info().", "Workers share a seed: give each its own."],
+        with_tch: "Yes",
+    },
 };
 
 const LEAST_STEPS: usize = 4;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::{Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict};
 use crate::facts::samples::{may_coincide, samples_of};
 use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
@@ -11,7 +11,17 @@ use crate::run::{Pass, Series};
 use crate::words::{Count, Percent, counted, hex};
 
 pub const RULE: Rule =
-    Rule { id: "eval-leak", check, scope: Scope::AnyRank, plot: Plot::Loss, causes: &[], causes_in_place: &[] };
+    Rule { id: "eval-leak", check, scope: Scope::AnyRank, plot: Plot::Loss, causes: &[], causes_in_place: &[],
+    about: About {
+        meaning: "Samples of an evaluation were also trained on, so that it flatters the model.",
+        method: "Evaluation samples are looked up among the training samples by fingerprint. From 3% on it is a \
+            warning, unless the share is what a sample of the training set would have.",
+        quiet: "Evaluating on the training set is a note, and so are splits that cannot be told apart. Augmented \
+            copies are not recognised.",
+        remedies: &["The data is oversampled or windowed before it is split: split first.", "The split is drawn twice with different seeds: draw it once."],
+        with_tch: "With `recorder.batch` and `recorder.eval`",
+    },
+};
 
 /// Real data sets have a few duplicates.
 const LEAST_SHARE: f64 = 0.03;

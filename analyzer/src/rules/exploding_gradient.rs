@@ -1,6 +1,6 @@
 //! A gradient that grows with depth or with time, or that dwarfs the weights.
 
-use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::GradientByDepth,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["over-clipping"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "The gradient grows without bound, with depth, sequence or time, or dwarfs the weights.",
+        method: "It grows thousandsfold on its way back through the layers. Or its first step overwrites a weight. Or \
+            its norm grows a thousandfold over the run.",
+        quiet: "A large gradient that training absorbs.",
+        remedies: &["A deep or recurrent network has no norm layers: add them, use an LSTM or a GRU, and clip.", "The loss is summed, or its targets are large: average, and standardise."],
+        with_tch: "Yes",
+    },
 };
 
 /// Growth from the last layer back that no healthy network shows.

@@ -2,7 +2,7 @@
 
 use traintape_schemas::Role;
 
-use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::layers::is_norm;
 use crate::facts::samples::has_integer_inputs;
 use crate::facts::{Facts, Layer};
@@ -18,6 +18,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["bad-init", "lr-too-high", "over-clipping"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Float inputs are far from the size of about 1 that the first layer is made for.",
+        method: "The first weighted layer's input has a typical size above 20 and gives a large output, or its whole \
+            range is below 0.01.",
+        quiet: "Token ids, and a model that normalises first. It is a note if a norm layer follows and the run \
+            learns.",
+        remedies: &["Pixels run to 255: divide them.", "Features are in their own units: standardise each.", "Inputs are scaled twice."],
+        with_tch: "With wrapped layers",
+    },
 };
 
 /// Initialisers assume inputs of about 1. Bytes that were never divided by 255 have about 100.

@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::facts::samples::{class_shares, has_integer_targets, may_coincide, samples_of, targets_of};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::Series;
+use crate::run::{Pass, Series};
 use crate::words::{Count, Percent, hex};
 
 pub const RULE: Rule = Rule {
@@ -17,6 +17,16 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "lr-too-low", "lr-too-high", "vanishing-gradient", "zero-gradient"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "The same input comes back with another target.",
+        method: "Each sample's input and target are fingerprinted. Among inputs that come again, it is an error if a \
+            quarter as many change their target as chance would give. Short inputs, which coincide by nature, \
+            must disagree as often as by chance.",
+        quiet: "A few noisy labels, mixup, targets that are hidden at random, and targets that are noise or that a \
+            model computes.",
+        remedies: &["Inputs and targets are shuffled apart: use one permutation.", "Class numbers come from a set or a folder's order, which changes: sort them, and store the mapping."],
+        with_tch: "With `recorder.batch`",
+    },
 };
 
 const LEAST_RETURNS: usize = 30;
@@ -40,7 +50,14 @@ fn check(facts: &Facts) -> Verdict {
     let (run, track) = (facts.run, &facts.tracks[0]);
     let passes = || track.passes.iter().filter(|pass| track.label.is_none() || pass.detail.loader.is_some());
     let (mut last, mut known, mut returns) = (HashMap::new(), HashSet::new(), Vec::new());
-    for pass in passes() {
+    // Targets that are hidden at random differ from one epoch to the next, and are meant to.
+    let hides_targets = |pass: &&&Pass| {
+        pass.tallies
+            .values()
+            .zip(&pass.criteria)
+            .any(|(tally, call)| tally.valid < call.target.map(|target| target.count() as f64))
+    };
+    for pass in passes().filter(|pass| !hides_targets(pass)) {
         let Some((inputs, targets)) =
             samples_of(pass).zip(targets_of(pass)).filter(|(inputs, targets)| inputs.len() == targets.len())
         else {

@@ -2,7 +2,7 @@
 
 use traintape_schemas::{Role, name};
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -15,6 +15,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "loss-imbalance", "lr-too-high", "saturated-units"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "A loss's prediction and target broadcast against each other, as (N, 1) and (N) do, so that the model \
+            learns only the mean.",
+        method: "The broadcast of a loss function's operands is larger than either. For a loss that is written by \
+            hand, the first step's graph has an N by N difference between N predictions and a constant.",
+        quiet: "A scalar target, and pairwise losses that add an axis on purpose.",
+        remedies: &["The last layer gives (N, 1): squeeze it, or unsqueeze the target."],
+        with_tch: "With the recorder's loss functions",
+    },
 };
 
 const ELEMENTWISE: [&str; 7] =

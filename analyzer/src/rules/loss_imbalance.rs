@@ -1,6 +1,6 @@
 //! One component of the loss that drowns the others, or one that never changes.
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, &["exploding-gradient", "non-finite", "dead-units", "over-clipping"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "One term of the loss drowns the others, or one is always 0 or constant.",
+        method: "As weighted, one term is a hundred times another that does not improve, or a thousand times one that \
+            does. Or a term never changes while the others do.",
+        quiet: "A small regulariser.",
+        remedies: &["One term is summed and the others are averaged: use one reduction.", "Targets are in large units: standardise them.", "A term compares a tensor with itself, or its mask selects nothing."],
+        with_tch: "With `recorder.term`",
+    },
 };
 
 const LEAST_STEPS: usize = 5;
@@ -25,6 +33,8 @@ const OUTWEIGHED: f64 = 1e2;
 const ORDINARY: f64 = 0.05;
 /// A penalty on the weights hardly varies from batch to batch, where an objective does.
 const SMOOTH: f64 = 0.01;
+/// A term that varies by less than this share of itself varies by rounding alone.
+const ROUNDING: f64 = 1e-6;
 
 fn size(series: &Series) -> f64 {
     median(series.finite().values().map(f64::abs)).unwrap_or(0.0)
@@ -69,7 +79,8 @@ fn drowning(facts: &Facts, track: &Track) -> Option<Finding> {
 
 fn constant(facts: &Facts, track: &Track) -> Option<Finding> {
     let never_changes = |series: &Series| {
-        series.len() >= 2 * LEAST_STEPS && series.values().all(|value| Some(value) == series.values().next())
+        series.len() >= 2 * LEAST_STEPS
+            && series.values().all(|value| (value - series.0[0].1).abs() <= ROUNDING * value.abs())
     };
     let stuck: Vec<_> = track.components.iter().filter(|(_, series)| never_changes(series)).collect();
     // If the whole loss is constant, the fault is not a term's.

@@ -2,7 +2,7 @@
 
 use traintape_schemas::Kind;
 
-use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -16,6 +16,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, STILLNESS],
     causes_in_place: &[],
+    about: About {
+        meaning: "The loss jumps far outside its recent range.",
+        method: "It rises by 8 deviations and by twice the recent range, and undoes 40% of what the run has gained. \
+            The finding says what stood out in that batch, and which layers moved. It is a warning if the loss \
+            never comes back.",
+        quiet: "Noise from small batches. A spike that heals is a note.",
+        remedies: &["One batch has outliers, or a code for missing values.", "Old weights or a fresh optimizer are loaded in mid-run.", "Clip the gradient's norm, to limit the harm."],
+        with_tch: "Yes",
+    },
 };
 
 /// The steps that make the recent range, at least and at most.
@@ -26,6 +35,10 @@ const DEVIATIONS: f64 = 8.0;
 const HEIGHTS: f64 = 2.0;
 /// It also undoes this share of what the run has gained, since a converged loss has a long tail.
 const SETBACK: f64 = 0.4;
+/// And it is this share of the level, however smooth the curve.
+const LEAST_JUMP: f64 = 0.2;
+/// A loss that ends this many times above the jump went on climbing, and is not stuck.
+const CLIMBS_ON: f64 = 3.0;
 /// With fewer steps after it, nobody can tell whether it heals.
 const STEPS_TO_HEAL: usize = 20;
 
@@ -48,8 +61,10 @@ fn spikes(loss: &Series) -> Vec<Spike> {
             let deviation =
                 1.48 * median(recent().rev().take(RECENT / 2).map(|own| (own - level).abs())).unwrap_or(0.0);
             let peak = loss.0[at..].iter().take(4).map(|point| point.1).fold(value, f64::max);
-            let bar =
-                (DEVIATIONS * deviation).max(HEIGHTS * (top - level)).max(SETBACK * start.abs()).max(level.abs() / 2.0);
+            let bar = (DEVIATIONS * deviation)
+                .max(HEIGHTS * (top - level))
+                .max(SETBACK * (start - level))
+                .max(LEAST_JUMP * level.abs());
             if peak - level > bar && value - level > bar / 4.0 {
                 found.push(Spike { step, level, top: quantile(recent(), 0.9).unwrap_or(top).min(top), peak });
                 at += RECENT / 4;
@@ -112,6 +127,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
         let lowest = after.blocks(STEPS_TO_HEAL / 2, Series::median).trough().map_or(f64::MIN, |lowest| lowest.1);
         let healed = spike.top.max(spike.level + (SETBACK / 4.0) * (start - spike.level).abs());
         after.len() >= STEPS_TO_HEAL
+            && after.tail(STEPS_TO_HEAL).median() < Some(CLIMBS_ON * spike.peak.abs())
             && lowest > healed
             && (track.chance().is_some_and(|chance| chance.classes.is_some()) || spike.level < start / 2.0)
     };

@@ -1,6 +1,6 @@
 //! Updates that round away in the weights' dtype.
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["lr-too-low", "stalled-weights"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Updates round away in the weights' dtype, so that most weights never move.",
+        method: "In half-precision layers, over the first half of the run, more than 70% of the elements that have a \
+            gradient do not change in a step, although the update would matter in float32.",
+        quiet: "Sparse gradients, float32 master weights, and updates too small for any dtype.",
+        remedies: &["The model is cast to bfloat16 or float16 and trained at a small rate: keep float32 weights and use \
+            autocast."],
+        with_tch: "Yes",
+    },
 };
 
 const LEAST_STEPS: usize = 3;

@@ -1,7 +1,7 @@
 //! Updates so large against the weights that the loss jumps, diverges or sticks.
 
 use super::exploding_gradient::{DWARFING, first_gradient_ratio};
-use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -15,6 +15,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::UpdateRatio,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["missing-gradient"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Updates are so large against the weights that the loss jumps, diverges or sticks.",
+        method: "At the start, or where the rate triples, a step changes the typical layer by more than 5% of its \
+            size. The loss must also jump and not recover, turn NaN, or stick at chance.",
+        quiet: "A large rate that learns. An ordinary rate times an exploding gradient is that rule's matter.",
+        remedies: &["A rate meant for SGD is given to Adam: try 1e-3.", "There is no warm-up.", "A scheduler multiplies where it should divide."],
+        with_tch: "Yes",
+    },
 };
 
 /// An update-to-weight ratio from which a step can undo what the ones before it learned.
@@ -47,7 +55,10 @@ fn onsets(track: &Track) -> Vec<u64> {
 /// What the loss did after an onset, if it was harmed.
 fn harm(track: &Track, onset: u64, until: u64, ratio: f64) -> Option<String> {
     let before = track.loss.within(..=onset).finite().tail(OPENING);
-    let (level, noise) = (before.median()?, before.noise());
+    // Before the first steps there are too few to tell the noise by; a batch's luck is a share of its loss.
+    let level = before.median()?;
+    let noise =
+        if before.len() < OPENING / 2 { track.trend.as_ref()?.noise.min(level.abs() / 2.0) } else { before.noise() };
     let (first, after) = (track.loss.first()?.1, track.loss.within(onset + 1..));
     let (peak_step, peak) = after.within(..=until).finite().peak().unwrap_or((onset, level));
     let has_jumped = peak - level > (JUMP - 1.0) * level.abs() + 6.0 * noise && peak > LEARNED * first;

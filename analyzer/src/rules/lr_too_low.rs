@@ -1,6 +1,6 @@
 //! Updates too small to matter, from the start or since a schedule collapsed.
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["stalled-weights"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Updates are too small to matter, from the start or since a schedule collapsed.",
+        method: "The fastest layer changes by less than 3e-6 of its size a step, or by less than 3e-4 while the loss \
+            stays at chance. Or the rate has fallen a thousandfold before 60% of the run.",
+        quiet: "A warm-up, decay at the end, and fine-tuning that learns.",
+        remedies: &["A rate meant for Adam is given to SGD.", "A scheduler that counts epochs is stepped for each batch.", "A warm-up's scheduler is never stepped."],
+        with_tch: "Yes",
+    },
 };
 
 const LEAST_STEPS: usize = 10;
@@ -101,12 +109,12 @@ fn since_a_collapse(facts: &Facts, track: &Track) -> Option<Finding> {
     let share = collapsed.len() as f64 / track.rate.len() as f64;
     let (collapse, _) = collapsed.first().filter(|_| share > EARLY && track.gain() < CONVERGED)?;
     let (_, ratio) = fastest(facts, track, collapse).filter(|(_, ratio)| *ratio < 10.0 * NEGLIGIBLE)?;
-    // The fault began when the rate began to fall; the loss shows it from then on.
+    // The fault began when the rate began to fall.
     let since = track.rate.final_stretch(|rate| rate < peak / 2.0).first()?.0;
     let (last, end) = (track.rate.last()?.1, track.trend.as_ref()?.end);
     let headline =
         format!("the learning rate has collapsed by step {collapse}, from {} to {} at the end", Num(peak), Num(last));
-    let finding = Finding::new(Severity::Warning, facts.run.since(if track.has_learned() { since } else { track.first_step() }), headline)
+    let finding = Finding::new(Severity::Warning, facts.run.since(since), headline)
         .line(format!("for the last {} of the run, no layer changes by more than {} of its size a step", Percent(share), Num(ratio)))
         .line(format!("{} stays at {}", track.loss_name(), Num(end)))
         .evidence("peak_rate", peak)

@@ -2,7 +2,7 @@
 
 use traintape_schemas::Kind;
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Flow};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -16,6 +16,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["zero-gradient", "stalled-weights"],
+    about: About {
+        meaning: "Trainable parameters get no gradient.",
+        method: "They never have one, or had one regularly and lost it for good while their module still runs. The \
+            cut lies after the last module whose output gets none.",
+        quiet: "Frozen layers, and experts and branches that are used now and then. A module that is never called is \
+            a note.",
+        remedies: &[".detach(), .data, .item(), .numpy() or torch.tensor(x) cuts the graph.", "A part of the forward pass runs under no_grad.", "A layer's result is never used."],
+        with_tch: "Yes",
+    },
 };
 
 /// A gradient that stops in mid-run must stay away this long, or it may be a branch's rest.

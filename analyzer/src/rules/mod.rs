@@ -35,6 +35,20 @@ pub struct Rule {
     pub causes: &'static [&'static [&'static str]],
     /// Those that it can bring about only where it is itself.
     pub causes_in_place: &'static [&'static str],
+    pub about: About,
+}
+
+/// A rule's explanation, for `analyze explain` and for the docs.
+pub struct About {
+    pub meaning: &'static str,
+    /// How it is decided.
+    pub method: &'static str,
+    /// The healthy runs that look like it.
+    pub quiet: &'static str,
+    /// Usual causes, and their fixes.
+    pub remedies: &'static [&'static str],
+    /// Whether, or with which calls, the tch front end records what it needs.
+    pub with_tch: &'static str,
 }
 
 /// What nearly any fault does to the loss.
@@ -116,8 +130,8 @@ pub const ALL: &[Rule] = &[
     lost_updates::RULE,
     lr_too_high::RULE,
     loss_imbalance::RULE,
-    saturated_units::RULE,
     exploding_gradient::RULE,
+    saturated_units::RULE,
     over_clipping::RULE,
     dead_units::RULE,
     vanishing_gradient::RULE,

@@ -1,6 +1,6 @@
 //! Batches in which every target is ignored or masked.
 
-use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -18,6 +18,14 @@ pub const RULE: Rule = Rule {
         &["non-finite", "skipped-steps", "loss-imbalance", "unshuffled-data", "label-conflict", "dead-units"],
     ],
     causes_in_place: &[],
+    about: About {
+        meaning: "Every target of a batch is ignored or masked, so that its loss is 0 or NaN.",
+        method: "A classification loss has no target other than its ignore_index. Or each element has a loss, and \
+            their masked sum is exactly 0 or NaN.",
+        quiet: "Partly masked batches, and one task of several that rests.",
+        remedies: &["Truncation cuts off the answer and leaves the masked prompt: raise the length, or drop such samples.", "The padding token is also a real one: mask by position.", "The mask is inverted."],
+        with_tch: "With the recorder's loss functions",
+    },
 };
 
 /// Whether a loss function ignored all of its targets, and that mattered: one task of several may rest.

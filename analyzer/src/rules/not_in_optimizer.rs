@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use traintape_schemas::Kind;
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -18,6 +18,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["missing-gradient", "lr-too-low", "stalled-weights", "stale-gradient", "zero-gradient"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Parameters get gradients, but no optimizer holds them.",
+        method: "They have gradients and never move. It is an error if the optimizer holds their predecessors, if the \
+            model does not list them, if they were unfrozen, or if they are still at their initial values.",
+        quiet: "A loop that updates by hand. A trained network that gradients only pass through is a note.",
+        remedies: &["A layer is replaced after the optimizer is built: build that last.", "Layers lie in a plain list: use nn.ModuleList.", "A second model's parameters, or unfrozen ones, are never added: use add_param_group()."],
+        with_tch: "With `recorder.add_store`",
+    },
 };
 
 const LEAST_STEPS: usize = 2;
@@ -104,6 +112,12 @@ fn check(facts: &Facts) -> Verdict {
             Severity::Error,
             "the model calls them but does not list them among its parameters".into(),
             "keep layers in an nn.ModuleList or nn.ModuleDict, not in a plain list or dict, and make none inside forward()",
+        )
+    } else if suspects().any(|parameter| !parameter.is_trainable_at(run.first_step())) {
+        (
+            Severity::Error,
+            format!("they were frozen until step {since}"),
+            "after unfreezing them, add them with optimizer.add_param_group()",
         )
     } else if suspects().any(|parameter| is_untrained(run, parameter)) {
         (

@@ -1,6 +1,6 @@
 //! An optimizer whose state starts again, over and over.
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["dead-units"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "An optimizer's state starts again, over and over.",
+        method: "The count of steps in its state returns to 1 three times or more.",
+        quiet: "A change of optimizer between phases, a resumed run, a new model for each fold, and optimizers \
+            without state.",
+        remedies: &["The optimizer is built inside the loop: build it once.", "It is built anew to change the rate: use a scheduler."],
+        with_tch: "Yes",
+    },
 };
 
 /// Fewer are changes between phases.

@@ -2,7 +2,7 @@
 
 use traintape_schemas::name;
 
-use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -16,6 +16,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::UpdateRatio,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],
+    about: About {
+        meaning: "Clipping leaves updates too small to learn.",
+        method: "At each step, less than 2% of the gradient's norm is left between the backward pass and the \
+            optimizer. The updates must be small too, and the loss must hardly fall.",
+        quiet: "Clipping at every step of a run that learns.",
+        remedies: &["Scaled gradients are clipped: call scaler.unscale_(optimizer) first.", "The threshold is far too small, or is 0 where off is meant."],
+        with_tch: "Yes",
+    },
 };
 
 const LEAST_STEPS: usize = 5;

@@ -1,6 +1,6 @@
 //! A validation loss that rises while the training loss falls.
 
-use super::{Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict};
 use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -8,7 +8,16 @@ use crate::run::Series;
 use crate::words::{Num, Percent};
 
 pub const RULE: Rule =
-    Rule { id: "overfitting", check, scope: Scope::MostRanks, plot: Plot::Loss, causes: &[], causes_in_place: &[] };
+    Rule { id: "overfitting", check, scope: Scope::MostRanks, plot: Plot::Loss, causes: &[], causes_in_place: &[],
+    about: About {
+        meaning: "The validation loss rises while the training loss falls.",
+        method: "It ends 15% above its best stretch, beyond its noise, while the training loss has gone on falling. \
+            Evaluations are found without any logging; otherwise a logged val_loss serves.",
+        quiet: "A gap that holds steady, and the slow creep of a model that has solved its task.",
+        remedies: &["Stop at the best step.", "Add data, augmentation, dropout or weight decay."],
+        with_tch: "With `recorder.eval`",
+    },
+};
 
 const LEAST_EVALUATIONS: usize = 4;
 /// The rise over the best level that counts, as a share of that level.

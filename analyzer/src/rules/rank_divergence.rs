@@ -1,6 +1,6 @@
 //! Replicas whose weights or reduced gradients differ.
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::facts::replicas::{begin_apart, common, distance, split_the_model};
 use crate::finding::{Finding, Severity};
@@ -15,6 +15,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, &["train-eval-mode", "non-finite"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "Replicas of one model have different weights.",
+        method: "The norm and the mean of each whole parameter are compared with the first rank's. It is an error if \
+            they differ from some step to the end. Their first weights and their gradients tell why.",
+        quiet: "Shards, buffers, and ranks that split the model. Replicas that are averaged now and then get a note.",
+        remedies: &["The model is called as `ddp.module(x)`, or is not wrapped: call the wrapper.", "The last backward pass of a step runs under no_sync(): leave that first.", "One rank alone steps a scheduler, clips or loads weights: do it on all."],
+        with_tch: "No: tch has no distributed training",
+    },
 };
 
 /// How far a weight is apart on two ranks, at each step.

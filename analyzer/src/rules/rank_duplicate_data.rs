@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::facts::replicas::{same_batches, split_the_model};
 use crate::finding::{Finding, Severity};
@@ -17,6 +17,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::BatchRepeats,
     causes: &[],
     causes_in_place: &[],
+    about: About {
+        meaning: "Ranks train on the same batches, so that more of them bring no more data.",
+        method: "Ranks whose last batches have one fingerprint are compared at each step. It is an error if their \
+            batches are the same from some step to the end.",
+        quiet: "Ranks that share one model's tensors or stages.",
+        remedies: &["The loader has no DistributedSampler: add one.", "Every rank draws its batches from one seed: add the rank to it.", "An IterableDataset is not split: give each rank its own part."],
+        with_tch: "No: tch has no distributed training",
+    },
 };
 
 /// Small data sets let two ranks draw the same batch now and then.

@@ -1,6 +1,6 @@
 //! A loss that climbs beyond its noise and stays up.
 
-use super::{RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[RUNAWAY, STILLNESS, &["flat-loss", "loss-spike"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "The loss climbs beyond its noise, and stays up.",
+        method: "Its last stretch lies above its lowest by more than noise and by a fifth. An error needs a second \
+            sign: it is worse than chance, or it or the weights run away.",
+        quiet: "Without a second sign it is a note, since a Q-learning loss often climbs.",
+        remedies: &["The sign of the loss or of the update is wrong.", "The optimizer has maximize=True."],
+        with_tch: "Yes",
+    },
 };
 
 const LEAST_STEPS: usize = 8;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use traintape_schemas::Phase;
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -18,6 +18,16 @@ pub const RULE: Rule = Rule {
     plot: Plot::BatchRepeats,
     causes: &[LOSS, &["duplicate-batch"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "PyTorch's random generator returns to an earlier state, so that dropout, noise or the order of \
+            samples repeats.",
+        method: "The generator's state is hashed at each training pass, at each backward pass, and whenever the \
+            program sets it. It is a warning if two steps or more make a draw that an earlier step made.",
+        quiet: "Replays within a step, as for checkpointing. A generator that is never used, or that is saved and \
+            restored around an evaluation.",
+        remedies: &["manual_seed() is called in the loop, or at each epoch: call it once.", "An evaluation sets a seed: wrap it in torch.random.fork_rng(), or give it a Generator of its own."],
+        with_tch: "No: tch has no getter for the generator's state",
+    },
 };
 
 const LEAST_REPLAYS: usize = 2;

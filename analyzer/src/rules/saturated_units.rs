@@ -2,7 +2,7 @@
 
 use traintape_schemas::Kind;
 
-use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,8 +14,17 @@ pub const RULE: Rule = Rule {
     check,
     scope: Scope::MostRanks,
     plot: Plot::ActivationByDepth,
-    causes: &[LOSS, STILLNESS, &["exploding-gradient"]],
+    causes: &[LOSS, STILLNESS],
     causes_in_place: &[],
+    about: About {
+        meaning: "A tanh, sigmoid or softmax is pinned at its ends, so that no gradient passes.",
+        method: "The mean and the norm of its output give its mean slope. It is a finding if that stays below a tenth \
+            of the steepest. Functions are recognised by the next layer's input.",
+        quiet: "A confident output layer, and units that harden in a run that has solved its task. Gates inside a \
+            fused LSTM or attention kernel are not seen.",
+        remedies: &["Its input is not normalised, or its weights are too large.", "Attention scores are not divided by the square root of the head's size."],
+        with_tch: "With wrapped layers",
+    },
 };
 
 const LEAST_STEPS: usize = 3;

@@ -2,7 +2,7 @@
 
 use traintape_schemas::name;
 
-use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -16,6 +16,13 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],
+    about: About {
+        meaning: "The loss scaler skips a large share of steps, or its scale collapses.",
+        method: "After the first step that goes through, more than 15% are skipped. Or the scale falls below 1.",
+        quiet: "Calibration at the start, and the skip after each growth.",
+        remedies: &["A gradient is NaN at any scale: look for sqrt or log at 0.", "The scaler grows too fast, or is built anew: use its defaults.", "float16 overflows: use bfloat16."],
+        with_tch: "No: tch has no loss scaler",
+    },
 };
 
 /// The default scaler skips one step in 2,000.

@@ -1,6 +1,6 @@
 //! Gradients that an optimizer consumed, and consumes again because nothing cleared them.
 
-use super::{LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["lr-too-high", "over-clipping"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "An optimizer consumes gradients again, because nothing has cleared them.",
+        method: "Between two steps of an optimizer, the norm of its gradients is not 0 before any of the backward \
+            passes.",
+        quiet: "Accumulation within a step, a GAN's other network, master copies, and clearing to zeros.",
+        remedies: &["zero_grad() is missing, lacks its parentheses, or is called once an epoch.", "It is called for one optimizer of several."],
+        with_tch: "Yes",
+    },
 };
 
 const LEAST_STEPS: usize = 2;

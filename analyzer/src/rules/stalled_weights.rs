@@ -1,6 +1,6 @@
 //! Weights that do not move although they get gradients and a rate.
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Scaling};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::UpdateRatio,
     causes: &[LOSS],
     causes_in_place: &[],
+    about: About {
+        meaning: "Weights do not move, although they get gradients and a rate.",
+        method: "At the last 5 steps or more, their measured update is 0, or is less than 1e-5 of what the optimizer \
+            should give. Or backward passes pile up without any step.",
+        quiet: "A warm-up that starts at 0, and a run that has converged.",
+        remedies: &["optimizer.step() is never called.", "Something restores the weights after each step.", "Adam's eps swamps the gradient."],
+        with_tch: "Yes",
+    },
 };
 
 const LEAST_STEPS: usize = 5;

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use traintape_schemas::Phase;
 use traintape_schemas::detail::Mode;
 
-use super::{LOSS, RUNAWAY, Rule, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, Scope, Verdict};
 use crate::facts::{Facts, Flow, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -19,6 +19,15 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, &["lr-too-high"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "The run trains with dropout or batch norm in eval mode, or evaluates with them in train mode.",
+        method: "Each pass notes the modes of its dropout and norm layers. In training, only layers of a part that is \
+            being trained count.",
+        quiet: "Frozen parts, dropout with p = 0, layers that were set to another mode than the module around them, \
+            and an extra pass in eval mode.",
+        remedies: &["model.train() is missing after an evaluation, or after from_pretrained().", "model.eval() is missing before one; no_grad() does not change the mode."],
+        with_tch: "With `recorder.layer_t`",
+    },
 };
 
 const LEAST_STEPS: usize = 2;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::samples::{class_shares, classes_of};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
@@ -17,6 +17,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "saturated-units", "lr-too-high", "exploding-gradient"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "The data comes sorted by class, so that each batch holds a class or two.",
+        method: "It compares the chance that two samples of a step are of one class with that chance over the whole \
+            run. Halfway from well mixed to pure is an error.",
+        quiet: "Skewed classes that are well mixed. A fixed order of mixed batches is a note.",
+        remedies: &["shuffle=True is missing, or a sampler replaces it.", "A stream's shuffle buffer is smaller than one class: shuffle the files first."],
+        with_tch: "With `recorder.batch`",
+    },
 };
 
 const LEAST_STEPS: usize = 6;

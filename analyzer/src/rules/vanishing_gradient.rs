@@ -1,6 +1,6 @@
 //! A gradient that decays on its way back, until the early layers do not learn.
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -14,6 +14,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::GradientByDepth,
     causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["stalled-weights", "zero-gradient"],
+    about: About {
+        meaning: "The gradient decays layer by layer, until the early layers do not learn.",
+        method: "Over the second half of the run, it shrinks a thousandfold from the last layers back, and those \
+            before stand still or the loss does not fall. A decay within one layer must be a millionfold.",
+        quiet: "Small gradients at convergence, and branches that start at zero and wake up.",
+        remedies: &["Many sigmoid or tanh layers: use ReLU or GELU.", "A deep stack has no residual connections or norm layers: add them."],
+        with_tch: "Yes",
+    },
 };
 
 /// Healthy networks keep their layers' gradients within a few hundredfold of each other.

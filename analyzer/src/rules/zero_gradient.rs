@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use traintape_schemas::Kind;
 
-use super::{LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -18,6 +18,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["stalled-weights", "vanishing-gradient"],
+    about: About {
+        meaning: "Gradients stay exactly zero.",
+        method: "They are zero at the last 8 steps or more in which their module ran and the rate was not 0. The \
+            trace shows where the zeros begin.",
+        quiet: "A bias before a norm layer, an adapter's first steps, padding rows, and a loss that has reached 0.",
+        remedies: &["round, sign, argmax or a comparison has no slope: use a soft form, or a straight-through estimator.", "A clamp is always active, or a factor is 0."],
+        with_tch: "Yes",
+    },
 };
 
 /// Zero-initialised branches and adapters wake up within fewer steps than this.

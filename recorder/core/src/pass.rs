@@ -68,6 +68,11 @@ impl Pass {
         self.0.detailed
     }
 
+    /// Whether gradients were enabled as it began.
+    pub fn is_differentiable(&self) -> bool {
+        self.0.entry.differentiable
+    }
+
     /// Numbers a call of a module. Recomputed calls are counted apart, so that they get the
     /// numbers of the calls that they repeat.
     pub fn count_call(&self, module: &Text, recomputed: bool) -> u32 {

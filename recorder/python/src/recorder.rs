@@ -56,6 +56,11 @@ impl Pass {
         self.0.is_detailed()
     }
 
+    #[getter]
+    fn is_differentiable(&self) -> bool {
+        self.0.is_differentiable()
+    }
+
     fn count_call(&self, module: &str, recomputed: bool) -> u32 {
         self.0.count_call(&module.into(), recomputed)
     }
@@ -186,6 +191,10 @@ impl Recorder {
     fn enter(&self, module: &str, differentiable: bool, training: bool, chained: bool) -> (Pass, bool) {
         let (pass, begins) = self.0.enter(&module.into(), core::Entry { differentiable, training, chained });
         (Pass(pass), begins)
+    }
+
+    fn is_in_pass(&self) -> bool {
+        self.0.is_in_pass()
     }
 
     fn end_pass(&self) {

@@ -51,7 +51,7 @@ class Session:
         self._batches, self._steps = Batches(context, self._outcomes), Steps(context, self._outcomes)
         discovery = Discovery(context, self._steps.models_changed) if is_launched else None
         extras = Extras(discovery, Generators(context), Probe(context))
-        losses = Losses(context, self._batches, self._components)
+        self._losses = losses = Losses(context, self._batches, self._components)
         self._forward = Forward(context, taps, self._batches, losses, self._steps, extras)
         backward = Backward(context, taps, self._batches, self._components, self._steps, extras)
         mirror = Mirror(context, self._log)
@@ -148,6 +148,7 @@ class Session:
             if (module := self._forward.origin_of(error)) is not None:
                 end["module"] = module
         try:
+            guard.run(self._losses.close, error)
             guard.run(self._steps.close)
             guard.run(self._context.meter.drain)
             guard.run(self._outcomes.collect)

@@ -8,10 +8,13 @@ use tch::nn::{Module, ModuleT};
 use traintape_schemas::{Text, detail};
 
 use crate::batch::is_same_view;
+use crate::checks::watch;
 use crate::session::Session;
 
-/// tch's layers that use their input in one op only, by the module that defines them.
-const READING_ONCE: [&str; 6] = ["linear", "conv", "conv_transpose", "batch_norm", "layer_norm", "group_norm"];
+/// tch's layers that use their input in one op only, by the module that defines them, with the
+/// axis of that input that runs over units.
+const BUILT_IN: [(&str, i64); 6] =
+    [("linear", -1), ("conv", 1), ("conv_transpose", 1), ("batch_norm", 1), ("layer_norm", -1), ("group_norm", 1)];
 
 /// A type's name without its path and parameters.
 pub(crate) fn class_name<T>() -> &'static str {
@@ -23,7 +26,8 @@ pub(crate) fn class_name<T>() -> &'static str {
 struct Named {
     session: Arc<Session>,
     name: Text,
-    reads_once: bool,
+    unit_axis: Option<i64>,
+    has_modes: bool,
 }
 
 impl fmt::Debug for Named {
@@ -37,19 +41,25 @@ impl Named {
         let name = Text::from(name);
         session.core.module(&name, &detail::Module { class: class_name::<M>().into(), in_eval_mode: false });
         let defined_in = std::any::type_name::<M>().strip_prefix("tch::nn::").and_then(|path| path.split("::").next());
-        Self {
-            session: session.clone(),
-            name,
-            reads_once: defined_in.is_some_and(|module| READING_ONCE.contains(&module)),
-        }
+        let unit_axis = BUILT_IN.into_iter().find(|(module, _)| defined_in == Some(module)).map(|(_, axis)| axis);
+        let has_modes = defined_in == Some("batch_norm") || (defined_in == Some("func") && name.contains("dropout"));
+        Self { session: session.clone(), name, unit_axis, has_modes }
     }
 
     fn call(&self, input: &Tensor, training: bool, forward: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
+        if watch::is_on() {
+            let (kept, output) = (watch::keep(input), forward(input));
+            watch::report(&self.name, kept, &output);
+            return output;
+        }
         let session = &self.session;
         let Some(call) = session.observe(|state| session.begin_call(state, &self.name, Some(input), training)) else {
             return forward(input);
         };
-        let tapped = session.observe(|state| session.input(state, &call, input, self.reads_once)).flatten();
+        if self.has_modes {
+            call.note_mode(training);
+        }
+        let tapped = session.observe(|state| session.input(state, &call, input, self.unit_axis)).flatten();
         let input = tapped.as_ref().unwrap_or(input);
         let output = forward(input);
         let is_new = !is_same_view(input, &output);
@@ -67,7 +77,7 @@ pub struct Layer<M> {
 
 impl<M> Layer<M> {
     pub(crate) fn new(session: &Arc<Session>, name: &str, inner: M) -> Self {
-        Self { inner, named: Named::new::<M>(session, name) }
+        Self { inner, named: Named { has_modes: false, ..Named::new::<M>(session, name) } }
     }
 }
 
@@ -112,6 +122,9 @@ impl Tap {
 impl Module for Tap {
     fn forward(&self, tensor: &Tensor) -> Tensor {
         let Named { session, name, .. } = &self.0;
+        if watch::is_on() {
+            watch::report(name, watch::keep(tensor), tensor);
+        }
         let tapped = session.observe(|state| {
             let call = session.begin_call(state, name, Some(tensor), true)?;
             session.end_call(state, &call, tensor, true)

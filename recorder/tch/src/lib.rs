@@ -14,7 +14,7 @@
 //! let mut optimizer = recorder.optimizer(nn::Adam::default(), &store, 1e-3)?;
 //! for (images, labels) in &batches {
 //!     recorder.batch(&[images], &[labels]);
-//!     optimizer.backward_step(&net.forward(images).cross_entropy_for_logits(labels));
+//!     optimizer.backward_step(&recorder.cross_entropy_for_logits(&net.forward(images), labels));
 //! }
 //! # Ok(())
 //! # }
@@ -23,7 +23,9 @@
 //! Then run `analyze trace.parquet`.
 
 mod batch;
+mod checks;
 mod layer;
+mod losses;
 mod measure;
 mod optimizer;
 mod recorder;
@@ -31,11 +33,12 @@ mod session;
 mod taps;
 mod variables;
 
+pub use checks::{Check, check_batch_independence, check_differentiable, check_gradient_flow};
 pub use layer::{Layer, LayerT, Tap};
 pub use optimizer::Optimizer;
 pub use recorder::{Builder, Recorder};
 
-/// Why a recorder or an optimizer could not be built, or a trace could not be finished.
+/// Why a recorder or an optimizer could not be built, a check be made, or a trace be finished.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -45,6 +48,9 @@ pub enum Error {
     /// The trace is incomplete; what was written is kept.
     #[error("the trace is incomplete: {0}")]
     Write(String),
+    /// A check cannot be made on what it was given.
+    #[error("{0}")]
+    Check(String),
     /// libtorch refused.
     #[error(transparent)]
     Torch(#[from] tch::TchError),

@@ -1,5 +1,6 @@
 //! An optimizer that reports its steps. tch's own shows neither its rate nor when it steps.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Debug};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use serde_json::Value;
 use tch::nn::{self, OptimizerConfig, VarStore};
 use tch::{TchError, Tensor};
 use traintape_core::Reading;
-use traintape_schemas::{Text, detail};
+use traintape_schemas::{Text, detail, name};
 
 use crate::layer::class_name;
 use crate::session::Session;
@@ -31,6 +32,9 @@ pub struct Optimizer {
     store: usize,
     rate: f64,
     group_rates: BTreeMap<usize, f64>,
+    /// The steps that its state has seen; `None` if it keeps no state.
+    steps: Option<u64>,
+    clip_norm: Cell<Option<f64>>,
 }
 
 impl Debug for Optimizer {
@@ -52,7 +56,18 @@ impl Optimizer {
         let store = variables.add(store, None);
         let name = variables.name_optimizer(store, &detail.class);
         session.core.optimizer(&name, &detail);
-        Ok(Self { inner, session: session.clone(), name, store, rate, group_rates: BTreeMap::new() })
+        let is_stateless =
+            detail.class == "Sgd" && detail.groups[0].get("momentum").and_then(Value::as_f64) == Some(0.0);
+        Ok(Self {
+            steps: (!is_stateless).then_some(0),
+            clip_norm: Cell::default(),
+            inner,
+            session: session.clone(),
+            name,
+            store,
+            rate,
+            group_rates: BTreeMap::new(),
+        })
     }
 
     /// Clears the gradients, runs the backward pass and steps.
@@ -97,6 +112,7 @@ impl Optimizer {
 
     /// Clips the gradients' norm to `max`.
     pub fn clip_grad_norm(&self, max: f64) {
+        self.clip_norm.set(Some(max));
         self.inner.clip_grad_norm(max);
     }
 
@@ -104,6 +120,12 @@ impl Optimizer {
     pub fn step(&mut self) {
         let core = &self.session.core;
         let mut step = core.begin_step(Some(&self.name));
+        self.steps = self.steps.map(|steps| steps + 1);
+        for (signal, value) in
+            [(name::OPTIMIZER_STEPS, self.steps.map(|steps| steps as f64)), (name::CLIP_NORM, self.clip_norm.take())]
+        {
+            value.into_iter().for_each(|value| step.signal(signal, Reading::of_number(value)));
+        }
         let variables = self.session.observe(|state| {
             let variables = state.variables.select(core, Some(self.store));
             let groups: BTreeSet<u32> =

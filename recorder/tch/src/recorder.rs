@@ -8,9 +8,11 @@ use std::sync::Arc;
 use tch::Tensor;
 use tch::nn::{Module, ModuleT, OptimizerConfig, VarStore};
 use traintape_core::{self as core, Options, Reading};
+use traintape_schemas::detail::Probe;
+use traintape_schemas::name;
 
 use crate::session::Session;
-use crate::{Error, Layer, LayerT, Optimizer, Tap};
+use crate::{Error, Layer, LayerT, Optimizer, Tap, check_batch_independence, check_gradient_flow};
 
 /// The options of a [`Recorder`].
 #[derive(Clone, Debug, Default)]
@@ -104,9 +106,47 @@ impl Recorder {
         Builder::default()
     }
 
+    /// One that records nothing, for a program that records only on request. Its layers still
+    /// give their names to the checks.
+    pub fn off() -> Self {
+        let core =
+            core::Recorder::new(Options::default(), "tch", BTreeMap::new()).expect("the default options are valid");
+        let recorder = Self { session: Arc::new(Session::new(core, false)) };
+        recorder.session.close();
+        recorder
+    }
+
     /// Where the trace is: a numbered name, if another run holds the one asked for.
-    pub fn path(&self) -> &Path {
-        self.session.core.path().expect("a recorder is opened as it starts")
+    pub fn path(&self) -> Option<&Path> {
+        self.session.core.path()
+    }
+
+    /// Runs [`check_gradient_flow`] and [`check_batch_independence`] on a batch, and stores their
+    /// results in the trace. The next backward pass adds which variables it reaches.
+    pub fn probe(&self, forward: impl Fn(&[Tensor], bool) -> Vec<Tensor>, inputs: &[&Tensor]) {
+        let Some(stores) = self.session.observe(|state| Ok(state.variables.stores())) else { return };
+        let stores: Vec<_> = stores.iter().collect();
+        let checks = [
+            ("gradient_flow", check_gradient_flow(&stores, &forward, inputs)),
+            (name::BATCH_INDEPENDENCE, check_batch_independence(&stores, &forward, inputs, 0)),
+        ];
+        for (name, check) in checks {
+            let result = match check {
+                Ok(check) => {
+                    let layers = check.culprits().iter().filter(|culprit| !culprit.contains(['[', '('])).cloned();
+                    // An output that depends on nothing mixes nothing.
+                    let passed =
+                        check.passed() || (name == name::BATCH_INDEPENDENCE && check.culprits()[0].contains('['));
+                    Probe { passed: Some(passed), culprits: layers.collect(), notes: check.notes().into() }
+                }
+                Err(Error::Check(reason)) => Probe { notes: vec![reason], ..Probe::default() },
+                Err(_) => {
+                    Probe { notes: vec!["libtorch refused an operation of the check's".into()], ..Probe::default() }
+                }
+            };
+            self.session.core.probe(name, &result);
+        }
+        self.session.state().is_probing = true;
     }
 
     /// Records a further store, such as a GAN's other network, with `prefix` before its names.
@@ -130,7 +170,8 @@ impl Recorder {
         Layer::new(&self.session, name, layer)
     }
 
-    /// Like [`layer`](Self::layer), for one that has a training mode.
+    /// Like [`layer`](Self::layer), for one that has a training mode. The mode is recorded for
+    /// batch norm, and for a layer with `dropout` in its name.
     pub fn layer_t<M: ModuleT>(&self, name: &str, layer: M) -> LayerT<M> {
         LayerT::new(&self.session, name, layer)
     }
@@ -169,6 +210,7 @@ impl Recorder {
     /// Runs one batch of an evaluation without gradients, and records the loss that it returns.
     pub fn eval(&self, name: &str, loss: impl FnOnce() -> Tensor) -> Tensor {
         let outer = self.session.core.mark_evaluation(Some(name.into()));
+        self.session.state().has_seen_criterion = false;
         let loss = tch::no_grad(|| {
             let loss = loss();
             self.session.observe(|state| self.session.evaluation_loss(state, &loss));

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tch::{Device, Kind, TchError, Tensor};
 use traintape_core::{self as core, Backward, BatchTensor, Component, Entry, Pass, Reading, Site};
-use traintape_schemas::detail::{End, Reason, Unseen};
+use traintape_schemas::detail::{End, Probe, Reason, Unseen};
 use traintape_schemas::{self as schemas, Text, name};
 
 use crate::batch::Batches;
@@ -29,12 +29,22 @@ pub(crate) struct Call {
     number: Option<u32>,
 }
 
+impl Call {
+    pub fn note_mode(&self, training: bool) {
+        self.pass.note_mode(&self.name, training, false);
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct State {
     pub meter: Meter,
     pub variables: Variables,
     /// A backward pass has run since the last step.
     pub has_gradients: bool,
+    /// One of the recorder's loss functions has run in this evaluation.
+    pub has_seen_criterion: bool,
+    /// The next backward pass is to say which variables it reaches.
+    pub is_probing: bool,
     taps: Taps,
     batches: Batches,
     declared: Option<[Vec<BatchTensor>; 2]>,
@@ -48,7 +58,7 @@ pub(crate) struct State {
 }
 
 /// tch has no getter for the gradient mode, so an op has to show it.
-fn is_grad_enabled() -> Result<bool> {
+pub(crate) fn is_grad_enabled() -> Result<bool> {
     Ok(Tensor::f_zeros([0], (Kind::Float, Device::Cpu))?.f_set_requires_grad(true)?.f_neg()?.requires_grad())
 }
 
@@ -70,7 +80,7 @@ impl Session {
     /// Runs an observation. If it fails, training goes on without it.
     pub fn observe<T>(&self, observe: impl FnOnce(&mut State) -> Result<T>) -> Option<T> {
         let mut state = self.state();
-        if state.is_closed {
+        if state.is_closed || crate::checks::watch::is_on() {
             return None;
         }
         let error = match observe(&mut state) {
@@ -127,7 +137,7 @@ impl Session {
     }
 
     /// The pass that a loss follows from; one of its own, if no layer is recorded.
-    fn pass_of_loss(&self, state: &mut State, differentiable: bool) -> Result<Pass> {
+    pub fn pass_of_loss(&self, state: &mut State, differentiable: bool) -> Result<Pass> {
         match self.core.current_pass(differentiable).filter(|_| state.declared.is_none() || self.core.is_in_pass()) {
             Some(pass) => {
                 self.write_declared(state, &pass);
@@ -147,19 +157,40 @@ impl Session {
         Ok(Call { pass, name: layer.clone(), number })
     }
 
-    fn measure(&self, state: &mut State, call: &Call, side: schemas::Kind, tensor: &Tensor) -> Result<Option<Site>> {
+    fn measure(
+        &self,
+        state: &mut State,
+        call: &Call,
+        side: schemas::Kind,
+        tensor: &Tensor,
+        unit_axis: Option<i64>,
+    ) -> Result<Option<Site>> {
         let Some(number) = call.number else { return Ok(None) };
         let site = Site { pass: call.pass.clone(), side, name: call.name.clone(), call: number, index: 0 };
-        self.core.activation(&site, state.meter.tensor(tensor)?);
+        let reading = state.meter.tensor(tensor)?;
+        self.core.activation(&site, reading.clone());
+        if let Some(axis) =
+            unit_axis.filter(|_| tensor.requires_grad() && tensor.dim() > 1 && self.core.is_rectified(&site, &reading))
+        {
+            let axis = axis.rem_euclid(tensor.dim() as i64) as usize;
+            self.core.units(&site, state.meter.units(tensor, axis)?, tensor.size()[axis] as usize);
+        }
         Ok(Some(site))
     }
 
     /// Returns the tensor to use in the input's place, if any.
     ///
     /// A tap sums the gradients of the layer's uses of its input before those of any other use.
-    /// That order would change bits, unless the layer `reads_once`.
-    pub fn input(&self, state: &mut State, call: &Call, input: &Tensor, reads_once: bool) -> Result<Option<Tensor>> {
-        match self.measure(state, call, schemas::Kind::Input, input)? {
+    /// That order would change bits, unless the layer is one of tch's own, which have a `unit_axis`.
+    pub fn input(
+        &self,
+        state: &mut State,
+        call: &Call,
+        input: &Tensor,
+        unit_axis: Option<i64>,
+    ) -> Result<Option<Tensor>> {
+        let reads_once = unit_axis.is_some();
+        match self.measure(state, call, schemas::Kind::Input, input, unit_axis)? {
             Some(site) if !state.taps.share(input, &site) && reads_once => state.taps.tap(input, site),
             _ => Ok(None),
         }
@@ -169,7 +200,7 @@ impl Session {
     /// returned its input, which may have other uses.
     pub fn end_call(&self, state: &mut State, call: &Call, output: &Tensor, is_new: bool) -> Result<Option<Tensor>> {
         state.stack.pop();
-        match self.measure(state, call, schemas::Kind::Output, output)? {
+        match self.measure(state, call, schemas::Kind::Output, output, None)? {
             Some(site) if !state.taps.share(output, &site) && is_new => state.taps.tap(output, site),
             _ => Ok(None),
         }
@@ -185,6 +216,9 @@ impl Session {
     }
 
     pub fn evaluation_loss(&self, state: &mut State, loss: &Tensor) -> Result<()> {
+        if state.has_seen_criterion {
+            return Ok(());
+        }
         let pass = match self.core.is_in_pass() {
             true => self.pass_of_loss(state, false)?,
             false => self.enter(state, &Text::default(), None, false)?,
@@ -197,7 +231,7 @@ impl Session {
         self.pass_of_loss(state, true)?;
         self.core.begin_backward(Backward { roots: vec![state.meter.tensor(loss)?], ..Backward::default() });
         state.has_gradients = true;
-        Ok(())
+        state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_BEFORE)
     }
 
     pub fn end_backward(&self, state: &mut State) -> Result<()> {
@@ -215,7 +249,12 @@ impl Session {
             components.push(Component { name, value: Some(value), gradient: weight });
         }
         self.core.end_backward(components);
-        Ok(())
+        if std::mem::take(&mut state.is_probing) {
+            let culprits = state.variables.without_gradient(&self.core);
+            self.core
+                .probe("differentiable", &Probe { passed: Some(culprits.is_empty()), culprits, notes: Vec::new() });
+        }
+        state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_AFTER)
     }
 
     /// Keeps the unfinished step and finishes the file. `None` if that has been done.

@@ -92,6 +92,39 @@ impl Variables {
         selected
     }
 
+    /// Handles on the recorded stores' variables.
+    pub fn stores(&self) -> Vec<VarStore> {
+        let handle = |known: &Store| {
+            let mut store = VarStore::new(tch::Device::Cpu);
+            store.variables_ = known.variables.clone();
+            store
+        };
+        self.stores.iter().map(handle).collect()
+    }
+
+    pub fn without_gradient(&self, core: &Recorder) -> Vec<String> {
+        let variables = self.select(core, None).into_iter();
+        variables
+            .filter(|variable| variable.tensor.requires_grad() && gradient(&variable.tensor).is_none())
+            .map(|variable| variable.name.to_string())
+            .collect()
+    }
+
+    /// Each optimizer's gradients together, which shows what is carried over, thrown away or clipped.
+    pub fn gradient_norms(&self, core: &Recorder, meter: &mut Meter, moment: &str) -> Result<(), TchError> {
+        for store in &self.stores {
+            let Some(optimizer) = &store.optimizer else { continue };
+            let variables = store.variables.lock().unwrap_or_else(PoisonError::into_inner);
+            let gradients = variables.trainable_variables.iter().filter_map(|variable| gradient(&variable.tensor));
+            core.gradient_norm(
+                moment,
+                optimizer,
+                gradients.map(|found| meter.tensor(&found)).collect::<Result<_, _>>()?,
+            );
+        }
+        Ok(())
+    }
+
     /// Records new parameters as they are, and gives each trainable one a fitting snapshot.
     pub fn introduce(&mut self, core: &Recorder, meter: &mut Meter, variables: &[Variable]) -> Result<(), TchError> {
         for Variable { name, tensor, holding } in variables {

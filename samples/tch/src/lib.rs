@@ -1,4 +1,4 @@
-//! The handwritten digits that scikit-learn ships: 1,797 images of 8 by 8 pixels, by E. Alpaydin
+//! What the samples share. Their data is the handwritten digits that scikit-learn ships: 1,797 images of 8 by 8 pixels, by E. Alpaydin
 //! and C. Kaynak (UCI Machine Learning Repository).
 
 use std::fs::File;
@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use flate2::read::GzDecoder;
 use tch::{Device, Kind, Tensor};
+use traintape::Recorder;
 
 const PIXELS: i64 = 64;
 
@@ -44,4 +45,28 @@ pub fn weights_hash(store: &tch::nn::VarStore) -> Result<u64> {
         Vec::<i32>::try_from(tensor.detach().flatten(0, -1).view_dtype(Kind::Int))?.hash(&mut hasher);
     }
     Ok(hasher.finish())
+}
+
+/// The options that all samples share.
+#[derive(clap::Parser)]
+pub struct Recording {
+    /// The steps to train for.
+    #[arg(long, default_value_t = 300)]
+    pub steps: usize,
+    /// The seed of the weights and of the order of samples.
+    #[arg(long, default_value_t = 0)]
+    pub seed: i64,
+    /// Where to write the trace.
+    #[arg(short, long, default_value = "trace.parquet")]
+    output: PathBuf,
+    /// Train without recording.
+    #[arg(long, conflicts_with = "output")]
+    bare: bool,
+}
+
+impl Recording {
+    /// Starts the recorder that the options ask for.
+    pub fn start(&self, store: &tch::nn::VarStore) -> Result<Recorder> {
+        Ok(if self.bare { Recorder::off() } else { Recorder::new(store, &self.output)? })
+    }
 }

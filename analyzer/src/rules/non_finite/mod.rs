@@ -3,9 +3,9 @@
 mod origin;
 
 use traintape_schemas::detail::Reason;
-use traintape_schemas::{Kind, Phase};
+use traintape_schemas::{Kind, Phase, name};
 
-use super::{LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -19,6 +19,14 @@ pub const RULE: Rule = Rule {
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, STILLNESS, &["missing-gradient", "skipped-steps", "dead-units", "rank-divergence"]],
     causes_in_place: &[],
+    about: About {
+        meaning: "A NaN or Inf reaches a loss, a gradient, a weight or a running statistic.",
+        method: "It takes the first step with such harm, even an unfinished one, and follows it in execution order to \
+            the first NaN or Inf that no module absorbed.",
+        quiet: "-inf in masks, overflows that a scaler skips, and values that are masked before they reach anything.",
+        remedies: &["The data has missing values, or a constant column is divided by its spread.", "log, sqrt or a division meets 0: add an epsilon. torch.where does not shield a gradient.", "A softmax runs over a fully masked row.", "Adam's eps rounds to 0 in float16."],
+        with_tch: "Yes",
+    },
 };
 
 /// A scaler is there to skip the odd overflow. A loss that is lost this often is a fault.
@@ -49,6 +57,8 @@ fn first_harm(run: &Run) -> Option<(u64, Harm)> {
         run.loss.values().filter(|loss| !loss.is_finite()).count() as f64 > TOLERATED_SKIPS * run.loss.len() as f64;
     let mut harms: Vec<_> =
         lost.filter(|&step| is_often || !run.is_skipped(step)).map(|step| (step, Harm::Loss)).collect();
+    let given_up = run.signals.get(name::UNFINISHED_LOSS).into_iter().flat_map(|losses| losses.iter());
+    harms.extend(given_up.filter(|(_, loss)| !loss.is_finite()).map(|(step, _)| (step, Harm::Loss)));
     for parameter in &run.parameters {
         let gradient = parameter
             .grads
@@ -89,7 +99,7 @@ fn first_harm(run: &Run) -> Option<(u64, Harm)> {
 
 /// False for a run's last, unfinished step under a scaler, which might yet have skipped it.
 fn was_unscaled(run: &Run, step: u64) -> bool {
-    !run.step(step).is_empty() || !run.signals.contains_key(traintape_schemas::name::LOSS_SCALE)
+    !run.step(step).is_empty() || !run.signals.contains_key(name::LOSS_SCALE)
 }
 
 fn spread(run: &Run, step: u64) -> Option<String> {

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from traintape import _torch
+from traintape._frames import program_frames, variables
 from traintape._native import Pass
 from traintape._nested import children
 from traintape._observe import Context
@@ -88,6 +90,18 @@ class Losses:
                 for signal, number in zip(_TALLY, tally, strict=False):
                     if number:
                         self._context.core.signal(pass_, signal, number)
+
+    def close(self, error: BaseException | None) -> None:
+        """A loop that gives up at a NaN loss never calls `backward`, and leaves that loss in a variable."""
+        pass_ = self._context.core.current_pass(True)
+        if pass_ is None or not pass_.is_differentiable or not self._context.core.is_in_pass():
+            return
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+        values = (value for frame in (*frames, *program_frames()) for _, value in variables(frame))
+        losses = {id(value): value for value in values if type(value) is Tensor and value.grad_fn and is_scalar(value)}
+        for loss in losses.values():
+            if reading := self._context.meter.tensor(loss):
+                self._context.core.signal(pass_, "unfinished_loss", reading)
 
     def after_foreign_call(self, module: Module, args: tuple[Any, ...], output: Any) -> None:
         """A module outside the model that makes losses of tensors is a criterion of the user's."""

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use tch::{Device, Kind, TchError, Tensor};
 use traintape_core::device::Precision;
-use traintape_core::kernel::HostTensor;
+use traintape_core::kernel::{HostTensor, tally_classes};
 use traintape_core::{Reading, Samples};
 use traintape_schemas::detail::Layout;
 
@@ -78,6 +78,24 @@ impl Meter {
         let parts = reduce::fingerprints(&values(tensor)?)?;
         self.outbox(tensor.device())?
             .add(parts, |manifest| manifest.expect_samples(reduce::sample_count(tensor) as usize))
+    }
+
+    /// Which units along an axis are on for any sample.
+    pub fn units(&mut self, tensor: &Tensor, axis: usize) -> Result<Samples, TchError> {
+        if let Some(on) = self.on_host(tensor).and_then(|view| Samples::of_units(&view, axis)) {
+            return Ok(on);
+        }
+        let words = reduce::units_on(&values(tensor)?, axis as i64)?;
+        let count = words.numel();
+        self.outbox(tensor.device())?.add(vec![words], |manifest| manifest.expect_samples(count))
+    }
+
+    /// The count of valid targets, the classes among them, and their entropy.
+    pub fn classes(&mut self, targets: &Tensor, classes: i64, ignored: i64) -> Result<Vec<Reading>, TchError> {
+        match self.on_host(targets).and_then(|view| tally_classes(&view, Some(ignored))) {
+            Some(tally) => Ok(tally.map(Reading::of_number).into()),
+            None => reduce::tally_classes(targets, classes, ignored)?.iter().map(|part| self.tensor(part)).collect(),
+        }
     }
 
     /// The weight and its change since `snapshot`, which becomes a copy of it.

@@ -71,3 +71,22 @@ pub(super) fn fingerprints(tensor: &Tensor) -> Result<Vec<Tensor>> {
     };
     bits.f_split((CHUNK as i64 / width).max(1), 0)?.iter().map(sum).collect()
 }
+
+/// A byte for each unit, eight to a word.
+pub(super) fn units_on(tensor: &Tensor, axis: i64) -> Result<Tensor> {
+    let units = tensor.size()[axis as usize];
+    let on =
+        tensor.f_ne(0)?.f_transpose(0, axis)?.f_reshape([units, -1])?.f_any_dim(1, false)?.f_to_kind(Kind::Uint8)?;
+    on.f_constant_pad_nd([0, (-units).rem_euclid(8)])?.f_view_dtype(Kind::Int64)
+}
+
+/// The count of valid targets, the classes among them, and their entropy.
+pub(super) fn tally_classes(targets: &Tensor, classes: i64, ignored: i64) -> Result<[Tensor; 3]> {
+    let targets = targets.f_reshape([-1])?;
+    let counts = Tensor::f_zeros([classes], (Kind::Int64, targets.device()))?;
+    let counts =
+        counts.f_scatter_add(0, &targets.f_clamp(0, classes - 1)?, &targets.f_ne(ignored)?.f_to_kind(Kind::Int64)?)?;
+    let valid = counts.f_sum(Kind::Float)?;
+    let shares = counts.f_div(&valid.f_clamp_min(1)?)?;
+    Ok([valid, counts.f_gt(0)?.f_sum(Kind::Float)?, shares.f_xlogy(&shares)?.f_sum(Kind::Float)?.f_neg()?])
+}

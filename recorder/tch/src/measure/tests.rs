@@ -143,6 +143,28 @@ fn assert_same_trace_as_on_the_cpu(path: &Path) {
 }
 
 #[test]
+fn the_device_reducer_finds_the_cpus_units_and_classes() {
+    let link = Arc::new(LateLink::default());
+    link.open();
+    let maps = Tensor::arange(2 * 11 * 3, (Kind::Float, Device::Cpu))
+        .view([2, 11, 3])
+        .remainder(33)
+        .f_sub_scalar(20)
+        .unwrap()
+        .relu();
+    let targets = Tensor::from_slice(&[0i64, 2, -100, 2]);
+    for mut meter in [Meter::default(), Meter { simulated: Some(link), ..Meter::default() }] {
+        let (units, tally) = (meter.units(&maps, 1).unwrap(), meter.classes(&targets, 3, -100).unwrap());
+        meter.drain().unwrap();
+        let on: Vec<u8> = units.fingerprints().unwrap().iter().flat_map(|word| word.to_ne_bytes()).collect();
+        assert_eq!(on[..11], [0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1]);
+        for (reading, expected) in tally.iter().zip([3.0, 2.0, 0.636_514]) {
+            assert!((reading.moments().unwrap().stats().mean - expected).abs() < 1e-5);
+        }
+    }
+}
+
+#[test]
 fn training_never_waits_and_makes_one_small_copy_a_step() {
     let folder = tempfile::tempdir().unwrap();
     let (path, link) = (folder.path().join("late.parquet"), Arc::new(LateLink::default()));

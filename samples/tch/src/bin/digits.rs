@@ -1,13 +1,10 @@
 //! Trains a small classifier on handwritten digits, healthy unless `--fault` breaks it.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use tch::nn::{self, Module};
 use tch::{Device, Kind, Reduction, Tensor};
-use traintape::Recorder;
-use traintape_samples::{digits, shuffled_batches, weights_hash};
+use traintape_samples::{Recording, digits, shuffled_batches, weights_hash};
 
 const WIDTH: i64 = 64;
 
@@ -45,24 +42,19 @@ struct Arguments {
     /// What to break.
     #[arg(long)]
     fault: Option<Fault>,
-    #[arg(long, default_value_t = 300)]
-    steps: usize,
-    #[arg(long, default_value_t = 0)]
-    seed: i64,
-    /// Where to write the trace.
-    #[arg(short, long, default_value = "trace.parquet")]
-    output: PathBuf,
+    #[command(flatten)]
+    recording: Recording,
 }
 
 fn main() -> Result<()> {
-    let Arguments { fault, steps, seed, output } = Arguments::parse();
+    let Arguments { fault, recording } = Arguments::parse();
     let has = |wanted| fault == Some(wanted);
-    tch::manual_seed(seed);
+    tch::manual_seed(recording.seed);
     let device = Device::cuda_if_available();
     let (images, labels) = digits(device)?;
 
     let store = nn::VarStore::new(device);
-    let recorder = Recorder::new(&store, output)?;
+    let recorder = recording.start(&store)?;
     let linear = |name: &str, from, to| {
         let path = name.split('.').fold(store.root(), |path, part| path / part);
         recorder.layer(name, nn::linear(path, from, to, Default::default()))
@@ -87,7 +79,7 @@ fn main() -> Result<()> {
         _ => recorder.optimizer(nn::Adam::default(), &store, 2e-3)?,
     };
 
-    for (step, mut batch) in shuffled_batches(images.size()[0], 32, device).take(steps).enumerate() {
+    for (step, mut batch) in shuffled_batches(images.size()[0], 32, device).take(recording.steps).enumerate() {
         if has(Fault::DuplicateBatch) {
             batch = Tensor::arange(32, (Kind::Int64, device));
         }
@@ -105,10 +97,10 @@ fn main() -> Result<()> {
             features if has(Fault::ZeroGradient) => features.round(),
             features => features,
         };
-        let class = head.forward(&features).cross_entropy_for_logits(&y);
+        let class = recorder.cross_entropy_for_logits(&head.forward(&features), &y);
         let (reduction, weight) =
             if has(Fault::LossImbalance) { (Reduction::Sum, 100.0) } else { (Reduction::Mean, 1.0) };
-        let pixels = decoder.forward(&features).mse_loss(&x, reduction);
+        let pixels = recorder.mse_loss(&decoder.forward(&features), &x, reduction);
         let loss = recorder.term("class", &class) + recorder.term("pixels", &pixels) * weight;
 
         optimizer.zero_grad();
