@@ -147,9 +147,14 @@ def ordinary(make_model, data=None, make_optimizer=torch.optim.Adam):
     return train
 
 
+def printed(done):
+    """A program's lines, less libraries' time-stamped ones, in an order that ranks cannot change."""
+    return sorted(line for line in done.stdout.splitlines() if not line.startswith("["))
+
+
 def launch_and_compare(options, *command, before=(), **run_options):
     """Runs a script bare and under the launcher, and requires the same output."""
     bare = python(*before, *command, **run_options)
     launched = python(*before, "-m", "traintape", "--strict", *options, *command, **run_options)
-    assert sorted(launched.stdout.split()) == sorted(bare.stdout.split()) != []
+    assert printed(launched) == printed(bare) != []
     return launched

@@ -5,7 +5,7 @@ import shutil
 import socket
 
 import pytest
-from harness import PROGRAMS, Trace, alarms, analyze, launch_and_compare, python, report
+from harness import PROGRAMS, Trace, alarms, analyze, launch_and_compare, printed, python, report
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 FILES = ["trace.rank0.parquet", "trace.rank1.parquet"]
@@ -113,6 +113,6 @@ def test_accelerate_launch(is_outside):
     ]
     script, options = PROGRAMS / "with_accelerate.py", ["-m", "traintape", "--strict"]
     launched = python(*options, *launch, script) if is_outside else python(*launch, *options, script)
-    assert sorted(launched.stdout.split()) == sorted(python(*launch, script).stdout.split())
+    assert printed(launched) == printed(python(*launch, script)) != []
     assert (report(*FILES)["run"]["steps"], alarms(*FILES)) == (4, [])
     assert Trace(FILES[1]).of("batch", "inputs")["fingerprint"].n_unique() == 8

@@ -75,7 +75,13 @@ def main() -> NoReturn:
     path, is_eager = Path(options.pop("output")).expanduser().absolute(), options.pop("eager", False)
     try:
         Options.checked(options)
-        settings = {"path": str(path), "options": options, "time": _now_at(path), "process": os.getpid()}
+        settings = {
+            "path": str(path),
+            "options": options,
+            "eager": is_eager,
+            "time": _now_at(path),
+            "process": os.getpid(),
+        }
     except ValueError as error:
         parser.error(str(error))
     except OSError as error:
@@ -85,7 +91,6 @@ def main() -> NoReturn:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     os.environ[SETTINGS] = json.dumps(settings)
     if is_eager:
-        os.environ["TORCH_COMPILE_DISABLE"] = "1"
         print("traintape: compilation is off, so the bits may differ from a compiled run's", file=sys.stderr)
     name = 1 if module is None else 2
     command = [sys.executable, *_interpreter_flags(), *command[:name], *for_script, *command[name:]]

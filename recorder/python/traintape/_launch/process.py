@@ -18,8 +18,18 @@ def watch() -> None:
         return
     settings = json.loads(os.environ[SETTINGS])
     ImportWatch(["torch"], lambda _: _begin(settings))
+    if settings["eager"]:
+        ImportWatch(["torch._dynamo"], _switch_compilation_off)
     if settings["process"] == os.getpid():
         atexit.register(_say_if_nothing_trained, settings)
+
+
+def _switch_compilation_off(dynamo: Any) -> None:
+    # Merely disabled, a newer compiler raises under `fullgraph=True`.
+    if hasattr(dynamo, "set_stance"):
+        dynamo.set_stance("force_eager")
+    else:
+        dynamo.config.disable = True
 
 
 def _begin(settings: dict[str, Any]) -> None:

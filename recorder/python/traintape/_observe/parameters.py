@@ -1,5 +1,6 @@
 """Gradients, weights, updates and buffers."""
 
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -47,7 +48,7 @@ class Parameters:
         self._context = context
         self._keeps_snapshots = context.options.updates
         self._snapshots: dict[str, Tensor] = {}
-        self._introduced: set[str] = set()
+        self._introduced: dict[str, weakref.ref[Tensor]] = {}
 
     def everything(self, first: Known | None = None) -> Selection:
         models = self._context.models
@@ -99,11 +100,13 @@ class Parameters:
         return Selection(parameters, everything.buffers if with_the_rest else {})
 
     def introduce(self, selection: Selection) -> None:
-        """Records new parameters as they are, and gives each trainable one a fitting snapshot."""
+        """Records new and replaced parameters as they are, and gives each trainable one a fitting snapshot."""
         for parameter in selection.parameters:
             name, tensor = parameter.name, parameter.tensor
-            if name not in self._introduced and (reading := self._context.meter.tensor(tensor)):
-                self._introduced.add(name)
+            is_new = name not in self._introduced or self._introduced[name]() is not tensor
+            if is_new and (reading := self._context.meter.tensor(tensor)):
+                self._introduced[name] = weakref.ref(tensor)
+                self._snapshots.pop(name, None)
                 self._context.core.initial_weight(name, parameter.held, reading)
             snapshot = self._snapshots.get(name)
             if not tensor.requires_grad and parameter.place is None:

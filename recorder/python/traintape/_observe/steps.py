@@ -45,6 +45,8 @@ class Steps:
         self._clip_norm: Reading | None = None
         #: Without an optimizer: the step so far, with the gradients of its last backward pass.
         self._by_hand: Step | None = None
+        #: Its tensors, since the model may be gone by the time that the program ends.
+        self._last_selection: Selection | None = None
         self._is_told_of_steps = False
 
     def install(self) -> list[Undo]:
@@ -96,7 +98,7 @@ class Steps:
         self._stepped.clear()
         self._parameters.gradient_norms("grad_after")
         if not self._context.optimizers and self._context.models.hidden_by is None:
-            selection = self._parameters.everything()
+            self._last_selection = selection = self._parameters.everything()
             self._parameters.introduce(selection)
             self._by_hand = self._context.core.begin_step(None)
             self._parameters.gradients(self._by_hand, selection.parameters, scale, returned)
@@ -115,7 +117,8 @@ class Steps:
 
     def _end_by_hand(self, step: Step, only_if_changed: bool) -> None:
         self._by_hand = None
-        selection = self._parameters.everything()
+        selection, last, self._last_selection = self._parameters.everything(), self._last_selection, None
+        selection = last if last is not None and not selection.parameters else selection
         updates = self._parameters.weights(step, selection, measure=only_if_changed)
         # Without snapshots a change cannot be seen, and each backward pass counts as a step.
         if only_if_changed and updates:
@@ -169,7 +172,7 @@ class Steps:
         known = self._recognise(optimizer)
         if known is None:
             return None
-        self._by_hand = None
+        self._by_hand = self._last_selection = None
         self._context.on_training()
         return _Stepping(optimizer, known, self._context.core.begin_step(known.name))
 
