@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ import traintape
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
+SHOWS_KEYWORDS = "with_kwargs" in inspect.signature(nn.modules.module.register_module_forward_hook).parameters
 ANALYZE = Path(sys.executable).with_name("analyze")
 
 
@@ -72,7 +74,10 @@ class Trace:
 
     @property
     def unseen(self):
-        return {detail["signal"] for detail in self.details("run", "unseen")}
+        """Less what this version of PyTorch hides from every run."""
+        signals = {detail["signal"] for detail in self.details("run", "unseen")}
+        assert ("keyword inputs" in signals) != SHOWS_KEYWORDS
+        return signals - {"keyword inputs"}
 
 
 def bits(value):

@@ -196,7 +196,7 @@ def test_compiling_adds_no_graph_and_no_warning(recorded, how, fullgraph):
     counts = []
 
     def train(record, backend):
-        model, options = mlp(nn.Dropout()), {"backend": backend, "fullgraph": fullgraph}
+        model, options = Checkpointed(), {"backend": backend, "fullgraph": fullgraph}
         optimizer = torch.optim.Adam(model.parameters())
         forward = torch.compile(model, **options) if how in ("wrapper", "the optimizer too") else model
         if how == "in place":

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import traintape
-from harness import Trace, batches, digits, fit, mlp, ordinary
+from harness import SHOWS_KEYWORDS, Trace, batches, digits, fit, mlp, ordinary
 
 
 def norm(tensor):
@@ -97,7 +97,7 @@ def test_nested_inputs_and_outputs_are_walked(path):
         pair = model({"x": (x, 5)}, shift=shift)["pair"]
         pair.rest[0][0].sum().backward()
     trace = Trace(path)
-    assert trace.of("input").sort("index")["l2"].to_list() == [norm(x), norm(shift)]
+    assert trace.of("input").sort("index")["l2"].to_list() == [norm(x), *[norm(shift)] * SHOWS_KEYWORDS]
     assert trace.of("output").sort("index")["l2"].to_list() == [norm(pair.first), norm(2 * pair.first)]
     assert trace.of("grad_output").sort("index")["mean"].to_list() == [2, 1]
 

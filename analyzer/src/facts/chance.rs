@@ -135,10 +135,11 @@ impl Chance {
 
     /// Whether the run ends no better than chance.
     pub fn is_not_beaten(&self) -> bool {
-        self.trend
-            .end
-            .max(self.loss.finite().last_share(0.2).mean().filter(|_| self.floor() < 0.9 * self.level).unwrap_or(0.0))
-            >= self.floor() * (1.0 - MARGIN)
+        if self.floor() >= (1.0 - MARGIN) * self.level {
+            return self.trend.end >= self.level * (1.0 - MARGIN);
+        }
+        // With skewed classes the median batch is an easy one, and the first gains are small.
+        self.loss.finite().last_share(0.2).mean() >= Some(self.floor() * (1.0 - MARGIN / 4.0))
     }
 
     /// Whether the run ends at chance, neither better nor worse.

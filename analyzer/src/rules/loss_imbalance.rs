@@ -33,7 +33,7 @@ const OUTWEIGHED: f64 = 1e2;
 const ORDINARY: f64 = 0.05;
 /// A penalty on the weights hardly varies from batch to batch, where an objective does.
 const SMOOTH: f64 = 0.01;
-/// A term that varies by less than this share of itself varies by rounding alone.
+/// A term that varies by less than this share of the loss varies by rounding alone.
 const ROUNDING: f64 = 1e-6;
 
 fn size(series: &Series) -> f64 {
@@ -78,9 +78,10 @@ fn drowning(facts: &Facts, track: &Track) -> Option<Finding> {
 }
 
 fn constant(facts: &Facts, track: &Track) -> Option<Finding> {
+    let largest = track.loss.finite().values().map(f64::abs).fold(0.0, f64::max).min(1e3 * size(&track.loss));
     let never_changes = |series: &Series| {
         series.len() >= 2 * LEAST_STEPS
-            && series.values().all(|value| (value - series.0[0].1).abs() <= ROUNDING * value.abs())
+            && series.values().all(|value| (value - series.0[0].1).abs() <= (ROUNDING * largest).min(1e3 * ROUNDING * value.abs()))
     };
     let stuck: Vec<_> = track.components.iter().filter(|(_, series)| never_changes(series)).collect();
     // If the whole loss is constant, the fault is not a term's.

@@ -39,7 +39,7 @@ class Guard:
         self.active = True
         self._core = core
         self._strict = strict
-        self._said: set[str] = set()
+        self._said: dict[str, str] = {}
 
     def __call__(self, observe: Callable[P, R]) -> Callable[P, R | None]:
         """`observe`, made to return None when it fails, is being compiled, or has no run to see."""
@@ -78,6 +78,12 @@ class Guard:
         """Says in the trace that a signal is missing. False if that has been said already."""
         if reason in self._said:
             return False
-        self._said.add(reason)
+        self._said[reason] = signal
         self._core.unseen(signal, reason)
         return True
+
+    def start_afresh(self) -> None:
+        """Makes the core forget all but what is unseen."""
+        self._core.forget()
+        for reason, signal in self._said.items():
+            self._core.unseen(signal, reason)

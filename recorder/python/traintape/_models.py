@@ -180,7 +180,9 @@ class Models:
         inner = unwrapped(module)
         has_parameters = next(inner.parameters(), None) is not None
         if has_parameters and id(inner) not in self.layers:
-            self.scan()
+            ours = {id(tensor) for tensor in self.scan().parameters.values()}
+            # A compiler's copies of layers share their parameters.
+            has_parameters = any(id(tensor) not in ours for tensor in inner.parameters())
         if (layer := self.layers.get(id(inner))) is not None:
             self._unwrap(module)
             # A compiled module's hooks are traced away, so its wrapper stands in for it.

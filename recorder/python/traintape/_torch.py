@@ -38,6 +38,9 @@ _without_modes = _private("utils._python_dispatch._disable_current_modes", conte
 _without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext, "tensor subclasses")
 _without_autocast = _private("_C._DisableAutocast", contextlib.nullcontext, "tensors under autocast")
 
+_dispatch_mode = find("torch", "_C._get_dispatch_mode") or (lambda _: None)
+_FAKE = find("torch", "_C._TorchDispatchModeKey.FAKE")
+
 #: Keeps the compiler out of a function, without importing the compiler now.
 uncompiled = find("torch", "_disable_dynamo") or torch.compiler.disable
 
@@ -49,7 +52,7 @@ set_frame_callback: Callable[[Any], Any] = _private(
 
 def is_symbolic() -> bool:
     """Whether tensors are being traced or transformed, so that they are not the run's own."""
-    return bool(_is_tracing() or _is_transforming())
+    return bool(_is_tracing() or _is_transforming() or _dispatch_mode(_FAKE) is not None)
 
 
 def is_in_backward() -> bool:

@@ -129,8 +129,9 @@ class Discovery:
         """Takes up the models that hold these tensors, in the tensors' order."""
         models = self._context.models
         if from_scratch and not self._is_open():
-            for known in (self._context.core, models, self._context.optimizers):
-                known.forget()
+            self._context.guard.start_afresh()
+            models.forget()
+            self._context.optimizers.forget()
             self._passed_over.clear()
             self._models_changed(True)
         unplaced = {id(tensor): position for position, tensor in enumerate(tensors)}
