@@ -90,7 +90,9 @@ def test_rules_can_be_ignored_or_picked():
 
 
 @pytest.mark.parametrize("command", [[BROKEN, "--ignore"], [BROKEN, "--only"], ["explain"]])
-@pytest.mark.parametrize(("typed", "meant"), [("vanishing", "vanishing-gradient"), ("LR_too_hihg", "lr-too-high")])
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("vanishing", "vanishing-gradient"), ("LR_too_hihg", "lr-too-high"), ("NaN", "non-finite")]
+)
 def test_an_unknown_rule_gets_the_nearest_name(command, typed, meant):
     assert f"did you mean {meant}?" in analyze(*command, typed, status=2).stderr
 
@@ -101,6 +103,9 @@ def test_steps_can_be_picked():
     assert (before["findings"], before["run"]["steps"], before["run"]["complete"]) == ([], 60, True)
     assert [(finding["first_step"], finding["last_step"]) for finding in after["findings"]] == [(60, 65)]
     assert (after["run"]["first_step"], after["run"]["parameters"]) == (50, 10)
+    [later] = report(spoilt, "--steps", "65..")["findings"]
+    assert (later["first_step"], "step 60, in the batch" in later["message"]) == (65, True)
+    assert report(HEALTHY, "--steps", "90..")["findings"] == []
     assert "its steps are 0 to 69" in analyze(spoilt, "--steps", "70..", status=2).stderr
     assert "as in 100..200" in analyze(spoilt, "--steps", "9..3", status=2).stderr
 

@@ -140,6 +140,7 @@ def test_the_flow_must_reach_a_returned_intermediate(between, is_reached):
         (nn.Bilinear(64, 64, 3), {"input1": IMAGES, "input2": IMAGES}),
         (nn.Sequential(Apply(lambda _, given: {"y": [given["a"][0] * given["b"]]})), {"a": [IMAGES], "b": IMAGES}),
         (nn.LSTM(8, 4, 2, batch_first=True), IMAGES.view(6, 8, 8)),
+        (nn.LSTM(8, 4, 2, batch_first=True), IMAGES.view(6, 8, 8)[:2]),
         (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), IMAGES.view(6, 8, 8)),
         (mlp(nn.BatchNorm1d(32, track_running_stats=False)), torch.ones(3, 64)),
     ],

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import traintape
+from traintape._tape import flush_all
 from harness import PROGRAMS, Trace, analyze, batches, fit, mlp, ordinary, report
 
 
@@ -60,7 +61,7 @@ def test_an_exception_is_traced_to_its_module(path):
     model = mlp()
     with pytest.raises(RuntimeError), traintape.record(model, None, path):
         model(torch.ones(2, 5))
-    assert "ended by RuntimeError in 0" in analyze(path, "--no-plots").stdout
+    assert "ended by RuntimeError in layer 0" in analyze(path, "--no-plots").stdout
 
 
 def test_a_finished_trace_is_moved_aside(recorded, path):
@@ -94,3 +95,23 @@ def test_a_run_that_hangs_and_is_killed_keeps_its_steps(path):
     assert process.returncode == -signal.SIGKILL
     run = report(path)["run"]
     assert (run["steps"], run["complete"]) == (21, False)
+
+
+def test_a_long_run_is_thinned_but_keeps_its_scalars_its_first_nan_and_its_end(path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    images, labels = (part[:4] for part in batches(1)[0])
+    with traintape.record(model, optimizer, path, max_size="1.5MB", strict=True):
+        for step in range(3000):
+            if step % 200 == 0:
+                flush_all()  # As a slower run would be, it is written in small parts.
+            fit(model, optimizer, [(images + (torch.nan if step == 2700 else step), labels)])
+    trace = Trace(path)
+    assert path.stat().st_size < 1_500_000
+    assert len(trace.values("loss")) == len(trace.of("batch", "inputs")) == 3000
+    kept = set(trace.of("update")["step"])
+    assert kept == set(trace.of("output")["step"]) >= {*range(100), *range(2685, 2717), *range(2984, 3000)}
+    assert len(kept & set(range(2200, 2600))) <= 100
+    assert trace.details("run", "thinned")[0]["every"] == 4
+    assert report(path)["run"]["thinned_from"] == trace.of("run", "thinned")["step"][0]
+    assert "step 2700, in the batch's inputs" in analyze(path, "--no-plots", "--only=non-finite").stdout

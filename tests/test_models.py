@@ -2,10 +2,14 @@
 
 import copy
 import io
+import queue
+import random
 import sys
 import threading
 import warnings
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +17,7 @@ from harness import Trace, batches, fit, mlp, ordinary, python
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils import checkpoint as checkpoints
+from torch.utils.data import DataLoader
 
 import traintape
 from traintape._measure.meter import Meter
@@ -297,3 +302,86 @@ def test_a_probed_run_keeps_its_bits_and_stores_three_results(recorded):
     assert trace.names("probe") == {"differentiable", "gradient_flow", "batch_independence"}
     assert [result["passed"] for result in trace.details("probe")] == [True] * 3
     assert trace.of("pass")["step"].to_list() == [0, 1, 2]
+
+
+def test_a_model_can_be_exported_and_traced_symbolically_while_it_is_recorded(path):
+    model, [(images, _)] = mlp(), batches(1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with traintape.record(model, optimizer, path, strict=True):
+        exported = torch.export.export(model, (images,), strict=True).module()
+        assert torch.equal(exported(images), torch.fx.symbolic_trace(copy.deepcopy(model))(images))
+        fit(model, optimizer, batches(2))
+        torch.fx.symbolic_trace(model)
+    assert Trace(path).of("output", "0")["step"].to_list() == [0, 1]
+
+
+COLLECTED = []
+
+
+class Untidy(nn.Linear):
+    """Leaves marks wherever a forward pass can."""
+
+    def __init__(self):
+        super().__init__(64, 10)
+        self.noise = {"numpy": numpy.random.default_rng(0), "python": random.Random(0)}
+        self.state = SimpleNamespace(calls=[0], generator=torch.Generator().manual_seed(0))
+
+    def forward(self, x):
+        self.state.calls[0] += 1
+        shift = self.noise["numpy"].random() + self.noise["python"].random() + self.state.calls[0]
+        COLLECTED.append(self.weight.square().sum())
+        return super().forward(x + shift * torch.rand(x.shape, generator=self.state.generator))
+
+
+def test_the_probe_leaves_no_mark_on_what_a_forward_pass_can_reach(recorded):
+    def train(record):
+        model, features = Untidy(), []
+        model.register_forward_hook(lambda _, __, output: features.append(output))
+        optimizer = torch.optim.Adam(model.parameters())
+        with record(model, optimizer):
+            for images, labels in batches(3):
+                optimizer.zero_grad()
+                (F.cross_entropy(model(images), labels) + sum(COLLECTED) + sum(features).mean()).backward()
+                optimizer.step()
+                COLLECTED.clear(), features.clear()
+        return model
+
+    assert [result["passed"] for result in recorded(train, probe=True).details("probe")] == [True] * 3
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_the_probe_keeps_out_of_a_checkpoints_recomputation(recorded, use_reentrant):
+    trace = recorded(ordinary(lambda: Checkpointed(use_reentrant=use_reentrant)), probe=True)
+    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+
+
+def test_a_prefetching_thread_costs_no_observation(recorded):
+    def train(record):
+        model, ready = mlp(), queue.Queue(4)
+        optimizer = torch.optim.Adam(model.parameters())
+        loader = DataLoader(batches(100, size=4), batch_size=None, generator=torch.Generator())
+        with record(model, optimizer):
+            threading.Thread(target=lambda: [ready.put([part.clone() for part in batch]) for batch in loader]).start()
+            fit(model, optimizer, (ready.get() for _ in loader.dataset))
+        return model
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        trace = recorded(train)
+    finally:
+        sys.setswitchinterval(interval)
+    assert trace.of("batch", "inputs")["l2"].to_list() == trace.of("input", "")["l2"].to_list()
+
+
+def test_a_frozen_weight_that_moves_through_data_is_still_followed(path):
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.Adam(model[2].parameters())
+    with traintape.record(model, optimizer, path, strict=True):
+        for step, batch in enumerate(batches(12)):
+            model[0].bias.data.fill_(step)
+            model[0].weight.fill_(step // 10)
+            fit(model, optimizer, [batch])
+    assert Trace(path).of("weight", "0.bias")["max"].to_list() == list(range(12))
+    assert Trace(path).of("weight", "0.weight")["max"].to_list() == [0] * 10 + [1] * 2

@@ -237,3 +237,20 @@ def test_an_optimizer_that_is_built_anew_keeps_its_series(path):
             optimizer = torch.optim.Adam(model.parameters())
             fit(model, optimizer, batches(2))
     assert Trace(path).values("optimizer_steps", "signal", optimizer="Adam") == [1, 2, 1, 2]
+
+
+def test_optimizers_that_step_within_the_backward_pass_share_a_step(recorded):
+    def train(record):
+        model = mlp()
+        optimizers = {parameter: torch.optim.Adam([parameter]) for parameter in model.parameters()}
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(
+                lambda own: (optimizers[own].step(), optimizers[own].zero_grad())[1]
+            )
+        with record(model, list(optimizers.values())):
+            for images, labels in batches(3):
+                F.cross_entropy(model(images), labels).backward()
+        return model
+
+    trace = recorded(train)
+    assert trace.of("update", "0.weight")["step"].to_list() == trace.of("scalar", "loss")["step"].to_list() == [0, 1, 2]

@@ -200,6 +200,8 @@ def test_a_loop_that_updates_by_hand_gets_steps(recorded, is_told):
         (([],), {}, "no model to record"),
         ((mlp(),), {"evry": 2}, "did you mean 'every'"),
         ((mlp(),), {"every": 0}, "at least 1"),
+        ((mlp(),), {"max_size": "2 gigs"}, "such as '500MB'"),
+        ((mlp(),), {"max_size": 2}, "at least '100kB'"),
         ((mlp(),), {"include": 3}, "not a name glob"),
         ((mlp(), None, "no/such/trace.parquet"), {}, "create its folder first"),
     ],
@@ -209,3 +211,8 @@ def test_a_bad_call_names_its_remedy_and_writes_nothing(arguments, options, mess
     with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
         traintape.record(*arguments, **options)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_globs_that_match_nothing_get_a_warning(recorded):
+    with pytest.warns(RuntimeWarning, match="matches no module or parameter"):
+        recorded(ordinary(mlp), include="nope*")

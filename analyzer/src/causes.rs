@@ -11,7 +11,10 @@ const OPENING: f64 = 0.2;
 
 fn began_no_later(cause: &Finding, symptom: &Finding) -> bool {
     let slack = match symptom.rule {
-        // Its step is exact.
+        // Its step is exact, and what a spike can bring about must have begun well before to be its cause.
+        "loss-spike" if rules::by_id(symptom.rule).is_some_and(|spike| spike.reach(cause.rule).is_some()) => {
+            return cause.first_step + SLACK_STEPS < symptom.first_step;
+        }
         "loss-spike" => 0,
         "flat-loss" | "class-imbalance" => {
             SLACK_STEPS.max(((symptom.last_step - symptom.first_step) as f64 * OPENING) as u64)

@@ -85,7 +85,7 @@ struct Analysis {
     /// Apply only this rule; may be repeated, or list several with commas
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = rule)]
     only: Vec<&'static str>,
-    /// Judge only these steps, both ends included; either may be left out
+    /// Report only on these steps, both ends included; either may be left out
     #[arg(long, value_name = "A..B", value_parser = steps)]
     steps: Option<RangeInclusive<u64>>,
     /// The least severity that gives exit status 1
@@ -100,9 +100,12 @@ enum FailOn {
 }
 
 fn rule(given: &str) -> Result<&'static str, String> {
-    let likeness = |id: &str| strsim::sorensen_dice(id, &given.to_lowercase().replace(['_', ' '], "-"));
-    let ids = rules::ALL.iter().map(|rule| rule.id);
-    let nearest = ids.max_by(|left, right| likeness(left).total_cmp(&likeness(right))).unwrap_or_default();
+    let typed = given.to_lowercase().replace(['_', ' '], "-");
+    let is_described =
+        |rule: &Rule| rule.about.meaning.to_lowercase().split([' ', ',']).take(4).any(|word| word == typed);
+    let likeness = |rule: &Rule| strsim::sorensen_dice(rule.id, &typed).max(if is_described(rule) { 0.5 } else { 0.0 });
+    let nearest =
+        rules::ALL.iter().max_by(|left, right| likeness(left).total_cmp(&likeness(right))).map_or("", |rule| rule.id);
     let unknown = || format!("there is no such rule; did you mean {nearest}? `analyze explain` lists them all");
     rules::by_id(given).map(|rule| rule.id).ok_or_else(unknown)
 }
@@ -125,11 +128,15 @@ fn plot_folder(job: &Job) -> PathBuf {
 
 impl Analysis {
     fn run(self) -> Result<ExitCode> {
-        let job = load::load(&self.traces, &self.steps.unwrap_or(0..=u64::MAX))?;
+        let steps = self.steps.unwrap_or(0..=u64::MAX);
+        let job = load::load(&self.traces, &steps, 0)?;
         let folder = self.plots.unwrap_or_else(|| plot_folder(&job));
         let is_wanted =
             |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
-        let (mut report, run) = Report::of(job, is_wanted);
+        // What went before the steps still counts as evidence: a converged run is not a flat one.
+        let is_cut = job.ranks.iter().any(|run| run.first_step() < *steps.start());
+        let shown = is_cut.then(|| load::load(&self.traces, &steps, *steps.start())).transpose()?;
+        let (mut report, run) = Report::of(job, shown, is_wanted);
         if !self.no_plots {
             match plot::draw_all(&run, &mut report.findings, &folder) {
                 Ok(plots) => report.plots = plots,

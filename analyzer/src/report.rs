@@ -23,21 +23,16 @@ pub struct Report {
 }
 
 impl Report {
-    /// Applies the rules that are `wanted`. Also returns the run that the summary is of.
-    pub fn of(job: Job, wanted: impl Fn(&Rule) -> bool) -> (Self, Run) {
+    /// Applies the rules that are `wanted` to a job, and reports on its `last_part` or on all of it.
+    /// Also returns the run that the summary is of.
+    pub fn of(job: Job, last_part: Option<Job>, wanted: impl Fn(&Rule) -> bool) -> (Self, Run) {
         let rules: Vec<_> = rules::ALL.iter().filter(|rule| wanted(rule)).collect();
-        let (findings, not_checked) = ranks::check(&job, &rules);
-        let (summary, run) = Summary::of(job);
-        (
-            Self {
-                run: summary,
-                findings: causes::arrange(findings),
-                not_checked,
-                plots: Vec::new(),
-                rules: rules.len(),
-            },
-            run,
-        )
+        let (mut findings, not_checked) = ranks::check(&job, &rules);
+        let (summary, run) = Summary::of(last_part.unwrap_or(job));
+        findings.retain(|finding| finding.last_step >= run.first_step());
+        let mut findings = causes::arrange(findings);
+        findings.iter_mut().for_each(|finding| finding.first_step = finding.first_step.max(run.first_step()));
+        (Self { run: summary, findings, not_checked, plots: Vec::new(), rules: rules.len() }, run)
     }
 
     pub fn has(&self, least: Severity) -> bool {

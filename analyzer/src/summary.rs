@@ -63,6 +63,8 @@ pub struct Summary {
     pub mean_change: Option<f64>,
     pub batches: usize,
     pub distinct_batches: usize,
+    /// The step from which the trace neared its largest size, and keeps tensor rows for fewer steps.
+    pub thinned_from: Option<u64>,
     pub unseen: Vec<Unseen>,
     pub skipped: Vec<String>,
 }
@@ -158,6 +160,7 @@ impl Summary {
             mean_change,
             batches: batches.len(),
             distinct_batches: batches.iter().map(|(.., fingerprint)| fingerprint).collect::<HashSet<_>>().len(),
+            thinned_from: run.thinned.first().map(|(step, _)| *step),
             unseen: run.unseen.clone(),
             ranks: Vec::new(),
             skipped: Vec::new(),

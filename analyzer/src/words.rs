@@ -73,15 +73,22 @@ pub fn hex(fingerprint: u64) -> String {
     format!("{:016x}", fingerprint.swap_bytes())
 }
 
-/// A module's name; the root's is empty in the trace.
-pub fn module(name: &str) -> &str {
-    if name.is_empty() { "the model" } else { name }
+/// A module's name in a sentence. The root's is empty in the trace, and a bare position would read as a number.
+pub fn module(name: &str) -> String {
+    match name {
+        "" => "the model".into(),
+        _ if name.chars().all(|letter| letter.is_ascii_digit() || letter == '.') => format!("layer {name}"),
+        _ => name.into(),
+    }
 }
 
 /// "a", "a and b", "a, b and c", or "a, b, c and 4 more".
 pub fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     const MOST: usize = 3;
-    let mut names: Vec<String> = names.into_iter().map(|name| module(name.as_ref()).to_owned()).collect();
+    let mut names: Vec<String> = names
+        .into_iter()
+        .map(|name| if name.as_ref().is_empty() { module("") } else { name.as_ref().into() })
+        .collect();
     if names.len() > MOST + 1 {
         let more = names.drain(MOST..).count();
         names.push(format!("{} more", Count(more as u64)));

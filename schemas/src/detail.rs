@@ -184,3 +184,11 @@ pub struct Probe {
     /// What it found, or why it could not be made.
     pub notes: Vec<String>,
 }
+
+/// How sparse tensor rows have become, as the trace nears its largest size.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Thinned {
+    /// One in this many measured steps is kept; `None` once none is.
+    pub every: Option<u64>,
+}

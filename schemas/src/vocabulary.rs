@@ -57,6 +57,12 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Whether there is such a row for each tensor at each measured step. These make up most of a trace.
+    pub fn is_of_a_tensor(self) -> bool {
+        use Kind::*;
+        matches!(self, Input | Output | GradInput | GradOutput | Weight | Grad | Update | Buffer)
+    }
+
     /// Whether such a row says how things are, rather than that something happened in its step.
     pub fn is_description(self) -> bool {
         matches!(self, Self::Run | Self::Module | Self::Optimizer | Self::Tensor | Self::InitialWeight | Self::Probe)
@@ -150,6 +156,8 @@ pub mod name {
     pub const START: &str = "start";
     /// The last `run` row, which a killed run lacks.
     pub const END: &str = "end";
+    /// A `run` row that says that tensor rows are kept for fewer steps from here on.
+    pub const THINNED: &str = "thinned";
     /// A `run` row that says what the recorder could not observe.
     pub const UNSEEN: &str = "unseen";
 }

@@ -136,7 +136,10 @@ impl Chance {
     /// Whether the run ends no better than chance.
     pub fn is_not_beaten(&self) -> bool {
         if self.floor() >= (1.0 - MARGIN) * self.level {
-            return self.trend.end >= self.level * (1.0 - MARGIN);
+            // A regression's level is only an estimate, and its loss is noisier.
+            let longer =
+                self.loss.finite().last_share(0.4).mean().filter(|_| self.classes.is_none() && !self.trend.has_fallen);
+            return self.trend.end.max(longer.unwrap_or(0.0)) >= self.level * (1.0 - MARGIN);
         }
         // With skewed classes the median batch is an easy one, and the first gains are small.
         self.loss.finite().last_share(0.2).mean() >= Some(self.floor() * (1.0 - MARGIN / 4.0))

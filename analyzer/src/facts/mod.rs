@@ -78,6 +78,18 @@ impl<'a> Facts<'a> {
         if is_there { Ok(()) } else { Err(if self.run.start.front_end == "tch" { with_tch } else { reason }.into()) }
     }
 
+    pub fn batch_call(&self) -> &'static str {
+        if self.run.start.front_end == "tch" { "recorder.batch(...)" } else { "tape.batch(inputs, targets)" }
+    }
+
+    /// Whether training begins anew at a step, with other weights, as for another fold or trial.
+    pub fn begins_anew(&self, step: u64) -> bool {
+        /// Drawing a layer anew changes it by 1.4 times its size.
+        const REDRAWN: f64 = 0.9;
+        self.tracks.iter().any(|track| track.first_step() == step || track.update_ratio.at(step) > Some(REDRAWN))
+            || self.run.starts.contains(&step)
+    }
+
     pub fn need_ranks(&self) -> Result<(), Lacking> {
         let reason = "the trace is of one rank; give all files of a distributed run, or their folder";
         self.need(self.ranks.len() > 1, reason, reason)

@@ -58,11 +58,18 @@ pub fn may_coincide(run: &Run, pass: &Pass) -> bool {
         || point.count() < DISTINCTIVE * inputs.samples.len() as u64
 }
 
+pub fn is_regression(pass: &Pass) -> bool {
+    let is_over_classes = |function: &str| function.contains("cross_entropy") || function == "nll_loss";
+    !pass.criteria.is_empty() && !pass.criteria.iter().any(|call| is_over_classes(&call.function))
+}
+
 /// Each sample's class: its target, if that is one integer, or a 0 or a 1, or one-hot.
 pub fn classes_of<'a>(run: &Run, pass: &'a Pass) -> Option<&'a [u64]> {
     let (classes, point) = (targets_of(pass)?, &pass.targets[0].point);
     let is_single = point.count() == classes.len() as u64;
-    let is_binary = point.min >= 0.0
+    // A regression's targets may happen to be 0 and 1, as rewards are.
+    let is_binary = !is_regression(pass)
+        && point.min >= 0.0
         && point.count() - point.zeros == (point.mean * point.count() as f64).round() as u64
         && point.max <= 1.0;
     let is_one_hot = is_binary && point.count() - point.zeros == classes.len() as u64;

@@ -6,7 +6,7 @@ use super::{Chance, Scaling, Trend};
 use crate::run::{Parameter, Pass, Run, Series, median};
 
 pub struct Track<'a> {
-    /// The optimizer's name, where the run has several tracks.
+    /// The optimizer's name or the model's number, where the run has several tracks.
     pub label: Option<String>,
     pub steps: BTreeSet<u64>,
     pub loss: Series,
@@ -59,9 +59,32 @@ fn partition(run: &Run) -> Vec<(String, BTreeSet<u64>)> {
     }
 }
 
+/// The steps at which other parameters begin to move after all earlier ones have stopped for good.
+fn handovers(run: &Run) -> Vec<u64> {
+    let span = |parameter: &Parameter| {
+        let mut moves = parameter.updates.iter().filter(|update| !update.is_zero()).map(|update| update.step);
+        let first = moves.next()?;
+        Some((first, moves.next_back().unwrap_or(first)))
+    };
+    let mut spans: Vec<_> = run.parameters.iter().filter_map(span).collect();
+    spans.sort_unstable();
+    let (mut handovers, mut until) = (Vec::new(), None);
+    for (first, last) in spans {
+        handovers.extend(until.filter(|until| *until < first).map(|_| first));
+        until = until.max(Some(last));
+    }
+    handovers
+}
+
 impl<'a> Track<'a> {
     pub fn all(run: &'a Run) -> Vec<Self> {
-        let tracks = partition(run);
+        let mut tracks = partition(run);
+        if let ([(_, steps)], handovers @ [_, ..]) = (&mut tracks[..], &handovers(run)[..]) {
+            let mut later: Vec<_> = handovers.iter().rev().map(|step| steps.split_off(step)).collect();
+            later.push(std::mem::take(steps));
+            tracks =
+                later.into_iter().rev().zip(1..).map(|(steps, number)| (format!("model {number}"), steps)).collect();
+        }
         let are_several = tracks.len() > 1;
         tracks.into_iter().map(|(label, steps)| Self::new(run, are_several.then_some(label), steps)).collect()
     }

@@ -217,6 +217,7 @@ impl Builder {
                 }
             }
             name::END if when >= self.last_end => (self.last_end, self.run.end) = (when, Some(parsed(record))),
+            name::THINNED => self.run.thinned.push((record.point.step, parsed(record))),
             name::UNSEEN => self.run.unseen.push(parsed(record)),
             _ => {}
         }
@@ -246,6 +247,7 @@ impl Builder {
         run.backwards = self.backwards.into_values().collect();
         run.generator.sort_by_key(|state| (state.step, state.order));
         run.probes.sort_by_key(|(order, ..)| *order);
+        run.thinned.sort_by_key(|(step, _)| *step);
         run.starts.sort_unstable();
         optimizers.sort_by_key(|(order, ..)| *order);
         run.optimizers = optimizers.into_iter().map(|(_, name, optimizer)| (name, optimizer)).collect();

@@ -28,13 +28,18 @@ fn outline(path: &Path) -> Result<Outline, Error> {
     let modified = path.metadata().and_then(|found| found.modified()).ok();
     let mut outline = Outline { path: path.into(), run: None, first_steps: BTreeMap::new(), modified };
     let keys = [column::RUN, column::RANK, column::STEP, column::KIND, column::NAME];
+    let mut is_first = true;
     let read = source::read(path, Some(&keys), |frame| {
-        records::for_each(frame, |record| {
-            outline.run = outline.run.take().or_else(|| record.run.map(Into::into));
-            let first = outline.first_steps.entry(record.rank).or_insert(u64::MAX);
-            *first = record.point.step.min(*first);
-            Ok(())
-        })
+        records::for_each(
+            frame,
+            |_, kind| !kind.is_of_a_tensor() || std::mem::take(&mut is_first),
+            |record| {
+                outline.run = outline.run.take().or_else(|| record.run.map(Into::into));
+                let first = outline.first_steps.entry(record.rank).or_insert(u64::MAX);
+                *first = record.point.step.min(*first);
+                Ok(())
+            },
+        )
     });
     read.map(|_| outline).map_err(|problem| Error::new(path, problem))
 }

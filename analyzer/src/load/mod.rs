@@ -2,10 +2,12 @@
 
 mod builder;
 mod files;
+mod progress;
 mod records;
+mod selection;
 mod source;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -13,7 +15,11 @@ use std::path::{Path, PathBuf};
 use traintape_schemas::{FORMAT_VERSION, Kind};
 
 use crate::run::{Job, Run};
+use crate::words::Count;
 use builder::Builder;
+use files::Piece;
+use progress::Progress;
+use selection::Survey;
 
 const RECORD_ONE: &str = "give the file that the recorder named when training ended";
 
@@ -71,11 +77,48 @@ impl Error {
     }
 }
 
-/// Loads a range of steps from the files of one run, or from the latest run in a folder.
-pub fn load(paths: &[PathBuf], steps: &RangeInclusive<u64>) -> Result<Job, Error> {
+/// Reads a long run's cheap columns once beforehand, to choose the steps whose tensors are loaded.
+/// The steps that are asked for get room of their own, apart from those before them.
+fn survey(pieces: &[Piece], steps: &RangeInclusive<u64>, progress: &mut Progress) -> Result<[Survey; 2], Error> {
+    let mut surveys: [Survey; 2] = Default::default();
+    for piece in pieces {
+        let mut add = |record: records::Record| {
+            if record.point.step <= *steps.end() {
+                surveys[usize::from(steps.contains(&record.point.step))].add(&record);
+            }
+            Ok(())
+        };
+        let read = source::read(&piece.path, Some(&selection::COLUMNS), |frame| {
+            progress.advance(frame.height());
+            records::for_each(frame, |_, _| true, &mut add)
+        });
+        read.map_err(|problem| Error::new(&piece.path, problem))?;
+    }
+    Ok(surveys)
+}
+
+/// Loads the files of one run, or the latest run in a folder, from step `from` to the end of `steps`.
+pub fn load(paths: &[PathBuf], steps: &RangeInclusive<u64>, from: u64) -> Result<Job, Error> {
     let (pieces, mut skipped) = files::pieces(paths)?;
+    let rows: Vec<u64> = pieces.iter().map(|piece| source::estimate_rows(&piece.path)).collect();
+    let is_long = selection::may_be_needed(rows.iter().copied());
+    let mut progress = Progress::new(rows.iter().sum::<u64>() * (1 + u64::from(is_long)));
+    let selections = if is_long { Some(survey(&pieces, steps, &mut progress)?.map(Survey::select)) } else { None };
+    if let Some([_, (kept, all)]) = selections.as_ref().filter(|[_, (kept, all)]| kept.len() < *all) {
+        let (kept, all) = (Count(kept.len() as u64), Count(*all as u64));
+        skipped.push(format!("the tensors of all but {kept} of {all} steps, for speed; --steps A..B looks closer"));
+    }
+    let kept: Option<HashSet<u64>> = selections.map(|both| both.into_iter().flat_map(|(kept, _)| kept).collect());
     let mut builders: BTreeMap<u32, Builder> = BTreeMap::new();
     let (mut id, mut span, mut is_journal) = (None::<String>, None::<(u64, u64)>, false);
+    // Rows come step by step, so the last answer nearly always holds.
+    let mut last = (u64::MAX, true);
+    let mut is_kept = |step: u64| {
+        if step != last.0 {
+            last = (step, kept.as_ref().is_none_or(|kept| kept.contains(&step)));
+        }
+        last.1
+    };
     for (piece, number) in pieces.iter().zip(0..) {
         let mut has_rows = false;
         let mut add = |record: records::Record| {
@@ -88,16 +131,19 @@ pub fn load(paths: &[PathBuf], steps: &RangeInclusive<u64>) -> Result<Job, Error
                 _ => {}
             }
             let is_superseded = piece.ends.get(&record.rank).is_some_and(|end| step >= *end);
-            let is_wanted = steps.contains(&step)
+            let is_wanted = (from..=*steps.end()).contains(&step)
                 || record.kind == Kind::Run
-                || (record.kind.is_description() && step < *steps.start());
+                || (record.kind.is_description() && step < from);
             if is_wanted && !is_superseded {
                 builders.entry(record.rank).or_default().add(record, number)
             } else {
                 Ok(())
             }
         };
-        let reading = source::read(&piece.path, None, |frame| records::for_each(frame, &mut add));
+        let reading = source::read(&piece.path, None, |frame| {
+            progress.advance(frame.height());
+            records::for_each(frame, |step, kind| !kind.is_of_a_tensor() || is_kept(step), &mut add)
+        });
         let reading = reading.map_err(|problem| Error::new(&piece.path, problem))?;
         if !has_rows {
             return Err(Error::new(&piece.path, if reading.is_journal { Problem::NoRowsYet } else { Problem::NoRows }));

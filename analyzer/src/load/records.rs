@@ -44,7 +44,12 @@ macro_rules! arrays {
     )*};
 }
 
-pub fn for_each(frame: &DataFrame, mut visit: impl FnMut(Record) -> Result<(), Problem>) -> Result<(), Problem> {
+/// Visits the rows whose step and kind are wanted.
+pub fn for_each(
+    frame: &DataFrame,
+    mut is_wanted: impl FnMut(u64, Kind) -> bool,
+    mut visit: impl FnMut(Record) -> Result<(), Problem>,
+) -> Result<(), Problem> {
     if let Some(lacking) =
         [column::STEP, column::KIND, column::NAME].into_iter().find(|name| frame.column(name).is_err())
     {
@@ -63,6 +68,9 @@ pub fn for_each(frame: &DataFrame, mut visit: impl FnMut(Record) -> Result<(), P
         let (Some(kind), Some(step)) = (kind.get(row).and_then(|kind| kind.parse().ok()), step.get(row)) else {
             continue;
         };
+        if !is_wanted(step, kind) {
+            continue;
+        }
         let point = Point {
             step,
             order: order.get(row).unwrap_or(0),

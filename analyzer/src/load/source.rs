@@ -70,6 +70,13 @@ pub fn read(
     }
 }
 
+/// Exact for Parquet, and from its size for a journal.
+pub fn estimate_rows(path: &Path) -> u64 {
+    const BYTES_OF_A_ROW: u64 = 16;
+    let exact = decoded(|| ParquetReader::new(File::open(path)?).num_rows());
+    exact.map_or_else(|_| path.metadata().map_or(0, |found| found.len() / BYTES_OF_A_ROW), |rows| rows as u64)
+}
+
 fn read_journal(
     file: File,
     columns: Columns,

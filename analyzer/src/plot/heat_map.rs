@@ -58,8 +58,11 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     }
     let mut specials = BTreeSet::new();
     for (top, (bottom, cells)) in lines {
-        // A cell lasts until the next, since not every step is measured.
-        for ((&left, &height), right) in cells.iter().zip(cells.keys().copied().skip(1).chain([RIGHT])) {
+        // A cell lasts until the next, since not every step is measured, and the last is as wide as the others.
+        let width =
+            cells.keys().zip(cells.keys().skip(1)).map(|(left, right)| right - left).next_back().unwrap_or(RIGHT);
+        let end = cells.keys().next_back().map(|last| (last + width + 1).min(RIGHT));
+        for ((&left, &height), right) in cells.iter().zip(cells.keys().copied().skip(1).chain(end)) {
             let special = [height < 0.0, height == 0.0, height.is_infinite()].iter().position(|&applies| applies);
             specials.extend(special);
             let colour = special.map_or_else(|| ramp(scale.share(height)), |special| [MISSING, BLACK, ALARM][special]);

@@ -39,8 +39,10 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     )?;
     marks.shade(canvas, &upper)?;
     upper.grid(canvas, &losses)?;
-    for ((_, series), colour) in coloured.iter().rev() {
-        upper.series(canvas, &losses, series, *colour, if series.len() < 150 { 2 } else { 1 })?;
+    // The total goes first and is wider, so that a term that makes up all of it still shows.
+    for ((_, series), colour) in &coloured {
+        let is_wide = if run.components.is_empty() { series.len() < 150 } else { *colour == INK };
+        upper.series(canvas, &losses, series, *colour, 1 + u32::from(is_wide))?;
     }
     marks.flag(canvas, &upper, true)?;
 

@@ -9,7 +9,11 @@ fn wrapped(text: &str, first: &str, rest: &str) -> String {
 }
 
 fn sections(rule: &Rule) -> [(&'static str, &'static str); 3] {
-    [("What it means", rule.about.meaning), ("How it is decided", rule.about.method), ("When it stays quiet", rule.about.quiet)]
+    [
+        ("What it means", rule.about.meaning),
+        ("How it is decided", rule.about.method),
+        ("When it stays quiet", rule.about.quiet),
+    ]
 }
 
 const REMEDIES: &str = "Usual causes and their fixes";
@@ -24,7 +28,8 @@ fn by_name() -> Vec<&'static Rule> {
 pub fn text(rule: Option<&Rule>) -> String {
     let Some(rule) = rule else {
         let line = |rule: &Rule| wrapped(rule.about.meaning, &format!("{:21}", rule.id), &" ".repeat(21)) + "\n";
-        return by_name().into_iter().map(line).collect::<String>() + "\nFor more on one, run `analyze explain RULE`.\n";
+        return by_name().into_iter().map(line).collect::<String>()
+            + "\nFor more on one, run `analyze explain RULE`.\n";
     };
     let sections = sections(rule).map(|(heading, text)| format!("{heading}\n{}\n\n", wrapped(text, "  ", "  ")));
     let remedies: String = rule.about.remedies.iter().map(|remedy| wrapped(remedy, "  - ", "    ") + "\n").collect();
@@ -42,7 +47,14 @@ pub fn markdown(rule: Option<&Rule>) -> String {
     if let Some(rule) = rule {
         return section(rule);
     }
-    let row = |rule: &Rule| format!("| [{0}](#{0}) | {1} | {2} |\n", rule.id, if rule.id == "batch-mixing" { "With the probe" } else { "Yes" }, rule.about.with_tch);
+    let row = |rule: &Rule| {
+        format!(
+            "| [{0}](#{0}) | {1} | {2} |\n",
+            rule.id,
+            if rule.id == "batch-mixing" { "With the probe" } else { "Yes" },
+            rule.about.with_tch
+        )
+    };
     let (rows, sections): (String, Vec<_>) = by_name().into_iter().map(|rule| (row(rule), section(rule))).unzip();
     format!(
         "# Rules\n\n<!-- Written by `analyze explain --format markdown`; the text is in analyzer/src/rules. -->\n\n\

@@ -57,6 +57,9 @@ pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
             format!("{} distinct of {}", Count(run.distinct_batches as u64), Count(run.batches as u64)),
         ));
     }
+    lines.extend(run.thinned_from.map(|step| {
+        ("thinned", format!("from step {step} on, the trace has tensors for ever fewer steps, to stay within max_size"))
+    }));
     lines.extend(run.unseen.iter().map(|unseen| ("not observed", unseen.reason.clone())));
     lines.extend(run.skipped.iter().map(|part| ("skipped", part.clone())));
     if let Some(end) = run.end.as_ref().filter(|end| end.dropped_rows > 0) {

@@ -6,7 +6,7 @@ use crate::facts::{Facts, Layer, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Point, median};
-use crate::words::{Num, counted, listed};
+use crate::words::{Num, counted, listed, module};
 
 pub const RULE: Rule = Rule {
     id: "bad-init",
@@ -23,7 +23,10 @@ pub const RULE: Rule = Rule {
             the run does not learn well.",
         quiet: "Zero biases, norm weights of 1, branches and last layers that start at zero, and a few layers at \
             PyTorch's defaults.",
-        remedies: &["Weights come from randn, or from a constant: use the defaults, or kaiming_normal_.", "An embedding of spread 1 is tied to the output layer: give it 0.02."],
+        remedies: &[
+            "Weights come from randn, or from a constant: use the defaults, or kaiming_normal_.",
+            "An embedding of spread 1 is tied to the output layer: give it 0.02.",
+        ],
         with_tch: "With wrapped layers",
     },
 };
@@ -94,9 +97,9 @@ fn drifting_signal(layers: &[&Layer], step: u64) -> Option<(Vec<String>, String,
     let headline = format!(
         "at the first step the activations {what} layer by layer, from {} in {} to {} in {}",
         Num(start),
-        first.module,
+        module(first.module),
         Num(end),
-        last.module
+        module(last.module)
     );
     let line = format!(
         "a typical layer's weights multiply its input's size by {}",
@@ -111,7 +114,7 @@ fn confident_start(track: &Track, layers: &[&Layer]) -> Option<(Vec<String>, Str
     let loudest =
         layers.iter().filter_map(|layer| Some((layer, gain(layer)?))).max_by(|left, right| left.1.total_cmp(&right.1));
     let line = loudest.map_or("the logits start far too large".into(), |(layer, gain)| {
-        format!("the weights of {} multiply its input's size by {}", layer.module, Num(gain))
+        format!("the weights of {} multiply its input's size by {}", module(layer.module), Num(gain))
     });
     let headline = format!("the first loss is {}, far above chance: {}", Num(first), chance.describe_even());
     Some((loudest.iter().map(|(layer, _)| layer.weight.name.clone()).collect(), headline, line))

@@ -19,7 +19,11 @@ pub const RULE: Rule = Rule {
         method: "The probe changes one sample of the first batch, and then all the others, and finds the first module \
             in which an element changes with both.",
         quiet: "Batch norm, sequence-first models, and tables of similarities between samples.",
-        remedies: &["An RNN or a transformer lacks batch_first=True.", "view or reshape stands where permute is meant.", "A softmax, a mean or a norm runs over axis 0."],
+        remedies: &[
+            "An RNN or a transformer lacks batch_first=True.",
+            "view or reshape stands where permute is meant.",
+            "A softmax, a mean or a norm runs over axis 0.",
+        ],
         with_tch: "With `recorder.probe`",
     },
 };

@@ -21,7 +21,11 @@ pub const RULE: Rule = Rule {
         method: "A rectified unit counts as off after 16 batches without a non-zero value. It is a finding if 70% \
             stay off to the end, or 90% in a run that has solved its task.",
         quiet: "ReLU's ordinary sparsity.",
-        remedies: &["A large update has pushed the biases down: lower the rate, or warm up.", "Biases start negative.", "Use LeakyReLU or GELU, whose units can recover."],
+        remedies: &[
+            "A large update has pushed the biases down: lower the rate, or warm up.",
+            "Biases start negative.",
+            "Use LeakyReLU or GELU, whose units can recover.",
+        ],
         with_tch: "With wrapped layers",
     },
 };
@@ -63,7 +67,7 @@ fn check(facts: &Facts) -> Verdict {
     let Some((since, reader, share)) = layers.first() else { return Ok(vec![]) };
     let makers: Vec<_> =
         layers.iter().map(|(_, reader, _)| makers(facts, reader, run.units_off[reader].0[0].0)).collect();
-    let place = makers[0].last().map_or(format!("before {reader}"), |layer| format!("of {}", module(layer)));
+    let place = makers[0].last().map_or(format!("before {}", module(reader)), |layer| format!("of {}", module(layer)));
     let severity =
         if facts.tracks.iter().all(|track| track.has_learned()) { Severity::Warning } else { Severity::Error };
     let finding = Finding::new(
@@ -82,8 +86,8 @@ fn check(facts: &Facts) -> Verdict {
     }))
     .evidence("share", *share)
     .chart(
-        "The share of each layer's input units that are off",
-        layers.iter().map(|(_, reader, _)| (reader, run.units_off[reader].clone())),
+        "The share of units that have been off for 16 batches",
+        layers.iter().map(|(_, reader, _)| (format!("into {}", module(reader)), run.units_off[reader].clone())),
     )
     .hint("look for a large negative bias or a large update just before; lower the rate, or use LeakyReLU or GELU");
     Ok(vec![finding])

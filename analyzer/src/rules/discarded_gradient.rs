@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
+use traintape_schemas::Phase;
+
 use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::{Run, Series};
+use crate::run::{Pass, Run, Series};
 use crate::words::{Count, counted};
 
 pub const RULE: Rule = Rule {
@@ -20,8 +22,11 @@ pub const RULE: Rule = Rule {
         meaning: "Backward passes make gradients that no optimizer consumes.",
         method: "Each optimizer's gradient norm is taken before and after each backward pass. A pass is discarded if \
             all that it wrote is cleared before a step. A quarter of the passes is a finding.",
-        quiet: "A GAN's other network, skipped steps, line searches, and a last, partial step.",
-        remedies: &["zero_grad() is inside the accumulation loop: call it once a step.", "zero_grad() stands between backward() and step()."],
+        quiet: "A GAN's other network, skipped steps, line searches, the first pass of SAM or of adversarial training, and a last, partial step.",
+        remedies: &[
+            "zero_grad() is inside the accumulation loop: call it once a step.",
+            "zero_grad() stands between backward() and step().",
+        ],
         with_tch: "Yes",
     },
 };
@@ -69,8 +74,8 @@ fn fates(run: &Run) -> Vec<(u64, Fate)> {
         }
         for part in run.step(step) {
             // An optimizer that is built for each step is unknown during the backward pass.
-            if !part.optimizer.is_empty() {
-                settle(waiting.remove("").unwrap_or_default(), Fate::Consumed);
+            if backwards.iter().all(|backward| !backward.norms.contains_key(&part.optimizer)) {
+                waiting.drain().for_each(|(_, passes)| settle(passes, Fate::Consumed));
             }
             let is_lost = !part.is_skipped
                 && found_nothing(run, &part.optimizer, step) == Some(true)
@@ -88,13 +93,50 @@ fn was_clipped_to_zero(run: &Run, step: u64) -> bool {
     run.signals.get(traintape_schemas::name::CLIP_NORM).is_some_and(|thresholds| thresholds.at(step) == Some(0.0))
 }
 
+/// Whether a step takes one loss twice on the same targets, as SAM and adversarial training do. The
+/// first pass is there to move the weights or the inputs.
+fn probes_first(run: &Run, step: u64) -> bool {
+    let passes: Vec<_> = run.passes_of(step).iter().filter(|pass| pass.phase == Phase::Train).collect();
+    let task = |pass: &Pass| {
+        (
+            pass.targets.first().or(pass.inputs.first()).map(|tensor| tensor.fingerprint),
+            pass.criteria.first().map(|call| call.function.clone()),
+        )
+    };
+    passes.len() > 1 && passes.iter().all(|pass| task(pass) == task(passes[0]))
+}
+
+fn never_stepped(run: &Run) -> Option<Finding> {
+    let has_gradients = run
+        .backwards
+        .iter()
+        .any(|backward| backward.norms.iter().any(|(name, norms)| !name.is_empty() && norms.after > Some(0.0)));
+    (run.never_steps() && has_gradients).then(|| {
+        Finding::new(
+            Severity::Error,
+            run.since(run.first_step()),
+            format!(
+                "the optimizer never steps, so the gradients of all {} go unused",
+                counted(run.backwards.len(), "backward pass")
+            ),
+        )
+        .evidence("discarded", run.backwards.len())
+        .hint("call optimizer.step() after backward(), and mind the parentheses")
+    })
+}
+
 fn check(facts: &Facts) -> Verdict {
     facts.need_backward_norms()?;
     let (run, fates) = (facts.run, fates(facts.run));
-    let lost: Vec<_> = fates.iter().filter(|(_, fate)| *fate != Fate::Consumed).collect();
+    if let Some(finding) = never_stepped(run) {
+        return Ok(vec![finding]);
+    }
+    let is_lost = |&&(step, fate): &&(u64, Fate)| {
+        fate == Fate::ClearedBeforeStep || (fate != Fate::Consumed && !probes_first(run, step))
+    };
+    let lost: Vec<_> = fates.iter().filter(is_lost).collect();
     let (Some(&&(since, fate)), Some((until, _))) = (lost.first(), lost.last()) else { return Ok(vec![]) };
     let due = fates.iter().filter(|(step, _)| *step >= since).count();
-    // A run that never steps has another fault.
     if lost.len() < LEAST_PASSES || (lost.len() as f64) < LEAST_SHARE * due as f64 || run.steps.is_empty() {
         return Ok(vec![]);
     }

@@ -24,7 +24,10 @@ pub const RULE: Rule = Rule {
         method: "The loss function's input lies between 0 and 1 and its rows sum to 1, or it is the sigmoid of a \
             layer's output. For nll_loss and kl_div, it has positive elements.",
         quiet: "Log-probabilities given to cross_entropy, and logits that are small at first.",
-        remedies: &["The model ends in Softmax or Sigmoid, and the loss applies its own: remove it.", "nll_loss gets logits or probabilities: apply log_softmax."],
+        remedies: &[
+            "The model ends in Softmax or Sigmoid, and the loss applies its own: remove it.",
+            "nll_loss gets logits or probabilities: apply log_softmax.",
+        ],
         with_tch: "With the recorder's loss functions",
     },
 };
@@ -93,9 +96,15 @@ fn judge(facts: &Facts, calls: &[(&Criterion, Point)]) -> Option<Finding> {
         .collect();
     let (&(last, what), &(first, _)) = (wrong.first()?, wrong.last()?);
     let spread = crate::run::median(wrong.iter().take(5).map(|(point, _)| point.max - point.min))?;
+    let mut logits =
+        facts.layers().last().and_then(|layer| layer.output).into_iter().flat_map(|site| site.at(last.step));
+    let has_wider_logits = logits.any(|logits| {
+        logits.numel == last.numel && logits.max - logits.min > 3.0 * spread.max(0.1) && logits.max - logits.min > 1.0
+    });
     let is_plain = match what {
         Given::Softmax | Given::Sigmoid => wrong.iter().filter(|(_, own)| *own == what).count() >= calls.len().min(3),
         Given::Positive => wrong.len() >= calls.len().min(3),
+        Given::LogOfTwoSoftmaxes if wrong.len() >= 3 && has_wider_logits => true,
         // It presses against both bounds, and never passes them.
         Given::Bounded | Given::LogOfTwoSoftmaxes => wrong.len() >= STEPS_TO_TELL && spread > 0.95,
     };

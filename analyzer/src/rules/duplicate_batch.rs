@@ -22,7 +22,11 @@ pub const RULE: Rule = Rule {
             recent or regular, and no part of a whole epoch, are a warning.",
         quiet: "Epochs, drawing with replacement, and several passes over a batch within a step or by several \
             optimizers. Training on one fixed tensor is a note.",
-        remedies: &["next(iter(loader)) starts over each time: make the iterator once.", "Workers read the same stream: split an IterableDataset by get_worker_info().", "Workers share a seed: give each its own."],
+        remedies: &[
+            "next(iter(loader)) starts over each time: make the iterator once.",
+            "Workers read the same stream: split an IterableDataset by get_worker_info().",
+            "Workers share a seed: give each its own.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -35,8 +39,9 @@ const LEAST_REPEATS: usize = 3;
 const LEAST_SHARE: f64 = 0.05;
 /// Drawing with replacement repeats batches of any age; a fault repeats recent ones.
 const RECENT: f64 = 0.2;
-/// A batch with more samples than this is more likely a whole data set than a mini-batch.
-const LARGEST_MINI_BATCH: usize = 512;
+/// A batch with more samples than this is more likely a whole data set than a mini-batch, unless
+/// it is a power of two of at most the second size.
+const MINI_BATCH: (usize, usize) = (128, 512);
 
 struct Draw<'a> {
     pass: &'a Pass,
@@ -53,6 +58,11 @@ fn draws<'a>(track: &Track<'a>) -> Vec<Draw<'a>> {
     draws.filter(|draw| in_step.insert((draw.pass.step, draw.fingerprint))).collect()
 }
 
+fn looks_like_a_data_set(facts: &Facts, samples: usize) -> bool {
+    let needs_all_data = facts.run.optimizers.values().any(|optimizer| optimizer.class.contains("LBFGS"));
+    needs_all_data || samples > if samples.is_power_of_two() { MINI_BATCH.1 } else { MINI_BATCH.0 }
+}
+
 fn stuck(facts: &Facts, draws: &[Draw]) -> Option<Finding> {
     let last = draws.last()?;
     let streak =
@@ -66,10 +76,10 @@ fn stuck(facts: &Facts, draws: &[Draw]) -> Option<Finding> {
     }
     let (first, steps) = (streak[0].pass.step, facts.run.since(streak[1].pass.step));
     let batches = last.pass.detail.loader.and_then(|loader| loader.batches);
-    let is_full_batch = batches
-        .map_or(last.pass.detail.loader.is_none() && last.pass.sample_count() > LARGEST_MINI_BATCH, |batches| {
-            batches == 1
-        });
+    let is_full_batch = batches.map_or(
+        last.pass.detail.loader.is_none() && looks_like_a_data_set(facts, last.pass.sample_count()),
+        |batches| batches == 1,
+    );
     if is_whole_run && (last.pass.is_reused() || is_full_batch) {
         let note = Finding::new(
             Severity::Note,
@@ -120,7 +130,8 @@ fn early_repeats(draws: &[Draw]) -> Vec<Repeat> {
         let epoch = |at: usize| draws[at].pass.detail.loader.map(|loader| (loader.id, loader.epoch));
         let earlier = last_seen.insert(draw.fingerprint, at);
         match earlier.filter(|&earlier| epoch(earlier) == epoch(at)) {
-            Some(_) if draw.pass.is_reused() => {}
+            // A rollout is trained on several times by design, and has no class targets.
+            Some(_) if draw.pass.is_reused() && draw.pass.tallies.is_empty() => {}
             Some(earlier) => replayed.push(Repeat { at, gap: at - earlier, known: last_seen.len() }),
             None => {
                 let covered: HashSet<u64> = replayed.iter().map(|repeat| draws[repeat.at].fingerprint).collect();

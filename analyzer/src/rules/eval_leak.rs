@@ -10,15 +10,23 @@ use crate::plot::Plot;
 use crate::run::{Pass, Series};
 use crate::words::{Count, Percent, counted, hex};
 
-pub const RULE: Rule =
-    Rule { id: "eval-leak", check, scope: Scope::AnyRank, plot: Plot::Loss, causes: &[], causes_in_place: &[],
+pub const RULE: Rule = Rule {
+    id: "eval-leak",
+    check,
+    scope: Scope::AnyRank,
+    plot: Plot::Loss,
+    causes: &[],
+    causes_in_place: &[],
     about: About {
         meaning: "Samples of an evaluation were also trained on, so that it flatters the model.",
         method: "Evaluation samples are looked up among the training samples by fingerprint. From 3% on it is a \
             warning, unless the share is what a sample of the training set would have.",
         quiet: "Evaluating on the training set is a note, and so are splits that cannot be told apart. Augmented \
             copies are not recognised.",
-        remedies: &["The data is oversampled or windowed before it is split: split first.", "The split is drawn twice with different seeds: draw it once."],
+        remedies: &[
+            "The data is oversampled or windowed before it is split: split first.",
+            "The split is drawn twice with different seeds: draw it once.",
+        ],
         with_tch: "With `recorder.batch` and `recorder.eval`",
     },
 };
@@ -63,7 +71,16 @@ fn training(passes: &[&Pass]) -> Training {
 }
 
 fn judge(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<Finding> {
-    let all: BTreeSet<u64> = evaluation.passes.iter().filter_map(|pass| samples_of(pass)).flatten().collect();
+    // Later folds train on what this one held out.
+    let until =
+        facts.tracks[0].steps.iter().skip(1).find(|&&step| facts.begins_anew(step)).or(facts.tracks[0].steps.last())?;
+    let all: BTreeSet<u64> = evaluation
+        .passes
+        .iter()
+        .filter(|pass| pass.step < *until || Some(until) == facts.tracks[0].steps.last() && pass.step <= *until + 1)
+        .filter_map(|pass| samples_of(pass))
+        .flatten()
+        .collect();
     let leaked: Vec<_> = all.iter().filter_map(|sample| Some((*training.first_steps.get(sample)?, *sample))).collect();
     let (share, &(trained_at, example)) = (leaked.len() as f64 / all.len() as f64, leaked.iter().min()?);
     if share < LEAST_SHARE || leaked.len() < LEAST_SAMPLES {
@@ -128,7 +145,13 @@ fn check(facts: &Facts) -> Verdict {
     if evaluations.is_empty() {
         return Err("the trace has no evaluation samples; evaluate while recording".into());
     }
-    let training = training(&facts.tracks[0].passes);
+    let passes = &facts.tracks[0].passes;
+    let first_model: Vec<_> = passes
+        .iter()
+        .copied()
+        .take_while(|pass| pass.step == passes[0].step || !facts.begins_anew(pass.step))
+        .collect();
+    let training = training(&first_model);
     let findings = evaluations.into_iter().filter_map(|evaluation| judge(facts, &training, evaluation));
     Ok(findings.rev().max_by_key(|finding| finding.severity).into_iter().collect())
 }

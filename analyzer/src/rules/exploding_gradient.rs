@@ -19,7 +19,10 @@ pub const RULE: Rule = Rule {
         method: "It grows thousandsfold on its way back through the layers. Or its first step overwrites a weight. Or \
             its norm grows a thousandfold over the run.",
         quiet: "A large gradient that training absorbs.",
-        remedies: &["A deep or recurrent network has no norm layers: add them, use an LSTM or a GRU, and clip.", "The loss is summed, or its targets are large: average, and standardise."],
+        remedies: &[
+            "A deep or recurrent network has no norm layers: add them, use an LSTM or a GRU, and clip.",
+            "The loss is summed, or its targets are large: average, and standardise.",
+        ],
         with_tch: "Yes",
     },
 };

@@ -7,15 +7,24 @@ use crate::plot::Plot;
 use crate::run::Point;
 use crate::words::{Num, counted};
 
-pub const RULE: Rule =
-    Rule { id: "flat-loss", check, scope: Scope::MostRanks, plot: Plot::Loss, causes: &[], causes_in_place: &[],
+pub const RULE: Rule = Rule {
+    id: "flat-loss",
+    check,
+    scope: Scope::MostRanks,
+    plot: Plot::Loss,
+    causes: &[],
+    causes_in_place: &[],
     about: About {
         meaning: "The loss never improves beyond its noise.",
         method: "An error needs a second sign: it sits at chance (the classes' entropy, or the targets' variance), it \
             is all but constant, or nothing moves.",
         quiet: "A plateau after learning, and too few steps. Without a second sign it is a note, since adversarial, \
             policy and diffusion losses are often flat.",
-        remedies: &["Targets do not belong to their inputs.", "The inputs carry no signal: look at a batch as the model gets it.", "Try to overfit one batch, to tell the data from the model."],
+        remedies: &[
+            "Targets do not belong to their inputs.",
+            "The inputs carry no signal: look at a batch as the model gets it.",
+            "Try to overfit one batch, to tell the data from the model.",
+        ],
         with_tch: "Yes",
     },
 };

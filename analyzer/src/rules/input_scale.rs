@@ -24,7 +24,11 @@ pub const RULE: Rule = Rule {
             range is below 0.01.",
         quiet: "Token ids, and a model that normalises first. It is a note if a norm layer follows and the run \
             learns.",
-        remedies: &["Pixels run to 255: divide them.", "Features are in their own units: standardise each.", "Inputs are scaled twice."],
+        remedies: &[
+            "Pixels run to 255: divide them.",
+            "Features are in their own units: standardise each.",
+            "Inputs are scaled twice.",
+        ],
         with_tch: "With wrapped layers",
     },
 };
@@ -102,7 +106,10 @@ fn judge(facts: &Facts, layer: &Layer) -> Option<Finding> {
     .evidence("size", size)
     .chart(
         "The typical size of the first layer's input",
-        [("root mean square", points.iter().map(|point| (point.step, point.rms())).collect())],
+        [
+            ("root mean square", points.iter().map(|point| (point.step, point.rms())).collect::<Series>()),
+            ("expected", points.iter().map(|point| (point.step, 1.0)).collect()),
+        ],
     )
     .hint(if is_large {
         "standardise each feature to a mean of 0 and a spread of 1; divide pixels by 255"

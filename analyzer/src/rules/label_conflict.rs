@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::Facts;
-use crate::facts::samples::{class_shares, has_integer_targets, may_coincide, samples_of, targets_of};
+use crate::facts::samples::{class_shares, has_integer_targets, is_regression, may_coincide, samples_of, targets_of};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, Series};
@@ -24,7 +24,10 @@ pub const RULE: Rule = Rule {
             must disagree as often as by chance.",
         quiet: "A few noisy labels, mixup, targets that are hidden at random, and targets that are noise or that a \
             model computes.",
-        remedies: &["Inputs and targets are shuffled apart: use one permutation.", "Class numbers come from a set or a folder's order, which changes: sort them, and store the mapping."],
+        remedies: &[
+            "Inputs and targets are shuffled apart: use one permutation.",
+            "Class numbers come from a set or a folder's order, which changes: sort them, and store the mapping.",
+        ],
         with_tch: "With `recorder.batch`",
     },
 };
@@ -34,6 +37,8 @@ const LEAST_RETURNS: usize = 30;
 const NOISY: f64 = 0.25;
 /// Inputs that coincide by nature disagree often, but still far less than this share of what chance would give.
 const AS_BY_CHANCE: f64 = 0.95;
+/// A regression whose targets take no more values than this.
+const FEW_VALUES: usize = 5;
 
 /// An input that was seen before.
 struct Return {
@@ -49,6 +54,9 @@ fn check(facts: &Facts) -> Verdict {
     facts.need_batches()?;
     let (run, track) = (facts.run, &facts.tracks[0]);
     let passes = || track.passes.iter().filter(|pass| track.label.is_none() || pass.detail.loader.is_some());
+    let has_tasks = track.parameters.iter().any(|parameter| {
+        4 * parameter.grads.iter().filter(|point| !point.exists() || point.is_zero()).count() > parameter.grads.len()
+    });
     let (mut last, mut known, mut returns) = (HashMap::new(), HashSet::new(), Vec::new());
     // Targets that are hidden at random differ from one epoch to the next, and are meant to.
     let hides_targets = |pass: &&&Pass| {
@@ -63,9 +71,14 @@ fn check(facts: &Facts) -> Verdict {
         else {
             continue;
         };
+        // Each task has a head of its own, and may have its own target for an input.
+        let head = run.parameters.iter().rposition(|parameter| {
+            parameter.grad_at(pass.step).is_some_and(|point| point.exists() && !point.is_zero())
+        });
+        let task = if has_tasks { head } else { None };
         for (input, &target) in inputs.into_iter().zip(targets) {
             let is_known_target = !known.insert(target);
-            if let Some((earlier_step, earlier)) = last.insert(input, (pass.step, target)) {
+            if let Some((earlier_step, earlier)) = last.insert((task, input), (pass.step, target)) {
                 returns.push(Return {
                     step: pass.step,
                     input,
@@ -77,10 +90,10 @@ fn check(facts: &Facts) -> Verdict {
         }
     }
     let Some(first_pass) = passes().next().filter(|_| !last.is_empty()) else {
-        return Err(
-            "it needs each sample's input and target, on a known axis; give them with tape.batch(inputs, targets)"
-                .into(),
-        );
+        return Err(format!(
+            "it needs each sample's input and target, on a known axis; give them with {}",
+            facts.batch_call()
+        ));
     };
     if returns.len() < LEAST_RETURNS {
         return Err("too few samples come twice; it needs a second epoch".into());
@@ -96,7 +109,10 @@ fn check(facts: &Facts) -> Verdict {
         || (first_pass.detail.loader.is_some()
             && !may_coincide(run, first_pass)
             && has_integer_targets(run, first_pass));
-    if share_of(late) <= bar || !are_labels {
+    // A reward for one state differs from one visit to the next.
+    let are_rewards =
+        is_regression(first_pass) && known.len() * FEW_VALUES < returns.len() + last.len() && known.len() <= FEW_VALUES;
+    if share_of(late) <= bar || !are_labels || are_rewards {
         return Ok(vec![]);
     }
     let shares: Series = returns
@@ -115,7 +131,7 @@ fn check(facts: &Facts) -> Verdict {
         format!("{} of the inputs that come again have another target than the time before", Percent(share_of(after)));
     let finding = Finding::new(Severity::Error, run.since(since), headline)
         .line(format!("that is {} of {}; targets drawn at random would give {}", Count(after.iter().filter(|own| own.conflicts).count() as u64), Count(after.len() as u64), Percent(by_chance)))
-        .line(format!("one is the sample {} of steps {} and {}; traintape.fingerprint(sample) finds it", hex(example.input), example.earlier_step, example.step))
+        .line(format!("one is the sample {}, at step {} and again at step {}; traintape.fingerprint(sample) finds it", hex(example.input), example.earlier_step, example.step))
         .evidence("share", share_of(after))
         .evidence("sample", hex(example.input))
         .chart("The share of returning inputs that have another target", [("conflicts", shares)])

@@ -19,7 +19,11 @@ pub const RULE: Rule = Rule {
         method: "As weighted, one term is a hundred times another that does not improve, or a thousand times one that \
             does. Or a term never changes while the others do.",
         quiet: "A small regulariser.",
-        remedies: &["One term is summed and the others are averaged: use one reduction.", "Targets are in large units: standardise them.", "A term compares a tensor with itself, or its mask selects nothing."],
+        remedies: &[
+            "One term is summed and the others are averaged: use one reduction.",
+            "Targets are in large units: standardise them.",
+            "A term compares a tensor with itself, or its mask selects nothing.",
+        ],
         with_tch: "With `recorder.term`",
     },
 };
@@ -50,7 +54,12 @@ fn is_left_at_chance(track: &Track, term: &Series) -> bool {
     })
 }
 
-fn drowning(facts: &Facts, track: &Track) -> Option<Finding> {
+/// A penalty that is far too large crushes the weights within steps, and is small from then on.
+fn opening_size(series: &Series) -> f64 {
+    size(&series.head(LEAST_STEPS))
+}
+
+fn drowning(facts: &Facts, track: &Track, size: fn(&Series) -> f64) -> Option<Finding> {
     let (loud, loud_series) = track.components.iter().max_by(|left, right| size(&left.1).total_cmp(&size(&right.1)))?;
     let loud_size = size(loud_series);
     let is_drowned = |series: &Series| {
@@ -81,7 +90,9 @@ fn constant(facts: &Facts, track: &Track) -> Option<Finding> {
     let largest = track.loss.finite().values().map(f64::abs).fold(0.0, f64::max).min(1e3 * size(&track.loss));
     let never_changes = |series: &Series| {
         series.len() >= 2 * LEAST_STEPS
-            && series.values().all(|value| (value - series.0[0].1).abs() <= (ROUNDING * largest).min(1e3 * ROUNDING * value.abs()))
+            && series
+                .values()
+                .all(|value| (value - series.0[0].1).abs() <= (ROUNDING * largest).min(1e3 * ROUNDING * value.abs()))
     };
     let stuck: Vec<_> = track.components.iter().filter(|(_, series)| never_changes(series)).collect();
     // If the whole loss is constant, the fault is not a term's.
@@ -103,8 +114,23 @@ fn constant(facts: &Facts, track: &Track) -> Option<Finding> {
 fn check(facts: &Facts) -> Verdict {
     facts.need_loss()?;
     if facts.run.components.is_empty() {
-        return Err("the loss has no components; return a dict of losses, or keep each term in a variable".into());
+        let remedy = if facts.run.start.front_end == "tch" {
+            "name them with recorder.term(...)"
+        } else {
+            "if it has any, return them in a dict, or keep each in a variable"
+        };
+        return Err(format!("the loss has no named terms; {remedy}"));
     }
     facts.need_steps(LEAST_STEPS)?;
-    Ok(facts.tracks.iter().flat_map(|track| [drowning(facts, track), constant(facts, track)]).flatten().collect())
+    Ok(facts
+        .tracks
+        .iter()
+        .flat_map(|track| {
+            let is_untrained = track.chance().is_some_and(|chance| chance.classes.is_some() && chance.is_not_beaten())
+                && track.steps.len() >= 10 * LEAST_STEPS;
+            let at_first = || drowning(facts, track, opening_size).filter(|_| is_untrained);
+            [drowning(facts, track, size).or_else(at_first), constant(facts, track)]
+        })
+        .flatten()
+        .collect())
 }

@@ -7,7 +7,7 @@ use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Point, Series, median, quantile};
-use crate::words::{Num, counted, listed};
+use crate::words::{Num, counted, listed, module};
 
 pub const RULE: Rule = Rule {
     id: "loss-spike",
@@ -22,7 +22,11 @@ pub const RULE: Rule = Rule {
             The finding says what stood out in that batch, and which layers moved. It is a warning if the loss \
             never comes back.",
         quiet: "Noise from small batches. A spike that heals is a note.",
-        remedies: &["One batch has outliers, or a code for missing values.", "Old weights or a fresh optimizer are loaded in mid-run.", "Clip the gradient's norm, to limit the harm."],
+        remedies: &[
+            "One batch has outliers, or a code for missing values.",
+            "Old weights or a fresh optimizer are loaded in mid-run.",
+            "Clip the gradient's norm, to limit the harm.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -30,6 +34,8 @@ pub const RULE: Rule = Rule {
 /// The steps that make the recent range, at least and at most.
 const LEAST_STEPS: usize = 8;
 const RECENT: usize = 40;
+/// The steps just before, in which the jump may have begun, are no part of it.
+const RAMP: usize = 2;
 /// A spike lies this many deviations above the recent level, and this many times the recent range's height.
 const DEVIATIONS: f64 = 8.0;
 const HEIGHTS: f64 = 2.0;
@@ -49,11 +55,12 @@ struct Spike {
     peak: f64,
 }
 
-fn spikes(loss: &Series) -> Vec<Spike> {
+/// `least` is the smallest jump that matters on this loss's scale.
+fn spikes(loss: &Series, least: f64) -> Vec<Spike> {
     let start = loss.head(3).median().unwrap_or(0.0);
     let (mut found, mut at) = (Vec::new(), LEAST_STEPS);
     while let Some(&(step, value)) = loss.0.get(at) {
-        let recent = || loss.0[at.saturating_sub(RECENT)..at].iter().map(|point| point.1);
+        let recent = || loss.0[at.saturating_sub(RECENT)..at - RAMP].iter().map(|point| point.1);
         // The cheap test first, since few steps pass it.
         let top = recent().rev().take(RECENT / 2).fold(f64::MIN, f64::max);
         if value > top {
@@ -65,7 +72,7 @@ fn spikes(loss: &Series) -> Vec<Spike> {
                 .max(HEIGHTS * (top - level))
                 .max(SETBACK * (start - level))
                 .max(LEAST_JUMP * level.abs());
-            if peak - level > bar && value - level > bar / 4.0 {
+            if value - level > bar.max(least) {
                 found.push(Spike { step, level, top: quantile(recent(), 0.9).unwrap_or(top).min(top), peak });
                 at += RECENT / 4;
             }
@@ -113,7 +120,7 @@ fn forerunners(facts: &Facts, track: &Track, step: u64) -> (Vec<String>, Vec<Str
         .training_sites(Kind::Output)
         .find_map(|site| Some((site, excess(&site.points, step).filter(|excess| *excess > UNUSUAL)?)));
     if let Some((site, excess)) = grown.filter(|(site, _)| !site.module.is_empty()) {
-        lines.push(format!("the first output to grow is that of {}, {}-fold", site.module, Num(excess)));
+        lines.push(format!("the first output to grow is that of {}, {}-fold", module(&site.module), Num(excess)));
         places.insert(0, site.module.clone());
     }
     (lines, places)
@@ -121,7 +128,19 @@ fn forerunners(facts: &Facts, track: &Track, step: u64) -> (Vec<String>, Vec<Str
 
 fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let loss = track.loss.finite().filter(|step, _| !facts.run.is_skipped(step));
-    let (spikes, start) = (spikes(&loss), loss.head(3).median()?);
+    let (spikes, start) = (
+        spikes(
+            &loss,
+            track.chance().map_or(0.0, |chance| {
+                LEAST_JUMP
+                    * chance.floor()
+                    * (track.loss.last_share(0.5).mean().unwrap_or(0.0)
+                        / chance.loss.last_share(0.5).mean().unwrap_or(1.0))
+                    .min(1.0)
+            }),
+        ),
+        loss.head(3).median()?,
+    );
     let lasts = |spike: &&Spike| {
         let after = loss.within(spike.step + 1..);
         let lowest = after.blocks(STEPS_TO_HEAL / 2, Series::median).trough().map_or(f64::MIN, |lowest| lowest.1);

@@ -19,8 +19,10 @@ pub const RULE: Rule = Rule {
         method: "In half-precision layers, over the first half of the run, more than 70% of the elements that have a \
             gradient do not change in a step, although the update would matter in float32.",
         quiet: "Sparse gradients, float32 master weights, and updates too small for any dtype.",
-        remedies: &["The model is cast to bfloat16 or float16 and trained at a small rate: keep float32 weights and use \
-            autocast."],
+        remedies: &[
+            "The model is cast to bfloat16 or float16 and trained at a small rate: keep float32 weights and use \
+            autocast.",
+        ],
         with_tch: "Yes",
     },
 };

@@ -20,7 +20,11 @@ pub const RULE: Rule = Rule {
         method: "At the start, or where the rate triples, a step changes the typical layer by more than 5% of its \
             size. The loss must also jump and not recover, turn NaN, or stick at chance.",
         quiet: "A large rate that learns. An ordinary rate times an exploding gradient is that rule's matter.",
-        remedies: &["A rate meant for SGD is given to Adam: try 1e-3.", "There is no warm-up.", "A scheduler multiplies where it should divide."],
+        remedies: &[
+            "A rate meant for SGD is given to Adam: try 1e-3.",
+            "There is no warm-up.",
+            "A scheduler multiplies where it should divide.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -73,7 +77,8 @@ fn harm(track: &Track, onset: u64, until: u64, ratio: f64) -> Option<String> {
     }
     // An adversarial or a policy loss need not fall.
     let should_fall = track.label.is_none() && track.chance().is_some();
-    let sticks = ratio > ERASING && should_fall && !track.has_learned() && after.len() >= 3 * OPENING;
+    let sticks =
+        ratio > ERASING && should_fall && !track.has_learned() && end > level / 2.0 && after.len() >= 3 * OPENING;
     sticks.then(|| format!("{} sticks: it is {} before and {} at the end", track.loss_name(), Num(level), Num(end)))
 }
 

@@ -19,7 +19,11 @@ pub const RULE: Rule = Rule {
         method: "The fastest layer changes by less than 3e-6 of its size a step, or by less than 3e-4 while the loss \
             stays at chance. Or the rate has fallen a thousandfold before 60% of the run.",
         quiet: "A warm-up, decay at the end, and fine-tuning that learns.",
-        remedies: &["A rate meant for Adam is given to SGD.", "A scheduler that counts epochs is stepped for each batch.", "A warm-up's scheduler is never stepped."],
+        remedies: &[
+            "A rate meant for Adam is given to SGD.",
+            "A scheduler that counts epochs is stepped for each batch.",
+            "A warm-up's scheduler is never stepped.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -75,7 +79,9 @@ fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
     // A run resumed at convergence has small gradients, and so small updates, at any rate.
     let is_converged = track.chance().is_some_and(|chance| chance.trend.end < chance.level * (1.0 - CONVERGED))
         && track.scaling != Scaling::Normalised;
-    if !is_slow || is_warming_up || !has_gradient || is_converged || track.gain() > BARELY {
+    // No rate gives exactly nothing, unless it is 0.
+    let is_stalled = ratio == 0.0 && track.rate.median() > Some(0.0) && track.scaling == Scaling::Unknown;
+    if !is_slow || is_stalled || is_warming_up || !has_gradient || is_converged || track.gain() > BARELY {
         return None;
     }
     let (rate, trend) = (track.rate.median(), track.trend.as_ref()?);
@@ -112,8 +118,11 @@ fn since_a_collapse(facts: &Facts, track: &Track) -> Option<Finding> {
     // The fault began when the rate began to fall.
     let since = track.rate.final_stretch(|rate| rate < peak / 2.0).first()?.0;
     let (last, end) = (track.rate.last()?.1, track.trend.as_ref()?.end);
-    let headline =
-        format!("the learning rate has collapsed by step {collapse}, from {} to {} at the end", Num(peak), Num(last));
+    let headline = format!(
+        "the learning rate falls from step {since} on, and has collapsed by step {collapse}: from {} to {} at the end",
+        Num(peak),
+        Num(last)
+    );
     let finding = Finding::new(Severity::Warning, facts.run.since(since), headline)
         .line(format!("for the last {} of the run, no layer changes by more than {} of its size a step", Percent(share), Num(ratio)))
         .line(format!("{} stays at {}", track.loss_name(), Num(end)))

@@ -22,7 +22,11 @@ pub const RULE: Rule = Rule {
             cut lies after the last module whose output gets none.",
         quiet: "Frozen layers, and experts and branches that are used now and then. A module that is never called is \
             a note.",
-        remedies: &[".detach(), .data, .item(), .numpy() or torch.tensor(x) cuts the graph.", "A part of the forward pass runs under no_grad.", "A layer's result is never used."],
+        remedies: &[
+            ".detach(), .data, .item(), .numpy() or torch.tensor(x) cuts the graph.",
+            "A part of the forward pass runs under no_grad.",
+            "A layer's result is never used.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -82,8 +86,8 @@ fn cut(facts: &Facts, missing: &[(&Parameter, u64)], since: u64) -> Finding {
     let (place, clause, hint) = match blockage {
         Some((blocked, Some(next))) if !next.is_empty() && !Flow::ancestors(blocked).any(|outer| outer == next) => (
             Some(blocked),
-            format!("; the graph is cut between {} and {next}", module(blocked)),
-            format!("look for .detach(), .data, .item(), .numpy(), torch.tensor(x) or no_grad between {} and {next}, or for an output that is never used; if this is meant, set requires_grad=False", module(blocked)),
+            format!("; the graph is cut between {} and {}", module(blocked), module(next)),
+            format!("look for .detach(), .data, .item(), .numpy(), torch.tensor(x) or no_grad between {} and {}, or for an output that is never used; if this is meant, set requires_grad=False", module(blocked), module(next)),
         ),
         Some((blocked, _)) => (
             Some(blocked),

@@ -23,7 +23,11 @@ pub const RULE: Rule = Rule {
         method: "A classification loss has no target other than its ignore_index. Or each element has a loss, and \
             their masked sum is exactly 0 or NaN.",
         quiet: "Partly masked batches, and one task of several that rests.",
-        remedies: &["Truncation cuts off the answer and leaves the masked prompt: raise the length, or drop such samples.", "The padding token is also a real one: mask by position.", "The mask is inverted."],
+        remedies: &[
+            "Truncation cuts off the answer and leaves the masked prompt: raise the length, or drop such samples.",
+            "The padding token is also a real one: mask by position.",
+            "The mask is inverted.",
+        ],
         with_tch: "With the recorder's loss functions",
     },
 };

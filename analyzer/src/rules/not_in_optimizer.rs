@@ -23,7 +23,11 @@ pub const RULE: Rule = Rule {
         method: "They have gradients and never move. It is an error if the optimizer holds their predecessors, if the \
             model does not list them, if they were unfrozen, or if they are still at their initial values.",
         quiet: "A loop that updates by hand. A trained network that gradients only pass through is a note.",
-        remedies: &["A layer is replaced after the optimizer is built: build that last.", "Layers lie in a plain list: use nn.ModuleList.", "A second model's parameters, or unfrozen ones, are never added: use add_param_group()."],
+        remedies: &[
+            "A layer is replaced after the optimizer is built: build that last.",
+            "Layers lie in a plain list: use nn.ModuleList.",
+            "A second model's parameters, or unfrozen ones, are never added: use add_param_group().",
+        ],
         with_tch: "With `recorder.add_store`",
     },
 };

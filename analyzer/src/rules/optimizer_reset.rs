@@ -19,30 +19,21 @@ pub const RULE: Rule = Rule {
         method: "The count of steps in its state returns to 1 three times or more.",
         quiet: "A change of optimizer between phases, a resumed run, a new model for each fold, and optimizers \
             without state.",
-        remedies: &["The optimizer is built inside the loop: build it once.", "It is built anew to change the rate: use a scheduler."],
+        remedies: &[
+            "The optimizer is built inside the loop: build it once.",
+            "It is built anew to change the rate: use a scheduler.",
+        ],
         with_tch: "Yes",
     },
 };
 
 /// Fewer are changes between phases.
 const LEAST_RESETS: usize = 3;
-/// A step that changes the layers by this share of their size has drawn them anew, as between folds.
-const NEW_MODEL: f64 = 0.5;
 
 fn judge(facts: &Facts, optimizer: &str, ages: &Series) -> Option<Finding> {
     let run = facts.run;
     let ages = ages.filter(|step, _| !run.is_skipped(step));
-    let is_new_model = |step| {
-        facts.tracks.iter().any(|track| track.update_ratio.at(step) > Some(NEW_MODEL))
-            || run.parameters.iter().any(|parameter| {
-                parameter.initial.is_some_and(|initial| {
-                    initial.step + 1 >= step && initial.step <= step && step > run.first_step() + 1
-                })
-            })
-    };
-    let is_reset = |pair: &&[(u64, f64)]| {
-        pair[1].1 <= pair[0].1.min(1.0) && !run.starts.contains(&pair[1].0) && !is_new_model(pair[1].0)
-    };
+    let is_reset = |pair: &&[(u64, f64)]| pair[1].1 <= pair[0].1.min(1.0) && !facts.begins_anew(pair[1].0);
     let resets: Vec<u64> = ages.0.windows(2).filter(is_reset).map(|pair| pair[1].0).collect();
     let (&since, &until) = (resets.first()?, resets.last().filter(|_| resets.len() >= LEAST_RESETS)?);
     let period = median(resets.windows(2).map(|pair| (pair[1] - pair[0]) as f64))? as usize;

@@ -21,7 +21,10 @@ pub const RULE: Rule = Rule {
         method: "At each step, less than 2% of the gradient's norm is left between the backward pass and the \
             optimizer. The updates must be small too, and the loss must hardly fall.",
         quiet: "Clipping at every step of a run that learns.",
-        remedies: &["Scaled gradients are clipped: call scaler.unscale_(optimizer) first.", "The threshold is far too small, or is 0 where off is meant."],
+        remedies: &[
+            "Scaled gradients are clipped: call scaler.unscale_(optimizer) first.",
+            "The threshold is far too small, or is 0 where off is meant.",
+        ],
         with_tch: "Yes",
     },
 };

@@ -7,8 +7,13 @@ use crate::plot::Plot;
 use crate::run::Series;
 use crate::words::{Num, Percent};
 
-pub const RULE: Rule =
-    Rule { id: "overfitting", check, scope: Scope::MostRanks, plot: Plot::Loss, causes: &[], causes_in_place: &[],
+pub const RULE: Rule = Rule {
+    id: "overfitting",
+    check,
+    scope: Scope::MostRanks,
+    plot: Plot::Loss,
+    causes: &[],
+    causes_in_place: &[],
     about: About {
         meaning: "The validation loss rises while the training loss falls.",
         method: "It ends 15% above its best stretch, beyond its noise, while the training loss has gone on falling. \

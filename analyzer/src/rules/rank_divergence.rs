@@ -20,7 +20,11 @@ pub const RULE: Rule = Rule {
         method: "The norm and the mean of each whole parameter are compared with the first rank's. It is an error if \
             they differ from some step to the end. Their first weights and their gradients tell why.",
         quiet: "Shards, buffers, and ranks that split the model. Replicas that are averaged now and then get a note.",
-        remedies: &["The model is called as `ddp.module(x)`, or is not wrapped: call the wrapper.", "The last backward pass of a step runs under no_sync(): leave that first.", "One rank alone steps a scheduler, clips or loads weights: do it on all."],
+        remedies: &[
+            "The model is called as `ddp.module(x)`, or is not wrapped: call the wrapper.",
+            "The last backward pass of a step runs under no_sync(): leave that first.",
+            "One rank alone steps a scheduler, clips or loads weights: do it on all.",
+        ],
         with_tch: "No: tch has no distributed training",
     },
 };

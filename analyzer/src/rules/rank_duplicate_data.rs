@@ -22,7 +22,11 @@ pub const RULE: Rule = Rule {
         method: "Ranks whose last batches have one fingerprint are compared at each step. It is an error if their \
             batches are the same from some step to the end.",
         quiet: "Ranks that share one model's tensors or stages.",
-        remedies: &["The loader has no DistributedSampler: add one.", "Every rank draws its batches from one seed: add the rank to it.", "An IterableDataset is not split: give each rank its own part."],
+        remedies: &[
+            "The loader has no DistributedSampler: add one.",
+            "Every rank draws its batches from one seed: add the rank to it.",
+            "An IterableDataset is not split: give each rank its own part.",
+        ],
         with_tch: "No: tch has no distributed training",
     },
 };

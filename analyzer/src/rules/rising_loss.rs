@@ -28,17 +28,37 @@ const LEAST_STEPS: usize = 8;
 /// A climb must be this share of the loss's own scale, or a converged loss's wobble would count.
 const LEAST_CLIMB: f64 = 0.2;
 /// This multiple of chance is beyond what an untrained model gives.
-const WORSE_THAN_CHANCE: f64 = 1.25;
+const WORSE_THAN_CHANCE: f64 = 1.05;
+const WORSE_THAN_THE_MEAN: f64 = 1.5;
 /// Growth of the loss, or of the weights' norm, that no moving target explains.
 const RUNAWAY_LOSS: f64 = 1e4;
 const RUNAWAY_WEIGHTS: f64 = 10.0;
 
+/// Not so in Q-learning, whose targets drift away from the predictions.
+fn has_fixed_targets(track: &Track) -> bool {
+    let sizes: Series =
+        track.passes.iter().filter_map(|pass| Some((pass.step, pass.criteria.first()?.target?.rms()))).collect();
+    let third = sizes.len().div_ceil(3);
+    sizes
+        .head(third)
+        .mean()
+        .zip(sizes.tail(third).mean())
+        .is_some_and(|(early, late)| (late / early - 1.0).abs() < 0.15)
+}
+
 fn second_sign(track: &Track, trend: &Trend, low: f64) -> Option<String> {
     let worse = track.chances.iter().find(|chance| {
-        // A regression's targets may move, as in Q-learning, so it gets more room.
-        let room = if chance.classes.is_some() { WORSE_THAN_CHANCE } else { 4.0 * WORSE_THAN_CHANCE };
-        chance.trend.end > chance.level * room
-            && chance.trend.end > chance.trend.best.1.min(chance.trend.start) * (1.0 + LEAST_CLIMB)
+        let room = if chance.classes.is_some() {
+            WORSE_THAN_CHANCE
+        } else if has_fixed_targets(track) {
+            WORSE_THAN_THE_MEAN
+        } else {
+            4.0 * WORSE_THAN_THE_MEAN
+        };
+        let own = &chance.trend;
+        own.end > chance.level * room
+            && own.end - own.best.1.min(own.start)
+                > (LEAST_CLIMB * own.start).min(own.resolution().max(0.05 * own.start))
     });
     if let Some(chance) = worse.filter(|_| track.label.is_none()) {
         return Some(format!(
@@ -60,7 +80,13 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let (low_step, low) = if trend.best.1 < trend.start { trend.best } else { (track.first_step(), trend.start) };
     // The noise at the bottom, since a loss that explodes is noisy in proportion.
     let noise = loss.within(low_step..).head(trend.width.max(LEAST_STEPS)).noise().min(trend.noise);
-    let margin = (Trend { noise, ..trend.clone() }).resolution().max(LEAST_CLIMB * trend.start.abs().max(low.abs()));
+    // From chance, the first steps uphill are as slow as the first steps down would be.
+    let least = if !trend.has_fallen && track.chance().is_some_and(|chance| chance.classes.is_some()) {
+        LEAST_CLIMB / 5.0
+    } else {
+        LEAST_CLIMB
+    };
+    let margin = (Trend { noise, ..trend.clone() }).resolution().max(least * trend.start.abs().max(low.abs()));
     let stays_up = crate::run::quantile(loss.tail(trend.width.max(3)).values(), 0.25)? > low + margin;
     if !stays_up || loss.len() < LEAST_STEPS / 2 {
         return None;

@@ -25,7 +25,10 @@ pub const RULE: Rule = Rule {
             program sets it. It is a warning if two steps or more make a draw that an earlier step made.",
         quiet: "Replays within a step, as for checkpointing. A generator that is never used, or that is saved and \
             restored around an evaluation.",
-        remedies: &["manual_seed() is called in the loop, or at each epoch: call it once.", "An evaluation sets a seed: wrap it in torch.random.fork_rng(), or give it a Generator of its own."],
+        remedies: &[
+            "manual_seed() is called in the loop, or at each epoch: call it once.",
+            "An evaluation sets a seed: wrap it in torch.random.fork_rng(), or give it a Generator of its own.",
+        ],
         with_tch: "No: tch has no getter for the generator's state",
     },
 };
@@ -53,10 +56,12 @@ fn check(facts: &Facts) -> Verdict {
         }
         .into());
     }
+    let beginnings: Vec<u64> =
+        run.steps.iter().map(|step| step.number).filter(|&step| facts.begins_anew(step)).collect();
     let (mut first_steps, mut replays, mut origins) = (HashMap::new(), Vec::new(), Vec::new());
     for pair in run.generator.windows(2).filter(|pair| is_a_draw(run, &pair[0], &pair[1])) {
-        // A resumed run may start from its first seed again.
-        let (step, piece) = (pair[1].step, run.starts.partition_point(|&start| start <= pair[1].step));
+        // A resumed run, or another trial, may start from the first seed again.
+        let (step, piece) = (pair[1].step, beginnings.partition_point(|&start| start <= pair[1].step));
         let earlier = *first_steps.entry((piece, pair[0].fingerprint, pair[1].fingerprint)).or_insert(step);
         origins.push((step, earlier as f64));
         // Within a step, a replay is meant: for checkpoints, or to give two passes the same dropout.

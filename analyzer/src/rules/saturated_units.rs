@@ -22,7 +22,10 @@ pub const RULE: Rule = Rule {
             of the steepest. Functions are recognised by the next layer's input.",
         quiet: "A confident output layer, and units that harden in a run that has solved its task. Gates inside a \
             fused LSTM or attention kernel are not seen.",
-        remedies: &["Its input is not normalised, or its weights are too large.", "Attention scores are not divided by the square root of the head's size."],
+        remedies: &[
+            "Its input is not normalised, or its weights are too large.",
+            "Attention scores are not divided by the square root of the head's size.",
+        ],
         with_tch: "With wrapped layers",
     },
 };

@@ -20,7 +20,11 @@ pub const RULE: Rule = Rule {
         meaning: "The loss scaler skips a large share of steps, or its scale collapses.",
         method: "After the first step that goes through, more than 15% are skipped. Or the scale falls below 1.",
         quiet: "Calibration at the start, and the skip after each growth.",
-        remedies: &["A gradient is NaN at any scale: look for sqrt or log at 0.", "The scaler grows too fast, or is built anew: use its defaults.", "float16 overflows: use bfloat16."],
+        remedies: &[
+            "A gradient is NaN at any scale: look for sqrt or log at 0.",
+            "The scaler grows too fast, or is built anew: use its defaults.",
+            "float16 overflows: use bfloat16.",
+        ],
         with_tch: "No: tch has no loss scaler",
     },
 };

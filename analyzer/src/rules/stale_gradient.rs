@@ -19,7 +19,10 @@ pub const RULE: Rule = Rule {
         method: "Between two steps of an optimizer, the norm of its gradients is not 0 before any of the backward \
             passes.",
         quiet: "Accumulation within a step, a GAN's other network, master copies, and clearing to zeros.",
-        remedies: &["zero_grad() is missing, lacks its parentheses, or is called once an epoch.", "It is called for one optimizer of several."],
+        remedies: &[
+            "zero_grad() is missing, lacks its parentheses, or is called once an epoch.",
+            "It is called for one optimizer of several.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -67,7 +70,7 @@ fn judge(run: &Run, optimizer: &str) -> Option<Finding> {
     .evidence("steps", stale.len())
     .evidence("carried_norm", last)
     .chart("The gradient norm that each step takes over from the one before", [("carried over", carried)])
-    .hint("call optimizer.zero_grad() once for each step(), for every optimizer, and mind the parentheses");
+    .hint("call optimizer.zero_grad() once for each step(), for every optimizer, and mind the parentheses; a module's zero_grad() clears only that module");
     Some(finding)
 }
 

@@ -4,7 +4,7 @@ use super::{About, LOSS, Rule, Scope, Verdict};
 use crate::facts::{Facts, Scaling};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::{Parameter, Point, Run};
+use crate::run::{Parameter, Point, Run, median};
 use crate::words::{Count, Num, counted, listed};
 
 pub const RULE: Rule = Rule {
@@ -19,7 +19,11 @@ pub const RULE: Rule = Rule {
         method: "At the last 5 steps or more, their measured update is 0, or is less than 1e-5 of what the optimizer \
             should give. Or backward passes pile up without any step.",
         quiet: "A warm-up that starts at 0, and a run that has converged.",
-        remedies: &["optimizer.step() is never called.", "Something restores the weights after each step.", "Adam's eps swamps the gradient."],
+        remedies: &[
+            "optimizer.step() is never called.",
+            "Something restores the weights after each step.",
+            "Adam's eps swamps the gradient.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -29,8 +33,9 @@ const LEAST_STEPS: usize = 5;
 const MISSING: f64 = 1e-5;
 /// An update smaller than this share of its weight rounds away even in float32.
 const ROUNDS_AWAY: f64 = 1e-6;
-/// More backward passes than any accumulation takes.
-const TOO_MANY_BACKWARDS: usize = 20;
+/// A weight that travels gets this many times further in half a run than in a step, at least.
+const TRAVELS: f64 = 1.7;
+const STEPS_TO_TRAVEL: usize = 30;
 
 /// The step from which a parameter has stood still whenever it should have moved.
 fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
@@ -57,8 +62,7 @@ fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
 
 fn never_stepped(run: &Run) -> Option<Finding> {
     let has_gradients = run.parameters.iter().any(|parameter| parameter.grads.iter().any(Point::exists));
-    let is_recorded_whole = run.start.format > 0 && run.last_step() == run.first_step();
-    (run.steps.is_empty() && is_recorded_whole && has_gradients && run.roots.len() >= TOO_MANY_BACKWARDS).then(|| {
+    (run.never_steps() && has_gradients).then(|| {
         let headline = format!(
             "the weights never change: {} ran, and no optimizer step",
             counted(run.roots.len(), "backward pass")
@@ -67,6 +71,36 @@ fn never_stepped(run: &Run) -> Option<Finding> {
             .at(run.parameters.iter().map(|parameter| &parameter.name))
             .evidence("backward_passes", run.roots.len())
             .hint("call optimizer.step() after backward(), and mind the parentheses")
+    })
+}
+
+/// Weights that are put back before each step move at every one, and get nowhere.
+fn put_back(facts: &Facts) -> Option<Finding> {
+    let track = facts.tracks.first().filter(|track| track.label.is_none() && !track.has_learned())?;
+    let reach = |layer: &&Parameter| {
+        let norms = layer.weight_norms();
+        let moves =
+            |lag: usize| median(norms.values().zip(norms.values().skip(lag)).map(|(from, to)| (to - from).abs()));
+        let first = (norms.first()?.1 - layer.initial?.norm()?).abs();
+        let stays_near =
+            norms.values().all(|norm| (norm - norms.0[0].1).abs() <= 20.0 * moves(1).unwrap_or(0.0).max(first));
+        (norms.len() >= STEPS_TO_TRAVEL && stays_near)
+            .then_some(moves(norms.len() / 2)? / moves(1).filter(|step| *step > 0.0)?)
+    };
+    let farthest = track.layers.iter().map(reach).try_fold(0.0, |farthest, own| Some(own?.max(farthest)))?;
+    let is_untrained = track.chance().is_some_and(|chance| chance.is_not_beaten());
+    (farthest > 0.0 && farthest < TRAVELS && is_untrained).then(|| {
+        Finding::new(
+            Severity::Error,
+            facts.run.since(track.first_step()),
+            format!(
+                "the weights move at each step, but are no further after {} than after one",
+                counted(track.steps.len(), "step")
+            ),
+        )
+        .at(track.layers.iter().map(|layer| &layer.name))
+        .evidence("reach", farthest)
+        .hint("look for code in the loop that puts the weights back, such as load_state_dict()")
     })
 }
 
@@ -80,7 +114,9 @@ fn check(facts: &Facts) -> Verdict {
     facts.need_steps(LEAST_STEPS)?;
     let held = || run.parameters.iter().filter(|parameter| parameter.is_held());
     let stalled: Vec<_> = held().filter_map(|parameter| Some((parameter, stalled_since(facts, parameter)?))).collect();
-    let Some(&(first, since)) = stalled.iter().min_by_key(|(_, since)| *since) else { return Ok(vec![]) };
+    let Some(&(first, since)) = stalled.iter().min_by_key(|(_, since)| *since) else {
+        return Ok(put_back(facts).into_iter().collect());
+    };
 
     let names = || stalled.iter().map(|(parameter, _)| &parameter.name);
     let optimizer = first.holding().and_then(|holding| holding.optimizer.as_deref()).unwrap_or_default();

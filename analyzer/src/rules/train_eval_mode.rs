@@ -6,11 +6,12 @@ use traintape_schemas::Phase;
 use traintape_schemas::detail::Mode;
 
 use super::{About, LOSS, RUNAWAY, Rule, Scope, Verdict};
+use crate::facts::layers::is_norm;
 use crate::facts::{Facts, Flow, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, Run, Series};
-use crate::words::{Count, counted, listed};
+use crate::words::{Count, counted, listed, module};
 
 pub const RULE: Rule = Rule {
     id: "train-eval-mode",
@@ -25,7 +26,10 @@ pub const RULE: Rule = Rule {
             being trained count.",
         quiet: "Frozen parts, dropout with p = 0, layers that were set to another mode than the module around them, \
             and an extra pass in eval mode.",
-        remedies: &["model.train() is missing after an evaluation, or after from_pretrained().", "model.eval() is missing before one; no_grad() does not change the mode."],
+        remedies: &[
+            "model.train() is missing after an evaluation, or after from_pretrained().",
+            "model.eval() is missing before one; no_grad() does not change the mode.",
+        ],
         with_tch: "With `recorder.layer_t`",
     },
 };
@@ -59,6 +63,15 @@ fn trained_parts<'a>(run: &'a Run, track: &Track) -> impl Fn(&str) -> bool + use
     }
 }
 
+fn effects<T: AsRef<str>>(run: &Run, layers: &[T], on_dropout: &str, on_norms: &str) -> String {
+    let (norms, dropouts): (Vec<_>, Vec<_>) = layers.iter().partition(|layer| is_norm(run, layer.as_ref()));
+    let parts = [(on_dropout, dropouts), (on_norms, norms)].into_iter().filter(|(_, layers)| !layers.is_empty());
+    parts
+        .map(|(effect, layers)| format!("{effect} in {}", listed(layers.iter().map(|layer| module(layer.as_ref())))))
+        .collect::<Vec<_>>()
+        .join("; ")
+}
+
 fn training_in_eval_mode(facts: &Facts, track: &Track) -> Option<Finding> {
     let is_trained = trained_parts(facts.run, track);
     // A pass in eval mode beside one in train mode makes adversarial examples, or the like.
@@ -89,7 +102,7 @@ fn training_in_eval_mode(facts: &Facts, track: &Track) -> Option<Finding> {
     );
     let finding = Finding::new(Severity::Warning, since..=until, headline)
         .at(&layers)
-        .line(format!("dropout is off and batch norm uses fixed statistics in {}", listed(&layers)))
+        .line(effects(facts.run, &layers, "dropout is off", "batch norm uses fixed statistics"))
         .evidence("steps", affected.len())
         .chart("The trained dropout and norm layers that are in eval mode", [("layers", counts)])
         .hint(hint);
@@ -129,10 +142,10 @@ fn evaluating_in_training_mode(facts: &Facts) -> Option<Finding> {
         Series::averaging(evaluations().map(|pass| (pass.step, modules(&pass.in_training_mode).count() as f64)));
     let finding = Finding::new(Severity::Warning, first.step..=last.step, headline)
         .at(&layers)
-        .line(format!("dropout is on, and batch norm learns from the evaluation's data, in {}", listed(&layers)))
+        .line(effects(run, &layers, "dropout is on", "batch norm learns from the evaluation's data"))
         .evidence("batches", wrong.len())
         .chart("The dropout and norm layers that are in train mode during evaluation", [("layers", counts)])
-        .hint("call model.eval() before evaluating, and model.train() afterwards; no_grad() does not change the mode");
+        .hint("call model.eval() before evaluating, and model.train() afterwards; no_grad() does not change the mode, and F.dropout needs training=self.training");
     Some(finding)
 }
 

@@ -19,7 +19,10 @@ pub const RULE: Rule = Rule {
         method: "Over the second half of the run, it shrinks a thousandfold from the last layers back, and those \
             before stand still or the loss does not fall. A decay within one layer must be a millionfold.",
         quiet: "Small gradients at convergence, and branches that start at zero and wake up.",
-        remedies: &["Many sigmoid or tanh layers: use ReLU or GELU.", "A deep stack has no residual connections or norm layers: add them."],
+        remedies: &[
+            "Many sigmoid or tanh layers: use ReLU or GELU.",
+            "A deep stack has no residual connections or norm layers: add them.",
+        ],
         with_tch: "Yes",
     },
 };

@@ -23,7 +23,10 @@ pub const RULE: Rule = Rule {
         method: "They are zero at the last 8 steps or more in which their module ran and the rate was not 0. The \
             trace shows where the zeros begin.",
         quiet: "A bias before a norm layer, an adapter's first steps, padding rows, and a loss that has reached 0.",
-        remedies: &["round, sign, argmax or a comparison has no slope: use a soft form, or a straight-through estimator.", "A clamp is always active, or a factor is 0."],
+        remedies: &[
+            "round, sign, argmax or a comparison has no slope: use a soft form, or a straight-through estimator.",
+            "A clamp is always active, or a factor is 0.",
+        ],
         with_tch: "Yes",
     },
 };
@@ -83,7 +86,7 @@ fn check(facts: &Facts) -> Verdict {
         (_, Some((blocked, Some(next))))
             if !next.is_empty() && flow.was_fed(next, blocked, step) && is_silent(next, Kind::GradInput) =>
         {
-            (Some(next), format!("; the gradient turns to zero within {next}"))
+            (Some(next), format!("; the gradient turns to zero within {}", module(next)))
         }
         (_, Some((blocked, _))) => {
             (Some(blocked), format!("; the gradient is already zero at the output of {}", module(blocked)))

@@ -67,6 +67,8 @@ pub struct Run {
     pub start: Start,
     pub end: Option<End>,
     pub unseen: Vec<Unseen>,
+    /// The steps from which the recorder kept fewer tensor rows.
+    pub thinned: Vec<(u64, detail::Thinned)>,
     pub is_journal: bool,
     /// The first and the last step.
     pub span: Option<(u64, u64)>,
@@ -119,6 +121,13 @@ impl Run {
     pub fn backwards_within(&self, steps: RangeInclusive<u64>) -> &[Backward] {
         let from = self.backwards.partition_point(|backward| backward.step < *steps.start());
         &self.backwards[from..from + self.backwards[from..].partition_point(|backward| backward.step <= *steps.end())]
+    }
+
+    /// Whether more backward passes ran than any accumulation takes, and no step.
+    pub fn never_steps(&self) -> bool {
+        const TOO_MANY_BACKWARDS: usize = 20;
+        let is_recorded_whole = self.start.format > 0 && self.last_step() == self.first_step();
+        self.steps.is_empty() && is_recorded_whole && self.roots.len() >= TOO_MANY_BACKWARDS
     }
 
     pub fn is_skipped(&self, step: u64) -> bool {

@@ -109,6 +109,11 @@ impl Manifest {
         samples
     }
 
+    /// Takes over the notes of another, whose words will follow its own.
+    pub fn append(&mut self, other: &mut Self) {
+        self.slots.append(&mut other.slots);
+    }
+
     /// Fills the readings. Words of another length than was noted are a lost copy.
     pub fn deliver(self, mut words: &[i64]) {
         if words.len() == self.slots.iter().map(Slot::words).sum::<usize>() {

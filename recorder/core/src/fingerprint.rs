@@ -42,7 +42,7 @@ impl<E: Element> Job for AddRun<'_, E> {
     type Output = ();
 
     #[inline(always)]
-    fn run(mut self) {
+    fn run<S: pulp::Simd>(mut self, _: S) {
         while !self.run.is_empty() {
             let (sample, position) = (self.start / self.sample_size, self.start % self.sample_size);
             let (part, rest) = self.run.split_at(self.run.len().min(self.sample_size - position));

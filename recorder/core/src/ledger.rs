@@ -214,7 +214,8 @@ impl Ledger {
                 }
             }
             let is_training = row.phase == Some(Phase::Train) || row.kind == Kind::Backward;
-            if is_training && !self.stepped.is_empty() {
+            // An optimizer may step within the backward pass, whose further gradients still belong to that step.
+            if is_training && !matches!(row.kind, Kind::GradInput | Kind::GradOutput) && !self.stepped.is_empty() {
                 self.open_step();
             }
             let is_description = row.kind.is_description();

@@ -9,6 +9,8 @@ use crate::Error;
 
 /// Integers above this do not survive a re-save by pandas.
 const LARGEST_START_STEP: u64 = 1 << 52;
+/// Less would not hold a first step.
+const LEAST_SIZE: u64 = 100_000;
 
 /// The options that all front ends share.
 #[derive(Clone, Debug, serde::Deserialize)]
@@ -24,13 +26,23 @@ pub struct Options {
     pub updates: bool,
     /// The number of the first step.
     pub start_step: u64,
+    /// The size in bytes that tensor rows do not take a trace beyond.
+    pub max_size: u64,
     /// Whether the front end collects each step's [`Outcome`](crate::Outcome).
     pub outcomes: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { every: 1, include: vec![], exclude: vec![], updates: true, start_step: 0, outcomes: false }
+        Self {
+            every: 1,
+            include: vec![],
+            exclude: vec![],
+            updates: true,
+            start_step: 0,
+            max_size: 2_000_000_000,
+            outcomes: false,
+        }
     }
 }
 
@@ -38,6 +50,9 @@ impl Options {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         if self.every == 0 {
             return Err(Error::Option("`every` is 0; use 1 to record each step, or N for each Nth".into()));
+        }
+        if self.max_size < LEAST_SIZE {
+            return Err(Error::Option(format!("`max_size` is {} bytes; use at least {LEAST_SIZE}", self.max_size)));
         }
         if self.start_step > LARGEST_START_STEP {
             return Err(Error::Option(format!("`start_step` is too large; use at most {LARGEST_START_STEP}")));
@@ -60,6 +75,7 @@ impl Options {
             ("include", json!(self.include)),
             ("exclude", json!(self.exclude)),
             ("updates", json!(self.updates)),
+            ("max_size", json!(self.max_size)),
             ("start_step", json!(self.start_step)),
         ]
         .into_iter()

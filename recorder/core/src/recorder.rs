@@ -76,8 +76,8 @@ impl Recorder {
         let run = run.unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(())));
         let shared = Arc::downgrade(&self.state);
         let collect = move || shared.upgrade().iter().for_each(|state| lock(state).hand_over());
-        let writer =
-            Writer::start(path, run, rank, collect).map_err(|source| Error::Path { path: path.into(), source })?;
+        let writer = Writer::start(path, run, rank, self.options.max_size, collect)
+            .map_err(|source| Error::Path { path: path.into(), source })?;
         self.path.get_or_init(|| writer.path().into());
         writer.send(std::mem::take(kept));
         state.sink = Sink::Writing(writer);

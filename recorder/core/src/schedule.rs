@@ -45,8 +45,11 @@ impl Schedule {
         step == self.start_step || step.is_multiple_of(self.every) || self.after_harm > Some(0)
     }
 
-    pub fn notice_harm(&mut self) {
+    /// True the first time.
+    pub fn notice_harm(&mut self) -> bool {
+        let is_news = self.after_harm.is_none();
         self.after_harm.get_or_insert(STEPS_AFTER_HARM);
+        is_news
     }
 
     fn position(&self, optimizer: Option<&Text>) -> Option<usize> {

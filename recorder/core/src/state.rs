@@ -63,8 +63,11 @@ impl State {
             return;
         }
         self.ledger.push(event);
-        if self.ledger.outcomes.first_harm.is_some() {
-            self.schedule.notice_harm();
+        if self.ledger.outcomes.first_harm.is_some() && self.schedule.notice_harm() {
+            self.hand_over();
+            if let Sink::Writing(writer) = &self.sink {
+                writer.notice_harm();
+            }
         }
         if self.ledger.rows_ready() >= HANDOVER_ROWS {
             self.hand_over();

@@ -28,6 +28,10 @@ impl fmt::Display for Summary {
         if let Some(error) = &self.write_error {
             write!(out, " (incomplete: {error})")?;
         }
+        // The rules that compare ranks need all their files, and of a folder `analyze` takes the latest run.
+        let is_rank = self.path.file_stem().is_some_and(|stem| stem.to_string_lossy().contains(".rank"));
+        let folder = self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let path = if is_rank { folder.display().to_string() } else { path };
         let is_plain = path.chars().all(|letter| letter.is_alphanumeric() || "/._-:".contains(letter));
         let quoted = if is_plain { path } else { format!("'{}'", path.replace('\'', r"'\''")) };
         write!(out, "; next: analyze {quoted}")

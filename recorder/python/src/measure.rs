@@ -112,6 +112,10 @@ impl Manifest {
         Samples(self.0.expect_samples(count))
     }
 
+    fn append(&mut self, other: &mut Self) {
+        self.0.append(&mut other.0);
+    }
+
     fn deliver(&mut self, words: Vec<i64>) {
         std::mem::take(&mut self.0).deliver(&words);
     }

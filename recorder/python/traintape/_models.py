@@ -121,6 +121,9 @@ class Models:
             self.hidden_by, module = next(hiding, self.hidden_by), inner
         return module
 
+    def is_any_selected(self) -> bool:
+        return any(map(self.selects, [*self.scan().parameters, *(layer.name for layer in self.layers.values())]))
+
     def is_empty(self) -> bool:
         return not self._roots
 

@@ -32,7 +32,7 @@ class Known:
     name: str
     #: When it last stepped, counted over all optimizers; None before its first step.
     last_step: int | None = None
-    #: The steps that this very object has taken.
+    #: The steps that this very object has taken since it last had no state.
     steps: int = 0
 
 

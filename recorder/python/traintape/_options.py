@@ -3,11 +3,14 @@
 import dataclasses
 import difflib
 import operator
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 Logger = Callable[[dict[str, float], int], object]
 OnNonFinite = Literal["stop", "dump"]
+_LEAST_SIZE = 100_000
 
 
 class OptionValues(TypedDict, total=False):
@@ -19,6 +22,7 @@ class OptionValues(TypedDict, total=False):
     updates: bool
     strict: bool
     probe: bool
+    max_size: int | float | str
     logger: Logger | None
     on_non_finite: OnNonFinite | None
     run_id: str | None
@@ -33,6 +37,7 @@ class Options:
     updates: bool = True
     strict: bool = False
     probe: bool = False
+    max_size: int = 2 * 10**9
     logger: Logger | None = None
     on_non_finite: OnNonFinite | None = None
     run_id: str | None = None
@@ -48,6 +53,7 @@ class Options:
         options = cls(**values)
         options.every = _whole_number("every", options.every, least=1)
         options.start_step = _whole_number("start_step", options.start_step, least=0)
+        options.max_size = _size(options.max_size)
         options.include = _globs("include", options.include)
         options.exclude = _globs("exclude", options.exclude)
         options.updates = bool(options.updates)
@@ -59,7 +65,9 @@ class Options:
         return options
 
     def for_core(self) -> dict[str, Any]:
-        shared = {name: getattr(self, name) for name in ("every", "include", "exclude", "updates", "start_step")}
+        shared = {
+            name: getattr(self, name) for name in ("every", "include", "exclude", "updates", "max_size", "start_step")
+        }
         return shared | {"outcomes": self.logger is not None or self.on_non_finite is not None}
 
 
@@ -71,6 +79,18 @@ def _whole_number(name: str, value: Any, least: int) -> int:
     if number < least:
         raise ValueError(f"{name}={value!r} is too small; use a whole number of at least {least}")
     return number
+
+
+def _size(value: Any) -> int:
+    parts = re.fullmatch(r"([\d.]+(?:e\+?\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    try:
+        number, prefix, is_binary = parts.groups() if parts else ("", None, None)
+        size = int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " "))
+    except (ValueError, OverflowError):
+        raise ValueError(f"max_size={value!r} is not a size; give bytes, or a text such as '500MB'") from None
+    if size < _LEAST_SIZE:
+        raise ValueError(f"max_size={value!r} is too small for a first step; use at least '100kB'")
+    return min(size, sys.maxsize)
 
 
 def _globs(name: str, value: Any) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from traintape import _native, _ranks, _torch
-from traintape._guard import Guard
+from traintape._guard import Guard, warn
 from traintape._measure.meter import Meter
 from traintape._models import Models, named, prefixed
 from traintape._observe import Context
@@ -101,6 +101,8 @@ class Session:
             session._context.models.add(module, prefix)
         for name, item in optimizers:
             session._context.optimizers.add(inner_optimizer(item), name or type(inner_optimizer(item)).__name__)
+        if options.include and not session._context.models.is_any_selected():
+            warn(f"include={options.include} matches no module or parameter; names are those of named_modules()")
         return session
 
     def log(self, scalars: Mapping[str, Any]) -> None:

@@ -101,6 +101,7 @@ def record(
         exclude: Globs of those to leave out.
         updates: False keeps no copy of the weights, and so measures no updates.
         strict: Raise on an error inside the recorder, rather than warn once and go on.
+        max_size: As the trace nears this size, in bytes or as in "2GB", tensor rows are kept for ever fewer steps.
         probe: Run the active checks on the first batch, and store their results.
         logger: Called as `logger(values, step)` with each finished step's scalars and norms.
         on_non_finite: At the first NaN or Inf that does harm, "stop" raises `NonFiniteError`, and

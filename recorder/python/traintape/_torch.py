@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -39,6 +40,7 @@ _without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext,
 _without_autocast = _private("_C._DisableAutocast", contextlib.nullcontext, "tensors under autocast")
 
 _dispatch_mode = find("torch", "_C._get_dispatch_mode") or (lambda _: None)
+_FX = sys.modules.get("torch.fx._symbolic_trace")
 _FAKE = find("torch", "_C._TorchDispatchModeKey.FAKE")
 
 #: Keeps the compiler out of a function, without importing the compiler now.
@@ -52,7 +54,12 @@ set_frame_callback: Callable[[Any], Any] = _private(
 
 def is_symbolic() -> bool:
     """Whether tensors are being traced or transformed, so that they are not the run's own."""
-    return bool(_is_tracing() or _is_transforming() or _dispatch_mode(_FAKE) is not None)
+    return bool(
+        getattr(_FX, "_is_fx_tracing_flag", False)
+        or _is_tracing()
+        or _is_transforming()
+        or _dispatch_mode(_FAKE) is not None
+    )
 
 
 def is_in_backward() -> bool:

@@ -48,6 +48,12 @@ impl Builder {
         self
     }
 
+    /// The size in bytes near which tensor rows are kept for ever fewer steps; 2 GB by default.
+    pub fn max_size(mut self, bytes: u64) -> Self {
+        self.options.max_size = bytes;
+        self
+    }
+
     /// Panics on an error inside the recorder, rather than warn once and go on.
     pub fn strict(mut self, strict: bool) -> Self {
         self.strict = strict;

@@ -24,7 +24,12 @@ pub const RULE: Rule = Rule {
         method: "It takes the first step with such harm, even an unfinished one, and follows it in execution order to \
             the first NaN or Inf that no module absorbed.",
         quiet: "-inf in masks, overflows that a scaler skips, and values that are masked before they reach anything.",
-        remedies: &["The data has missing values, or a constant column is divided by its spread.", "log, sqrt or a division meets 0: add an epsilon. torch.where does not shield a gradient.", "A softmax runs over a fully masked row.", "Adam's eps rounds to 0 in float16."],
+        remedies: &[
+            "The data has missing values, or a constant column is divided by its spread.",
+            "log, sqrt or a division meets 0: add an epsilon. torch.where does not shield a gradient.",
+            "A softmax runs over a fully masked row.",
+            "Adam's eps rounds to 0 in float16.",
+        ],
         with_tch: "Yes",
     },
 };

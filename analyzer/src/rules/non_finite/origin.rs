@@ -125,7 +125,15 @@ fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
     let base = Origin { stage: "forward", point: Some(*point), ..Origin::default() };
     if site.kind == Kind::Input {
         let outer = enclosing(flow, name);
-        return in_batch(facts.run, step, Some(point.pass)).unwrap_or_else(|| Origin {
+        let given = name.is_empty().then(|| Origin {
+            stage: "batch",
+            phrase: format!("in the input of {}", module(name)),
+            lines: vec![format!("it has {}, which the batch as it was loaded does not", tally(point))],
+            hint: "look at what is done to the batch before the model gets it, such as a division by its spread".into(),
+            point: Some(*point),
+            ..Origin::default()
+        });
+        return in_batch(facts.run, step, Some(point.pass)).or(given).unwrap_or_else(|| Origin {
             phrase: format!("in the forward pass of {}, just before {}", module(outer), module(name)),
             places: vec![outer.into(), name.into()],
             lines: vec![format!("no module had returned one, but the input of {} has {}", module(name), tally(point))],

@@ -1,6 +1,9 @@
 //! The moments of one block of floats.
 
+use pulp::Simd;
+
 use super::element::Float;
+use super::quick;
 use crate::Moments;
 
 /// Independent accumulators, which the compiler turns into vector registers.
@@ -89,7 +92,19 @@ fn carefully<F: Float>(block: &[F]) -> Moments {
 }
 
 #[inline(always)]
-pub(super) fn block_moments<F: Float>(block: &[F]) -> Moments {
+fn in_double_precision<F: Float>(block: &[F]) -> Moments {
     let moments = assuming_finite(block);
     if SQUARABLE.contains(&moments.mean_abs) || moments.zeros == moments.finite { moments } else { carefully(block) }
+}
+
+/// `mean_abs` holds only with `MAGNITUDES`.
+#[inline(always)]
+pub(super) fn block_moments<S: Simd, F: Float, const MAGNITUDES: bool>(simd: S, block: &[F]) -> Moments {
+    // No closure, which would be compiled without the processor's wider instructions.
+    let Some(singles) = F::as_singles(block) else { return in_double_precision(block) };
+    match quick::moments::<S, MAGNITUDES>(simd, singles) {
+        Some((moments, [])) => moments,
+        Some((moments, rest)) => moments.merge(in_double_precision(rest)),
+        None => in_double_precision(block),
+    }
 }

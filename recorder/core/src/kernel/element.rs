@@ -53,9 +53,23 @@ impl DType {
 }
 
 /// `f32` or `f64`: what every element is widened to.
-pub(crate) trait Float: Copy + Default + PartialOrd + Sub<Output = Self> + Into<f64> {}
-impl Float for f32 {}
-impl Float for f64 {}
+pub(crate) trait Float: Copy + Default + PartialOrd + Sub<Output = Self> + Into<f64> {
+    fn as_singles(block: &[Self]) -> Option<&[f32]>;
+}
+
+impl Float for f32 {
+    #[inline(always)]
+    fn as_singles(block: &[Self]) -> Option<&[f32]> {
+        Some(block)
+    }
+}
+
+impl Float for f64 {
+    #[inline(always)]
+    fn as_singles(_: &[Self]) -> Option<&[f32]> {
+        None
+    }
+}
 
 pub(crate) trait Element: Pod {
     type Wide: Float;

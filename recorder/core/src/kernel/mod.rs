@@ -5,12 +5,14 @@
 
 mod block;
 mod element;
+mod parallel;
+mod quick;
 mod tally;
 mod tensor;
 #[cfg(test)]
 mod tests;
 
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Arch, Scalar, Simd, WithSimd};
 
 pub use element::DType;
 pub(crate) use element::{Element, with_element};
@@ -22,6 +24,8 @@ use block::block_moments;
 
 /// Elements per block: 16 KiB of `f32`, so that three blocks fit a first-level cache.
 pub(crate) const BLOCK: usize = 4096;
+/// Elements that one thread takes at a time. With fewer than two parts, waking others does not pay.
+const PART: usize = 8 * BLOCK;
 
 /// The instructions that the kernels use.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,7 +40,7 @@ pub enum Isa {
 /// Work that is compiled once for each instruction set. All that it calls must be inlined.
 pub(crate) trait Job {
     type Output;
-    fn run(self) -> Self::Output;
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
 }
 
 struct Dispatched<J>(J);
@@ -45,8 +49,8 @@ impl<J: Job> WithSimd for Dispatched<J> {
     type Output = J::Output;
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, _: S) -> J::Output {
-        self.0.run()
+    fn with_simd<S: Simd>(self, simd: S) -> J::Output {
+        self.0.run(simd)
     }
 }
 
@@ -54,7 +58,7 @@ impl Isa {
     pub(crate) fn run<J: Job>(self, job: J) -> J::Output {
         match self {
             Self::Best => Arch::new().dispatch(Dispatched(job)),
-            Self::Portable => job.run(),
+            Self::Portable => job.run(Scalar::new()),
         }
     }
 }
@@ -65,10 +69,10 @@ impl<E: Element> Job for Measure<'_, E> {
     type Output = Moments;
 
     #[inline(always)]
-    fn run(self) -> Moments {
+    fn run<S: Simd>(self, simd: S) -> Moments {
         let (mut total, mut wide) = (Moments::default(), Vec::new());
         for block in self.0.chunks(BLOCK) {
-            total = total.merge(block_moments(E::widen(block, &mut wide)));
+            total = total.merge(block_moments::<_, _, false>(simd, E::widen(block, &mut wide)));
         }
         total
     }
@@ -83,7 +87,7 @@ impl<E: Element> Job for MeasureUpdate<'_, E> {
     type Output = (Moments, Moments);
 
     #[inline(always)]
-    fn run(self) -> Self::Output {
+    fn run<S: Simd>(self, simd: S) -> Self::Output {
         let (mut weight, mut update) = (Moments::default(), Moments::default());
         let (mut wide_new, mut wide_old) = (Vec::new(), Vec::new());
         let mut change = vec![E::Wide::default(); self.weights.len().min(BLOCK)];
@@ -93,18 +97,20 @@ impl<E: Element> Job for MeasureUpdate<'_, E> {
                 *change = new - old;
             }
             snapshot.copy_from_slice(block);
-            weight = weight.merge(block_moments(new));
-            update = update.merge(block_moments(&change[..block.len()]));
+            weight = weight.merge(block_moments::<_, _, false>(simd, new));
+            update = update.merge(block_moments::<_, _, true>(simd, &change[..block.len()]));
         }
         (weight, update)
     }
 }
 
-/// The moments of a tensor with any strides.
+/// The moments of a tensor with any strides, less its mean absolute value.
 pub fn measure(tensor: &HostTensor, isa: Isa) -> Moments {
     let (distinct, copies) = tensor.in_memory_order();
     let mut total = Moments::default();
-    with_element!(tensor.dtype(), E => distinct.for_each_run::<E>(|run| total = total.merge(isa.run(Measure(run)))));
+    with_element!(tensor.dtype(), E => distinct.for_each_run::<E>(|run| {
+        total = parallel::map(run.chunks(PART), |part| isa.run(Measure(part))).into_iter().fold(total, Moments::merge);
+    }));
     total.repeated(copies)
 }
 
@@ -117,6 +123,9 @@ pub fn measure_update(weight: &HostTensor, snapshot: &mut [u8], isa: Isa) -> Opt
     with_element!(weight.dtype(), E => {
         let weights = distinct.contiguous::<E>()?;
         let snapshot = bytemuck::try_cast_slice_mut::<u8, E>(snapshot).ok()?;
-        (weights.len() == snapshot.len()).then(|| isa.run(MeasureUpdate { weights, snapshot }))
+        (weights.len() == snapshot.len()).then_some(())?;
+        let parts = weights.chunks(PART).zip(snapshot.chunks_mut(PART));
+        let parts = parallel::map(parts, |(weights, snapshot)| isa.run(MeasureUpdate { weights, snapshot }));
+        Some(parts.into_iter().fold(Default::default(), |all: (Moments, Moments), part| (all.0.merge(part.0), all.1.merge(part.1))))
     })
 }

@@ -15,7 +15,7 @@ impl<E: Element> Job for MarkOn<'_, E> {
     type Output = ();
 
     #[inline(always)]
-    fn run(self) {
+    fn run<S: pulp::Simd>(self, _: S) {
         // Without the sign's bit, since a negative zero is off too.
         let is_on = |element: &E| element.bits() << (65 - 8 * size_of::<E>()) != 0;
         for sample in self.elements.chunks_exact(self.inner * self.on.len()) {

@@ -32,10 +32,11 @@ fn assert_matches_reference(stats: Stats, elements: &[f64]) {
         ("mean", stats.mean, mean),
         ("std", stats.std, average(&|x| (x - mean).powi(2)).sqrt()),
         ("l2", stats.l2, (average(&|x| x * x) * finite.len() as f64).sqrt()),
-        ("mean_abs", stats.mean_abs, average(&f64::abs)),
     ] {
         let error = (found / unit - expected).abs();
-        assert!(error <= 1e-9 * expected.abs() + 1e-13, "{name} is {found}, not {}", expected * unit);
+        // A mean near 0 is right against the elements' size, as any sum of floats is.
+        let size = if name == "mean" { expected.abs().max(0.01 * average(&f64::abs)) } else { expected };
+        assert!(error <= 1e-5 * size + 1e-13, "{name} is {found}, not {}", expected * unit);
     }
     assert_eq!(stats.min, finite.iter().copied().reduce(f64::min).unwrap_or(0.0));
     assert_eq!(stats.max, finite.iter().copied().reduce(f64::max).unwrap_or(0.0));
@@ -50,9 +51,23 @@ fn f32_is_right_at_large_means_and_extreme_magnitudes() {
     for (mean, spread) in
         [(0.0, 1.0), (100.0, 1.0), (0.0, 1e-30), (1e-28, 1e-30), (0.0, 1e30), (1e32, 1e30), (0.0, 1e-42)]
     {
-        let elements: Vec<f32> = noise(50_001, mean, spread).into_iter().map(|x| x as f32).collect();
+        let elements: Vec<f32> = noise(100_001, mean, spread).into_iter().map(|x| x as f32).collect();
         for isa in BOTH {
             assert_matches_reference(measure(&vector(&elements, DType::Float32), isa).stats(), &widened(&elements));
+        }
+    }
+}
+
+#[test]
+fn f32_is_right_where_rounding_errors_all_point_one_way() {
+    for period in 2..12 {
+        for value in noise(40, 1.0, 0.3) {
+            let elements: Vec<f32> =
+                (0..3 * BLOCK).map(|at| if at / 16 % period == 0 { 0.0 } else { value as f32 }).collect();
+            assert_matches_reference(
+                measure(&vector(&elements, DType::Float32), Isa::Best).stats(),
+                &widened(&elements),
+            );
         }
     }
 }
@@ -81,7 +96,7 @@ fn equal_elements_have_no_spread() {
 
 #[test]
 fn an_update_is_measured_and_the_snapshot_refreshed() {
-    let old: Vec<f32> = noise(10_000, 1.0, 0.1).into_iter().map(|x| x as f32).collect();
+    let old: Vec<f32> = noise(100_003, 1.0, 0.1).into_iter().map(|x| x as f32).collect();
     let new: Vec<f32> = old.iter().enumerate().map(|(at, x)| x + (at % 3) as f32 * 1e-4).collect();
     let change: Vec<f64> = new.iter().zip(&old).map(|(&new, &old)| f64::from(new) - f64::from(old)).collect();
     for isa in BOTH {
@@ -90,6 +105,8 @@ fn an_update_is_measured_and_the_snapshot_refreshed() {
         let (weight, update) = measure_update(&tensor, bytemuck::cast_slice_mut(&mut snapshot), isa).unwrap();
         assert_matches_reference(weight.stats(), &widened(&new));
         assert_matches_reference(update.stats(), &change);
+        let mean_abs = change.iter().map(|x| x.abs()).sum::<f64>() / change.len() as f64;
+        assert!((update.stats().mean_abs / mean_abs - 1.0).abs() < 1e-5);
         assert_eq!(snapshot, new);
     }
 }

@@ -1,8 +1,10 @@
 //! The background thread that encodes and writes rows. Training never waits for it.
 
 mod claim;
+mod compact;
 mod encode;
 mod files;
+mod thinning;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -15,6 +17,7 @@ use std::time::{Duration, Instant};
 use traintape_schemas::Row;
 
 use files::Files;
+use thinning::Thinning;
 
 /// How often the writer comes for rows.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -29,6 +32,8 @@ struct Backlog {
 
 enum Message {
     Rows(Vec<Row>),
+    /// The rows before it hold the first NaN or Inf.
+    Harm,
     /// Is answered once all before it has been written.
     Mark(Sender<()>),
 }
@@ -48,14 +53,21 @@ fn warn(message: std::fmt::Arguments) {
 impl Writer {
     /// `collect` is called on the writer's thread at each interval, to [`send`](Self::send) what
     /// there is, so that rows reach the disk even when training hangs.
-    pub fn start(path: &Path, run: String, rank: u32, collect: impl Fn() + Send + 'static) -> io::Result<Self> {
+    pub fn start(
+        path: &Path,
+        run: String,
+        rank: u32,
+        max_size: u64,
+        collect: impl Fn() + Send + 'static,
+    ) -> io::Result<Self> {
         let claim::Claim { file, path, moved_aside } = claim::claim(path)?;
-        let mut files = Files::create(file, &path, run, rank)?;
+        let mut files = Files::create(file, &path, run, rank, max_size)?;
         let (rows, received) = mpsc::channel();
         let backlog = Arc::<Backlog>::default();
         let (shared, shown) = (backlog.clone(), path.clone());
         let thread = thread::Builder::new().name("traintape-writer".into()).spawn(move || {
-            let written = write_until_closed(&mut files, &received, &shared, collect).and_then(|()| files.close());
+            let written = write_until_closed(&mut files, Thinning::new(max_size), &received, &shared, collect)
+                .and_then(|()| files.close());
             if let Err(error) = &written {
                 files.abandon();
                 warn(format_args!(
@@ -103,6 +115,10 @@ impl Writer {
         }
     }
 
+    pub fn notice_harm(&self) {
+        self.rows.send(Message::Harm).ok();
+    }
+
     /// Hears back once all that was sent so far has been written.
     pub fn mark(&self) -> Receiver<()> {
         let (answer, written) = mpsc::channel();
@@ -120,6 +136,7 @@ impl Writer {
 
 fn write_until_closed(
     files: &mut Files,
+    mut thinning: Thinning,
     received: &Receiver<Message>,
     backlog: &Backlog,
     collect: impl Fn(),
@@ -128,15 +145,17 @@ fn write_until_closed(
     loop {
         match received.recv_timeout(due.saturating_duration_since(Instant::now())) {
             Ok(Message::Mark(answer)) => _ = answer.send(()),
+            Ok(Message::Harm) => files.append(&thinning.release())?,
             Ok(Message::Rows(rows)) => {
-                files.append(&rows)?;
-                backlog.queued.fetch_sub(rows.len(), Relaxed);
+                let count = rows.len();
+                files.append(&thinning.admit(rows, files.size()))?;
+                backlog.queued.fetch_sub(count, Relaxed);
             }
             Err(RecvTimeoutError::Timeout) => {
                 collect();
                 due = Instant::now() + INTERVAL;
             }
-            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Disconnected) => return files.append(&thinning.release()),
         }
     }
 }

@@ -125,17 +125,17 @@ class _Experiment:
                 called = {name for name, _, _ in calls[0]}
                 while outer and outer not in called:
                     outer = outer.rpartition(".")[0]
-                return outer, f"in the code of {shown(outer)}, just before {names[0]}"
+                return outer, f"in the code of {shown(outer)}, just before module {names[0]}"
             if any(map(self._is_mixed, zip(*outputs, strict=False))):
-                return names[0], f"in {shown(names[0])}"
+                return names[0], f"in module {names[0]}" if names[0] else "in the model's own code"
         return "", "in the model"
 
     def judge(self, outputs: dict[str, Four]) -> CheckResult:
         rows: list[dict[str, str | float | None]] = []
         mixed, is_alive = [], False
         for name, runs in outputs.items():
-            by_sample = [_by_sample(changes, self.axis, self.size) for changes in _changes(runs)]
-            if by_sample[0] is None or by_sample[1] is None:
+            by_sample = _by_sample(_changes(runs), self.axis, self.size, self.sample)
+            if not by_sample:
                 continue
             own, reaches_others, is_reached = (
                 bool(by_sample[0][self.sample]),
@@ -198,12 +198,21 @@ def _sample_axis(tensor: Tensor, usual: int, size: int) -> int | None:
     return usual if usual in axes else axes[0] if axes else None
 
 
-def _by_sample(changes: Tensor, usual: int, size: int) -> Tensor | None:
-    """Whether each sample's part of an output changed. Positions may be folded into the first axis."""
-    if changes.dim() == 2 and changes.shape[0] != size and changes.shape[0] % size == 0:
-        changes = changes.reshape((size, -1) if usual == 0 else (-1, size, changes.shape[1]))
-    axis = _sample_axis(changes, usual, size)
-    return None if axis is None else changes.movedim(axis, 0).reshape(size, -1).any(dim=1)
+def _by_sample(changes: tuple[Tensor, Tensor], usual: int, size: int, sample: int) -> list[Tensor]:
+    """Whether each sample's part of an output changed, in both trials; nothing if it has no such parts.
+
+    Positions may be folded into the first axis, and a recurrent state has its layers there."""
+    shape = changes[0].shape
+    if len(shape) == 2 and shape[0] != size and shape[0] % size == 0:
+        folded = (size, -1) if usual == 0 else (-1, size, shape[1])
+        changes = changes[0].reshape(folded), changes[1].reshape(folded)
+    axes = sorted(
+        (axis for axis, length in enumerate(changes[0].shape) if length == size), key=lambda axis: axis != usual
+    )
+    views = [[flags.movedim(axis, 0).reshape(size, -1).any(dim=1) for flags in changes] for axis in axes]
+    return next(
+        (view for view in views if view[0].sum() == view[0][sample] and not view[1][sample]), views[0] if views else []
+    )
 
 
 def _experiment(model: Module, arguments: Arguments, axis: int, input_mapping: Mapper | None = None) -> _Experiment:

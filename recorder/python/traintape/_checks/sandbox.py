@@ -5,11 +5,9 @@ not do: it would invalidate a graph that is still to be used.
 """
 
 import contextlib
-import copy
 import inspect
 import random
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from traintape._checks import outer_state
 from traintape._guard import paused
 from traintape._measure.meter import is_distributed
 from traintape._models import unwrapped, wrapped_by
@@ -101,10 +100,6 @@ def _twin(value: Any, twins: dict[int, Any], is_changed: bool = True) -> Any:
         twin = nn.Parameter(value.detach().clone(), value.requires_grad) if value.requires_grad or is_changed else value
     elif isinstance(value, Tensor):
         twin = value.detach().clone()
-    elif isinstance(value, torch.Generator):
-        twin = torch.Generator(value.device).set_state(value.get_state())
-    elif isinstance(value, list | dict | set | deque):
-        twin = copy.copy(value)
     return twins.setdefault(id(value), twin)
 
 
@@ -120,26 +115,16 @@ def _lend_scripted(module: Module, twins: dict[int, Any], with_parameters: bool)
     return lambda: assign(lambda value: value)
 
 
-def _lend(module: Module, twins: dict[int, Any], with_parameters: bool) -> Callable[[], None]:
-    """Gives a module copies of its state, and returns what gives it back its own."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return _lend_scripted(module, twins, with_parameters)
-    own = dict(vars(module))
-    state = {name: _twin(value, twins) for name, value in own.items()}
-    state["_buffers"].update({name: _twin(buffer, twins) for name, buffer in module._buffers.items()})
+def _lend(module: Module, twins: dict[int, Any], with_parameters: bool) -> None:
+    """Gives a module copies of its tensors. Its own come back with the rest of its Python state."""
+    for owned in (module._buffers, vars(module)):
+        owned.update({name: _twin(value, twins) for name, value in owned.items() if isinstance(value, Tensor)})
     if with_parameters:
         # An embedding with a largest norm rewrites its weight in each forward pass.
         is_changed = getattr(module, "max_norm", None) is not None
-        state["_parameters"].update(
+        module._parameters.update(
             {name: _twin(tensor, twins, is_changed) for name, tensor in module._parameters.items()}
         )
-    vars(module).update(state)
-
-    def give_back() -> None:
-        vars(module).clear()
-        vars(module).update(own)
-
-    return give_back
 
 
 @contextlib.contextmanager
@@ -148,10 +133,14 @@ def sandbox(models: Iterable[Module], with_parameters: bool = True) -> Iterator[
     with contextlib.ExitStack() as stack:
         stack.enter_context(paused())
         stack.enter_context(_same_generators())
+        stack.enter_context(outer_state.kept(modules.values()))
         stack.enter_context(torch.inference_mode(False))
         twins: dict[int, Any] = {}
         for module in modules.values():
-            stack.callback(_lend(module, twins, with_parameters))
+            if isinstance(module, torch.jit.ScriptModule):
+                stack.callback(_lend_scripted(module, twins, with_parameters))
+            else:
+                _lend(module, twins, with_parameters)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             stack.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
         yield

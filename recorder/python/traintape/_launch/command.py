@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--no-updates", dest="updates", action="store_false", help="keep no copy of the weights, and measure no updates"
     )
+    add("--max-size", metavar="SIZE", help="thin tensor rows as the trace nears this size (default: 2GB)")
     add("--on-non-finite", choices=["stop", "dump"], help="at the first harmful NaN or Inf, raise or save the batch")
     add("--strict", action="store_true", help="raise on an error inside the recorder")
     add("--run-id", metavar="ID", help="the id of the run that this one continues")

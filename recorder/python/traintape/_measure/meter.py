@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from traintape import _native, _torch
-from traintape._measure import reduce
+from traintape._guard import warn
+from traintape._measure import fused, reduce, trial
 from traintape._measure.transfer import Outbox
 from traintape._native import Reading, Samples
+
+#: A weight and its update.
+Both = tuple[Reading | None, Reading | None]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -80,19 +84,65 @@ def _values(tensor: Tensor) -> Tensor:
 class Meter:
     """Its methods return None for a tensor that has no values."""
 
+    #: The kinds of device on which Triton is tried.
+    fused_on: tuple[str, ...] = ("cuda",)
+
     def __init__(self) -> None:
         self._outboxes: dict[torch.device, Outbox] = {}
+        self._trusted: dict[tuple[torch.device, torch.dtype], bool] = {}
+        self._has_given_up = False
 
     def _outbox(self, device: torch.device) -> Outbox:
         return self._outboxes.get(device) or self._outboxes.setdefault(device, Outbox(device))
 
+    def _trusts_kernels(self, device: torch.device, dtype: torch.dtype) -> bool:
+        if self._has_given_up or device.type not in self.fused_on:
+            return False
+        if (device, dtype) not in self._trusted:
+            try:
+                problem = None if trial.kernels_agree(device, dtype) else "they give other numbers than torch ops"
+            except Exception as error:
+                problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            self._has_given_up, self._trusted[device, dtype] = problem is not None, True
+            if problem is not None:
+                warn(f"the Triton kernels cannot be used ({problem}), so slower torch ops measure the run")
+        return not self._has_given_up
+
+    def _can_fuse(self, tensor: Tensor) -> bool:
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype in fused.DTYPES and not tensor.is_neg()
+        is_served = is_plain and tensor.device.type in self.fused_on and _is_ordinary(tensor) and fused.is_dense(tensor)
+        return is_served and self._trusts_kernels(tensor.device, tensor.dtype)
+
+    def _groups(self, tensors: dict[int, Tensor]) -> list[list[int]]:
+        """The keys of the tensors that can be fused, a list for each launch."""
+        groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        for at, tensor in tensors.items():
+            if self._can_fuse(tensor):
+                groups.setdefault((tensor.device, tensor.dtype), []).append(at)
+        return list(groups.values())
+
     def tensor(self, tensor: Tensor) -> Reading | None:
         return _native.read(tensor) or self._reduce(local(tensor))
+
+    def tensors(self, tensors: Sequence[Tensor]) -> list[Reading | None]:
+        """Like `tensor` for each, with one launch for all those of a device and a dtype."""
+        readings = [_native.read(tensor) for tensor in tensors]
+        if rest := {at: local(tensors[at]) for at, reading in enumerate(readings) if reading is None}:
+            with _torch.unobserved():
+                for group in self._groups(rest):
+                    members = [rest.pop(at) for at in group]
+                    for at, reading in zip(group, self._outbox(members[0].device).fused_moments(members), strict=True):
+                        readings[at] = reading
+            for at, tensor in rest.items():
+                readings[at] = self._reduce(tensor)
+        return readings
 
     def _reduce(self, tensor: Tensor) -> Reading | None:
         with _torch.unobserved():
             if _has_no_values(tensor):
                 return None
+            if self._can_fuse(tensor):
+                return self._outbox(tensor.device).fused_moments([tensor])[0]
             return _native.read(tensor.detach()) or self._outbox(tensor.device).moments(_values(tensor), of=tensor)
 
     def number(self, value: Any) -> Reading | None:
@@ -107,6 +157,8 @@ class Meter:
                 return None
             plain = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             plain = _values(plain.to_dense() if plain.is_sparse else plain)
+            if type(plain) is Tensor and plain.numel() and self._trusts_kernels(plain.device, torch.float32):
+                return self._outbox(plain.device).fused_samples(plain)
             return _native.read_samples(plain) or self._outbox(plain.device).samples(plain)
 
     def units(self, tensor: Tensor, axis: int) -> Samples | None:
@@ -138,12 +190,29 @@ class Meter:
                 else weight.detach().clone()
             )
 
-    def update(self, weight: Tensor, snapshot: Tensor) -> tuple[Reading | None, Reading | None]:
-        """The weight and its change since `snapshot`, which becomes a copy of it."""
-        weight = local(weight)
+    def updates(self, weights: Sequence[Tensor], snapshots: Sequence[Tensor]) -> list[Both]:
+        """Each weight and its change since its snapshot, which becomes a copy of it."""
+        found: list[Both | None] = [_native.read_update(*pair) for pair in zip(weights, snapshots, strict=True)]
+        rest = {at: local(weights[at]) for at, both in enumerate(found) if both is None}
+        if alike := {
+            at: weight
+            for at, weight in rest.items()
+            if weight.layout == torch.strided and weight.stride() == snapshots[at].stride()
+        }:
+            with _torch.unobserved():
+                for group in self._groups(alike):
+                    members = [rest[at] for at in group]
+                    readings = self._outbox(members[0].device).fused_moments(members, [snapshots[at] for at in group])
+                    for at, weight, update in zip(group, readings, readings[len(group) :], strict=False):
+                        found[at] = (weight, update)
+        return [both or self._update(rest[at], snapshots[at]) for at, both in enumerate(found)]
+
+    def _update(self, weight: Tensor, snapshot: Tensor) -> Both:
         if both := _native.read_update(weight, snapshot):
             return both
         with _torch.unobserved():
+            if _has_no_values(weight):
+                return None, None
             dtype = weight.dtype if weight.is_complex() else reduce.working_dtype(weight)
             change = weight.detach().to(dtype) - snapshot.to(dtype)
             snapshot.copy_(weight)

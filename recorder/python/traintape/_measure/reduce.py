@@ -40,16 +40,21 @@ def _record(x: Tensor) -> Tensor:
     return torch.stack([unit, total, deviations, y.abs().sum(), low, high, *counts])
 
 
-def fingerprints(tensor: Tensor) -> list[Tensor]:
-    count = tensor.shape[0] if tensor.dim() else 1
-    if not tensor.numel():
-        return [torch.zeros(count, dtype=torch.int64, device=tensor.device)]
+def sample_bits(tensor: Tensor) -> tuple[Tensor, int]:
+    """The elements as integers, a row for each sample, and the mask that undoes their sign's extension."""
     size = tensor.element_size()
-    bits = tensor.reshape(-1).contiguous().view(_INTEGER_OF_SIZE[size]).reshape(count, -1)
+    bits = tensor.reshape(-1).contiguous().view(_INTEGER_OF_SIZE[size])
+    return bits.reshape(tensor.shape[0] if tensor.dim() else 1, -1), _signed((1 << 8 * size) - 1)
+
+
+def fingerprints(tensor: Tensor) -> list[Tensor]:
+    if not tensor.numel():
+        return [torch.zeros(len(tensor), dtype=torch.int64, device=tensor.device)]
+    bits, mask = sample_bits(tensor)
     salt = torch.arange(1, bits.shape[1] + 1, device=tensor.device) * _signed(GOLDEN)
     sums = []
     for chunk in bits.split(max(1, CHUNK // bits.shape[1])):
-        words = (chunk.to(torch.int64) & _signed((1 << 8 * size) - 1)) + salt
+        words = (chunk.to(torch.int64) & mask) + salt
         for shift, multiplier in ROUNDS:
             # The mask makes the shift a logical one.
             words = (words ^ ((words >> shift) & ((1 << 64 - shift) - 1))) * _signed(multiplier)

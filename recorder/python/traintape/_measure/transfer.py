@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from traintape import _native
 from traintape._measure import reduce
+from traintape._measure.fused import Fused
 
 # Bounds what waits on the device during a long evaluation, which no step ends.
 _MOST_PARTS = 16_384
@@ -48,6 +50,7 @@ class Outbox:
         self._lock = threading.RLock()
         self._manifest = _native.Manifest()
         self._parts: list[Tensor] = []
+        self._fused, self._fused_manifest = Fused(device), _native.Manifest()
         self._streams: set[Any] = set()
         self._under_way: deque[_Copy] = deque()
 
@@ -63,6 +66,19 @@ class Outbox:
             self._add(parts)
         return reading
 
+    def fused_moments(self, tensors: Sequence[Tensor], snapshots: Sequence[Tensor] = ()) -> list[_native.Reading]:
+        """Of the tensors, and then of their changes if there are snapshots."""
+        dtype, device = reduce.dtype_name(tensors[0]), str(self._device)
+        with self._lock:
+            self._fused.reduce(tensors, snapshots)
+            expect = self._fused_manifest.expect_moments
+            readings = [expect(tensor.shape, dtype, device, tensor.numel(), False) for tensor in (*tensors, *snapshots)]
+            self._add([])
+        return readings
+
+    def fused_samples(self, tensor: Tensor) -> _native.Samples:
+        return self.words([self._fused.fingerprints(tensor)])
+
     def samples(self, tensor: Tensor) -> _native.Samples:
         return self.words(reduce.fingerprints(tensor))
 
@@ -76,23 +92,34 @@ class Outbox:
         self._parts += parts
         if self._device.type == "cuda":
             self._streams.add(torch.cuda.current_stream(self._device))
-        if self._device.type == "cpu" or len(self._parts) >= _MOST_PARTS:
+        if self._device.type == "cpu" or len(self._parts) + len(self._fused.buffers) >= _MOST_PARTS:
             self.send()
 
-    def send(self) -> None:
-        """Reads the earlier copies that have arrived, and starts the next."""
+    def receive(self) -> bool:
+        """Reads the copies that have arrived. True if no other is under way."""
         with self._lock:
             while self._under_way and self._under_way[0].arrival.query():
                 self._deliver()
+            return not self._under_way
+
+    def send(self) -> None:
+        """Reads the earlier copies that have arrived, and starts the next."""
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return  # A graph would capture the copy, and a query would end the capture.
+        with self._lock:
+            self.receive()
             manifest, self._manifest = self._manifest, _native.Manifest()
             parts, self._parts = self._parts, []
+            self._join_streams([*parts, *self._fused.buffers])
+            if self._fused.buffers:
+                manifest.append(self._fused_manifest)
+                parts.append(self._fused.merge())
             if not parts or self._device.type == "meta":
                 # A meta tensor has no numbers to bring; its readings count as lost.
                 manifest.deliver([])
             elif self._device.type == "cpu":
                 manifest.deliver(torch.cat(parts).tolist())
             else:
-                self._join_streams(parts)
                 words = torch.cat(parts).to("cpu", non_blocking=True)
                 self._under_way.append(_Copy(manifest, words, self._mark_arrival()))
 

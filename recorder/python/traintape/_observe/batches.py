@@ -1,5 +1,6 @@
 """Finds each pass's batch: what a DataLoader yielded for it, or else what the model was given."""
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -79,6 +80,8 @@ class Batches:
         self._loaders: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
         self._iterators: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
         self._loader_count = 0
+        self._lock = threading.Lock()
+        self._training_thread: int | None = None
         self._latest_loader: _Loader | None = None
         #: The last batch taken, until a loss or a backward pass uses it up.
         self._current: _Batch | None = None
@@ -114,8 +117,11 @@ class Batches:
                 continue
         state.epoch += 1
         state.batches, state.batch_size = _length(iterator), _batch_size(iterator)
-        state.waiting.clear()
-        self._iterators[iterator] = state
+        with self._lock:
+            # Another thread may begin the next epoch while the last batches still wait for their passes.
+            if self._training_thread in (None, threading.get_ident()):
+                state.waiting.clear()
+            self._iterators[iterator] = state
 
     def _new_loader(self) -> _Loader:
         self._loader_count += 1
@@ -128,13 +134,17 @@ class Batches:
 
     def _yielded(self, iterator: Any, batch: Any) -> None:
         if iterator not in self._iterators:  # It was started before the recording.
-            self._iterators[iterator] = state = self._new_loader()
+            with self._lock:
+                self._iterators[iterator] = state = self._new_loader()
             state.epoch, state.batches, state.batch_size = 0, _length(iterator), _batch_size(iterator)
         self._latest_loader = state = self._iterators[iterator]
         leaves = [] if self._is_told else self._measure(*_split(batch))
         source = (state.number, state.epoch, state.batches, state.batch_size)
-        state.waiting.append(_Batch(leaves, source, batch if self._outcomes.dumps else None))
-        self._context.core.end_pass()
+        with self._lock:
+            state.waiting.append(_Batch(leaves, source, batch if self._outcomes.dumps else None))
+        # A prefetching thread gets its batches in the middle of passes.
+        if self._training_thread in (None, threading.get_ident()):
+            self._context.core.end_pass()
 
     def declare(self, inputs: Any, targets: Any) -> None:
         self._is_told = True
@@ -173,7 +183,9 @@ class Batches:
         return self._current
 
     def begin_pass(self, pass_: Pass, inputs: list[Tensor], keywords: dict[str, Any] | None = None) -> None:
-        self._current = loaded = self._take(inputs)
+        self._training_thread = threading.get_ident()
+        with self._lock:
+            self._current = loaded = self._take(inputs)
         if loaded is not None and loaded.source is not None:
             pass_.set_loader(*loaded.source)
         self._without_targets = None

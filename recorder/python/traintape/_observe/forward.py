@@ -4,6 +4,7 @@ The hooks are global and filter by module. Hooks on the modules themselves would
 paths, and break `deepcopy`, `torch.save` and `torch.jit.script`.
 """
 
+import functools
 import inspect
 import sys
 import threading
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from traintape import _torch
 from traintape._models import Layer, is_compiled, unwrapped, wrapped_by
@@ -69,6 +71,17 @@ def _silence_hook_warning() -> Undo:
     return undo
 
 
+def _without_hooks(handles: list[RemovableHandle], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A strict export fails while there is any global hook."""
+    registries: list[Any] = [handle.hooks_dict_ref() for handle in handles]
+    hooks = [registry.pop(handle.id) for registry, handle in zip(registries, handles, strict=True)]
+    try:
+        return call(*args, **kwargs)
+    finally:
+        for registry, handle, hook in zip(registries, handles, hooks, strict=True):
+            registry[handle.id] = hook
+
+
 class Forward:
     def __init__(
         self, context: Context, taps: Taps, batches: Batches, losses: Losses, steps: Steps, extras: Extras
@@ -90,17 +103,31 @@ class Forward:
         handle = register_module_forward_hook(guard(self._after_call), **keywords)
         # Its handle forgets this entry, which would count as a global hook for ever after.
         with_keywords = _torch.find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs") or {}
+        handles = [register_module_forward_pre_hook(guard(self._before_call)), handle]
         undo: list[Undo] = [
-            register_module_forward_pre_hook(guard(self._before_call)).remove,
-            handle.remove,
+            *(handle.remove for handle in handles),
+            wrap(torch.export, "export", functools.partial(_without_hooks, handles)),
             lambda: with_keywords.pop(handle.id, None),
             self._taps.release,
             _silence_hook_warning(),
+            *(wrap(torch.nn.functional, name, self._dropout) for name in ("dropout", "dropout2d")),
         ]
         if hasattr(Module, "_replicate_for_data_parallel"):
             return [*undo, wrap(Module, "_replicate_for_data_parallel", self._replicate)]
         guard.unseen("replicas", "this PyTorch does not show DataParallel's replicas")
         return undo
+
+    def _dropout(self, dropout: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        """As a function it is on unless it is told otherwise, whatever mode its caller is in."""
+        stack = self._stacks.get(threading.get_ident())
+        if stack and not (call := stack[-1]).layer.has_modes and not call.is_recomputed:
+            given = {"p": 0.5, "training": True} | dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
+            if isinstance(given["p"], float) and given["p"] > 0:
+                training = bool(given["training"])
+                self._context.guard.run(
+                    call.pass_.note_mode, call.layer.name, training, call.module.training > training
+                )
+        return dropout(*args, **kwargs)
 
     def _replicate(self, replicate: Callable[[Module], Module], module: Module) -> Module:
         replica = replicate(module)
@@ -198,7 +225,12 @@ class Forward:
             # Between outermost calls, the program may change a tensor behind autograd's back.
             self._seen = None
         probe = self._extras.probe
-        if probe.is_due and output is not None and all(wrapped_by(outer.module) is not None for outer in stack):
+        if (
+            probe.is_due
+            and output is not None
+            and not call.is_recomputed
+            and all(wrapped_by(outer.module) is not None for outer in stack)
+        ):
             probe.after_call(unwrapped(module), call.layer.name, (args, kwargs), self._batches.batch_size)
 
     def _after_compiled(self, call: _Call) -> None:

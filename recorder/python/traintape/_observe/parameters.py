@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from traintape import _torch
 from traintape._guard import warn
 from traintape._measure.meter import fits, shard_of
 from traintape._native import Reading, Step
@@ -15,6 +16,9 @@ from traintape._optimizers import Known, Place, held_by
 # An optimizer that has not stepped while others did this often may never; its tensors are then
 # recorded with theirs, so that the trace shows them standing still.
 _PATIENCE = 8
+# A frozen weight is measured at the first steps, and then once in so many.
+_WATCHED_STEPS = 3
+_FROZEN_STEPS = 16
 
 #: What `torch.autograd.grad` returned, by the id of each parameter.
 Gradients = dict[int, Tensor | None]
@@ -48,6 +52,10 @@ class Parameters:
         self._context = context
         self._keeps_snapshots = context.options.updates
         self._snapshots: dict[str, Tensor] = {}
+        #: The last reading of each weight without a snapshot, with the state that it was taken in.
+        self._frozen: dict[str, tuple[object, Reading | None]] = {}
+        self._moving: set[str] = set()
+        self._steps = 0
         self._introduced: dict[str, weakref.ref[Tensor]] = {}
 
     def everything(self, first: Known | None = None) -> Selection:
@@ -83,7 +91,7 @@ class Parameters:
             return
         groups = [(name, held_by(optimizer)) for name, optimizer in context.optimizers.live()]
         for name, tensors in groups or [("", [parameter.tensor for parameter in self.everything().parameters])]:
-            readings = (context.meter.tensor(tensor.grad) for tensor in tensors if tensor.grad is not None)
+            readings = context.meter.tensors([gradient for tensor in tensors if (gradient := tensor.grad) is not None])
             context.core.gradient_norm(moment, name, [reading for reading in readings if reading])
 
     def of_optimizer(self, known: Known, with_the_rest: bool) -> Selection:
@@ -132,36 +140,64 @@ class Parameters:
         self, step: Step, parameters: list[Parameter], scale: Reading | None, returned: Gradients | None = None
     ) -> None:
         """`scale` is the loss scale that the gradients still carry."""
-        for parameter in parameters:
-            tensor = parameter.tensor
-            gradient = tensor.grad if returned is None else returned.get(id(tensor))
+        found = [own.tensor.grad if returned is None else returned.get(id(own.tensor)) for own in parameters]
+        readings = iter(self._context.meter.tensors([gradient for gradient in found if gradient is not None]))
+        for parameter, gradient in zip(parameters, found, strict=True):
             if gradient is None:
                 step.gradient(parameter.name, None, None)
-            elif reading := self._context.meter.tensor(gradient):
+            elif reading := next(readings):
                 step.gradient(parameter.name, reading, scale)
 
     def weights(self, step: Step, selection: Selection, measure: bool) -> list[Reading]:
         """Brings the snapshots up to date, if any step needs that, and returns the updates."""
-        meter, updates = self._context.meter, []
-        is_detailed = step.is_detailed
-        for parameter in selection.parameters:
-            snapshot = self._snapshots.get(parameter.name)
-            if not (is_detailed or measure):
-                if step.prepares_next and snapshot is not None:
+        meter, snapshots, is_detailed = self._context.meter, self._snapshots, step.is_detailed
+        if not (is_detailed or measure):
+            for parameter in selection.parameters if step.prepares_next else ():
+                if parameter.name in snapshots:
                     self._take_snapshot(parameter)
-                continue
-            if snapshot is not None and fits(snapshot, parameter.tensor):
-                weight, update = meter.update(parameter.tensor, snapshot)
-            else:
-                weight, update = meter.tensor(parameter.tensor), None
-            if update:
-                updates.append(update)
-            if weight and is_detailed:
-                step.weight(parameter.name, parameter.held, weight, update)
-        for name, buffer in selection.buffers.items() if is_detailed else ():
-            if reading := meter.tensor(buffer):
-                step.buffer(name, reading)
-        return updates
+            return []
+        followed = {
+            own.name: own.tensor
+            for own in selection.parameters
+            if own.name in snapshots and fits(snapshots[own.name], own.tensor)
+        }
+        found = dict(
+            zip(followed, meter.updates(list(followed.values()), [snapshots[name] for name in followed]), strict=True)
+        )
+        if is_detailed:
+            others = {own.name: own.tensor for own in selection.parameters if own.name not in followed}
+            still = self._measure_changed(others)
+            for parameter in selection.parameters:
+                weight, update = found.get(parameter.name) or (still[parameter.name], None)
+                if weight:
+                    step.weight(parameter.name, parameter.held, weight, update)
+            for name, reading in zip(selection.buffers, meter.tensors(list(selection.buffers.values())), strict=True):
+                if reading:
+                    step.buffer(name, reading)
+        return [update for _, update in found.values() if update]
+
+    def _measure_changed(self, weights: dict[str, Tensor]) -> dict[str, Reading | None]:
+        """A frozen weight keeps its reading for a while, unless PyTorch has noted a change to it."""
+        self._steps += 1
+        known = self._frozen if self._steps > _WATCHED_STEPS and self._steps % _FROZEN_STEPS else {}
+        states = {
+            name: (id(weight), _torch.version(weight), weight.dtype, weight.device) for name, weight in weights.items()
+        }
+        changed = {
+            name: weight
+            for name, weight in weights.items()
+            if weight.requires_grad
+            or not weight.is_cpu
+            or name in self._moving
+            or known.get(name, (None,))[0] != states[name]
+        }
+        for name, reading in zip(changed, self._context.meter.tensors(list(changed.values())), strict=True):
+            state, earlier = self._frozen.get(name, (None, None))
+            # One that moves through `.data`, as an average does, leaves no other sign.
+            if state == states[name] and earlier and reading and earlier.statistics() != reading.statistics():
+                self._moving.add(name)
+            self._frozen[name] = (states[name], reading)
+        return {name: self._frozen[name][1] for name in weights}
 
     def release(self) -> None:
         self._snapshots.clear()

@@ -173,6 +173,7 @@ class Steps:
         if known is None:
             return None
         self._by_hand = self._last_selection = None
+        known.steps = known.steps if optimizer.state else 0
         self._context.on_training()
         return _Stepping(optimizer, known, self._context.core.begin_step(known.name))
 

@@ -1,0 +1,36 @@
+"""Runs under Triton's interpreter: trains with the fused kernels in the CPU kernel's place, and prints its launches."""
+
+import collections
+import json
+import sys
+
+import torch
+from harness import batches, fit, mlp
+
+import traintape
+from traintape import _native
+from traintape._measure import kernels
+from traintape._measure.meter import Meter
+
+launches = collections.Counter()
+
+
+def train(path):
+    torch.manual_seed(0)
+    model = mlp(torch.nn.BatchNorm1d(32), torch.nn.Linear(32, 200), torch.nn.Tanh(), torch.nn.Linear(200, 32))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with traintape.record(model, optimizer, path, strict=True):
+        fit(model, optimizer, batches(1))
+        launches.clear()
+        fit(model, optimizer, batches(2, first=1))
+
+
+train(sys.argv[1])
+Meter.fused_on = ("cpu",)
+for reader in ("read", "read_samples", "read_update"):
+    setattr(_native, reader, lambda *_: None)
+_native.read_all = lambda tensors: [None] * len(tensors)
+for name in ("reduce_one", "reduce_many", "fingerprint"):
+    getattr(kernels, name).add_pre_run_hook(lambda *_, name=name, **__: launches.update([name]))
+train(sys.argv[2])
+print(json.dumps(launches))
