@@ -7,11 +7,11 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import alarms, batches, bits, mlp, ordinary, report
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
+from harness import alarms, batches, bits, mlp, ordinary, report
 from traintape import check_batch_independence, check_differentiable, check_gradient_flow
 
 [(IMAGES, LABELS)] = batches(1, size=6)

@@ -7,12 +7,12 @@ import nbformat
 import pytest
 import torch
 import wandb
-from harness import Trace, alarms, batches, digits, fit, mlp, ordinary
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 import traintape
+from harness import Trace, alarms, batches, digits, fit, mlp, ordinary
 
 CELLS = [
     """

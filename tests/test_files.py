@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import traintape
-from traintape._tape import flush_all
 from harness import PROGRAMS, Trace, analyze, batches, fit, mlp, ordinary, report
+from traintape._tape import flush_all
 
 
 def test_pyarrow_polars_duckdb_and_pandas_read_the_same_rows(recorded):

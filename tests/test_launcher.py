@@ -3,6 +3,7 @@
 import os
 
 import pytest
+
 from harness import PROGRAMS, Trace, launch_and_compare, python, report
 
 CLASSIFY = PROGRAMS / "classify.py"

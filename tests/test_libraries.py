@@ -7,11 +7,11 @@ import pytest
 import timm
 import torch
 import transformers
+
+import traintape
 import with_lightning
 import with_trainer
 from harness import PROGRAMS, Trace, alarms, batches, bits, launch_and_compare, ordinary
-
-import traintape
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 

@@ -13,13 +13,13 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Trace, batches, fit, mlp, ordinary, python
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils import checkpoint as checkpoints
 from torch.utils.data import DataLoader
 
 import traintape
+from harness import Trace, batches, fit, mlp, ordinary, python
 from traintape._measure.meter import Meter
 
 

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Trace, batches, digits, fit, mlp, ordinary
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import traintape
+from harness import Trace, batches, digits, fit, mlp, ordinary
 
 
 def total_norm(trace, step, kind="grad"):

@@ -5,6 +5,7 @@ import shutil
 import socket
 
 import pytest
+
 from harness import PROGRAMS, Trace, alarms, analyze, launch_and_compare, printed, python, report
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")

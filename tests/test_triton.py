@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
+
 from harness import PROGRAMS, ROOT, Trace, python
 from test_device import assert_same_numbers
-
 from traintape._measure import fused, trial
 from traintape._measure.meter import Meter
 
@@ -50,7 +50,7 @@ def test_the_kernels_compile_for_real_gpus(capability, tmp_path, monkeypatch):
             kernel, dict(zip(kernel.arg_names, [*types, "constexpr"], strict=False)), constants
         )
         assert (
-            triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 8})
+            triton.compile(source, GPUTarget("cuda", capability, 32), fused._OPTIONS)
             .asm["cubin"]
             .startswith(b"\x7fELF")
         )

@@ -1,8 +1,8 @@
 """The zoo's quick part: each rule fires on a real run, and stays quiet on its nearest healthy look-alike."""
 
 import pytest
-from harness import analyze, report
 
+from harness import analyze, report
 from zoo import CASES, RULES, Outcome, record_case
 
 QUICK = [case for case in CASES if case.quick and case.family == "tuning"]

@@ -12,7 +12,11 @@ const OPENING: f64 = 0.2;
 fn began_no_later(cause: &Finding, symptom: &Finding) -> bool {
     let slack = match symptom.rule {
         // Its step is exact, and what a spike can bring about must have begun well before to be its cause.
-        "loss-spike" if rules::by_id(symptom.rule).is_some_and(|spike| spike.reach(cause.rule).is_some()) => {
+        // Saturation shows in the forward pass, and so before the loss of the same step.
+        "loss-spike"
+            if cause.rule != "saturated-units"
+                && rules::by_id(symptom.rule).is_some_and(|spike| spike.reach(cause.rule).is_some()) =>
+        {
             return cause.first_step + SLACK_STEPS < symptom.first_step;
         }
         "loss-spike" => 0,

@@ -4,8 +4,9 @@ import sys
 
 import torch
 import torch.distributed as dist
-from classify import data, digest, fit, network
 from torch.utils.data import DataLoader
+
+from classify import data, digest, fit, network
 
 wrapper, fault = [*sys.argv[1:], None][:2]
 dist.init_process_group("gloo")

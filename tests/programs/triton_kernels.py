@@ -5,9 +5,9 @@ import json
 import sys
 
 import torch
-from harness import batches, fit, mlp
 
 import traintape
+from harness import batches, fit, mlp
 from traintape import _native
 from traintape._measure import kernels
 from traintape._measure.meter import Meter

@@ -5,8 +5,9 @@ import sys
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from classify import data, digest, network
 from torch.utils.data import DataLoader
+
+from classify import data, digest, network
 
 torch.manual_seed(0)
 accelerator, model = Accelerator(gradient_accumulation_steps=2, cpu=True), network()

@@ -5,8 +5,9 @@ import sys
 import deepspeed
 import torch
 import torch.nn.functional as F
-from classify import data, digest, network
 from torch.utils.data import DataLoader
+
+from classify import data, digest, network
 
 torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)

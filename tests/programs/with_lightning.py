@@ -5,8 +5,9 @@ import sys
 import lightning
 import torch
 import torch.nn.functional as F
-from classify import data, digest, network
 from torch.utils.data import DataLoader
+
+from classify import data, digest, network
 
 
 class Classifier(lightning.LightningModule):

@@ -1,8 +1,9 @@
 """Trains a tiny GPT-2 with Hugging Face's Trainer, and prints its weights."""
 
 import torch
-from classify import digest
 from transformers import GPT2Config, GPT2LMHeadModel, PrinterCallback, Trainer, TrainingArguments
+
+from classify import digest
 
 
 def train(callbacks=()):

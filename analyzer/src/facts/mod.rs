@@ -27,6 +27,10 @@ pub type Lacking = String;
 
 pub const NO_BATCHES: &str = "the trace has no batches; say what they are with tape.batch(inputs, targets)";
 
+/// A step that changes the layers by this share of their size, and by ten times the usual, has drawn
+/// or loaded them anew.
+const REDRAWN: f64 = 0.3;
+
 pub struct Facts<'a> {
     pub run: &'a Run,
     /// All ranks of the job, this one among them.
@@ -84,9 +88,13 @@ impl<'a> Facts<'a> {
 
     /// Whether training begins anew at a step, with other weights, as for another fold or trial.
     pub fn begins_anew(&self, step: u64) -> bool {
-        /// Drawing a layer anew changes it by 1.4 times its size.
-        const REDRAWN: f64 = 0.9;
-        self.tracks.iter().any(|track| track.first_step() == step || track.update_ratio.at(step) > Some(REDRAWN))
+        let is_redrawn = |track: &Track| {
+            track
+                .update_ratio
+                .at(step)
+                .is_some_and(|ratio| ratio > REDRAWN && Some(ratio / 10.0) > track.update_ratio.median())
+        };
+        self.tracks.iter().any(|track| track.first_step() == step || is_redrawn(track))
             || self.run.starts.contains(&step)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use traintape_schemas::Phase;
+use traintape_schemas::{Kind, Phase};
 
 use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
@@ -95,7 +95,8 @@ fn was_clipped_to_zero(run: &Run, step: u64) -> bool {
 
 /// Whether a step takes one loss twice on the same targets, as SAM and adversarial training do. The
 /// first pass is there to move the weights or the inputs.
-fn probes_first(run: &Run, step: u64) -> bool {
+fn probes_first(facts: &Facts, step: u64) -> bool {
+    let run = facts.run;
     let passes: Vec<_> = run.passes_of(step).iter().filter(|pass| pass.phase == Phase::Train).collect();
     let task = |pass: &Pass| {
         (
@@ -103,7 +104,12 @@ fn probes_first(run: &Run, step: u64) -> bool {
             pass.criteria.first().map(|call| call.function.clone()),
         )
     };
-    passes.len() > 1 && passes.iter().all(|pass| task(pass) == task(passes[0]))
+    let at_entry =
+        |kind| facts.flow().leaves.first().into_iter().flat_map(move |leaf| facts.flow().points(leaf, kind, step));
+    let has_one_input =
+        at_entry(Kind::Input).all(|input| Some(input.l2) == at_entry(Kind::Input).next().map(|first| first.l2));
+    let is_alike = has_one_input || at_entry(Kind::GradInput).next().is_some();
+    passes.len() > 1 && is_alike && passes.iter().all(|pass| task(pass) == task(passes[0]))
 }
 
 fn never_stepped(run: &Run) -> Option<Finding> {
@@ -132,7 +138,7 @@ fn check(facts: &Facts) -> Verdict {
         return Ok(vec![finding]);
     }
     let is_lost = |&&(step, fate): &&(u64, Fate)| {
-        fate == Fate::ClearedBeforeStep || (fate != Fate::Consumed && !probes_first(run, step))
+        fate == Fate::ClearedBeforeStep || (fate != Fate::Consumed && !probes_first(facts, step))
     };
     let lost: Vec<_> = fates.iter().filter(is_lost).collect();
     let (Some(&&(since, fate)), Some((until, _))) = (lost.first(), lost.last()) else { return Ok(vec![]) };

@@ -1,6 +1,8 @@
 //! What the samples share. Their data is the handwritten digits that scikit-learn ships: 1,797 images of 8 by 8 pixels, by E. Alpaydin
 //! and C. Kaynak (UCI Machine Learning Repository).
 
+mod layers;
+
 use std::fs::File;
 use std::io::read_to_string;
 use std::path::PathBuf;
@@ -10,6 +12,8 @@ use anyhow::{Context, Result, ensure};
 use flate2::read::GzDecoder;
 use tch::{Device, Kind, Tensor};
 use traintape::Recorder;
+
+pub use layers::{linear, transformer_block};
 
 const PIXELS: i64 = 64;
 

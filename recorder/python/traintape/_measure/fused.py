@@ -16,6 +16,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RECORD = 10
 _BLOCK = 4096
 _RECORD_BYTES = 4 * _RECORD
+_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
 @functools.cache
@@ -75,14 +76,14 @@ class Fused:
         records = torch.empty(copies * blocks * _RECORD, dtype=torch.float32, device=self._device)
         with self._on_device():
             if len(tensors) == 1 and not snapshots:
-                _kernels().reduce_one[(blocks,)](tensors[0], sizes[0], records, num_warps=8)
+                _kernels().reduce_one[(blocks,)](tensors[0], sizes[0], records, **_OPTIONS)
             else:
                 rows, first = [], 0
                 for tensor, snapshot, size in zip(tensors, snapshots or tensors, sizes, strict=True):
                     rows.append((tensor.data_ptr(), snapshot.data_ptr(), size, first))
                     first += _blocks(size)
                 launch = _kernels().reduce_many[(blocks,)]
-                launch(self._table(rows), len(rows), blocks, tensors[0], records, bool(snapshots), num_warps=8)
+                launch(self._table(rows), len(rows), blocks, tensors[0], records, bool(snapshots), **_OPTIONS)
         self._keep(records, sizes * copies)
 
     def merge(self) -> Tensor:
@@ -90,7 +91,7 @@ class Fused:
         chunks, self._chunks = self._chunks, []
         merged = torch.empty(len(chunks) * _RECORD, dtype=torch.float32, device=self._device)
         with self._on_device():
-            _kernels().merge[(len(chunks),)](self._table(chunks), merged)
+            _kernels().merge[(len(chunks),)](self._table(chunks), merged, **_OPTIONS)
         self.buffers = []
         return merged.view(torch.int64)
 
@@ -98,5 +99,5 @@ class Fused:
         bits, mask = reduce.sample_bits(tensor)
         sums, blocks = torch.zeros(len(bits), dtype=torch.int64, device=self._device), _blocks(bits.shape[1])
         with self._on_device():
-            _kernels().fingerprint[(len(bits) * blocks,)](bits, bits.shape[1], blocks, sums, mask)
+            _kernels().fingerprint[(len(bits) * blocks,)](bits, bits.shape[1], blocks, sums, mask, **_OPTIONS)
         return sums
