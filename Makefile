@@ -15,7 +15,7 @@ BIN := $(VIRTUAL_ENV)/bin
 BUILT := $(CARGO_TARGET_DIR)/debug
 LIBRARY := libtraintape_native.$(if $(filter Darwin,$(shell uname)),dylib,so)
 
-.PHONY: demo test lint zoo rules wheel compat build samples-env tests-env
+.PHONY: demo test lint zoo rules wheel compat bench bench-long gpu-check release build samples-env tests-env
 
 demo: build ## Trains a healthy and a sabotaged run, and analyzes both.
 	@mkdir -p demo && rm -f demo/healthy.parquet demo/broken.parquet
@@ -44,6 +44,21 @@ rules: build ## Writes the docs' page of rules.
 wheel: $(BIN)/python ## Builds the release wheel into dist/.
 	rm -rf build dist
 	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
+
+# The wheel's contents, ahead of the development build on the path.
+RELEASE := $(CARGO_TARGET_DIR)/wheel
+release: tests-env wheel
+	$(BIN)/python -m pip install -q --upgrade --target $(RELEASE) dist/*.whl
+
+bench: release ## Prints the recorder's overhead on the CPU. Nothing else should be running.
+	cargo build --release --locked -p traintape-samples --bin bench
+	PYTHONPATH=$(RELEASE) $(BIN)/python bench/overhead.py --tch $(CARGO_TARGET_DIR)/release/bench $(ARGS)
+
+bench-long: release ## Prints the size of long traces, and the analyzer's time and memory on them.
+	PYTHONPATH=$(RELEASE) $(BIN)/python bench/long_runs.py $(RELEASE)/bin/analyze $(ARGS)
+
+gpu-check: release ## Checks the CUDA path, and prints its overhead. The script needs only PyTorch and the wheel.
+	PYTHONPATH=$(RELEASE) $(BIN)/python bench/gpu_check.py
 
 OLDEST_TORCH ?= 2.4.1
 COMPAT_TESTS := $(addprefix tests/test_,statistics.py recording.py optimizers.py models.py checks.py launcher.py)

@@ -99,9 +99,12 @@ class Run:
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[None]:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(None):
-            with traintape.record(self.model, self.optimizer, Path(folder, "trace.parquet"), strict=True):
-                yield
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.redirect_stderr(None),
+            traintape.record(self.model, self.optimizer, Path(folder, "trace.parquet"), strict=True),
+        ):
+            yield
 
     def train(self, steps: int) -> None:
         for _ in range(steps):

@@ -51,9 +51,8 @@ def record(path: Path, depth: int, steps: int) -> None:
             optimizer.step()
             memory += [f"{resident_mb():.0f}"] * (step % (steps // 5) == 0)
         closing = time.perf_counter()
-    print(
-        f"{steps:,} steps: {', '.join(memory)} MB resident after each fifth; closing took {time.perf_counter() - closing:.2f} s"
-    )
+    seconds = time.perf_counter() - closing
+    print(f"{steps:,} steps: {', '.join(memory)} MB resident after each fifth; closing took {seconds:.2f} s")
 
 
 def repeat(source: Path, target: Path, times: int, rank: int = 0, steps: int = STEPS) -> None:

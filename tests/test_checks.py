@@ -101,10 +101,10 @@ def test_a_loss_that_cannot_be_checked_says_why():
     model = mlp()
     loss = model(IMAGES).sum()
     assert "no graph" in str(check_differentiable(loss.detach(), model))
-    with pytest.raises(TypeError, match="before .item"):
+    with pytest.raises(TypeError, match=r"before \.item"):
         check_differentiable(loss.item(), model)
     loss.backward()
-    with pytest.raises(ValueError, match="before loss.backward"):
+    with pytest.raises(ValueError, match=r"before loss\.backward"):
         check_differentiable(loss, model)
 
 

@@ -20,7 +20,8 @@ def assert_same_numbers(on_device, on_host, tolerance):
         rows = trace.rows
         is_timed = rows["kind"].is_in(["pass", "step"]) | rows["name"].is_in(["memory", "device_memory", "generator"])
         # Units are looked at once a layer's first numbers have arrived, so their history is shorter.
-        return rows.filter(~is_timed & (rows["kind"] != "units")).drop("run", "order", "detail")
+        has_numbers = rows["numel"].is_not_null() & (rows["kind"] != "units")
+        return rows.filter(~is_timed & has_numbers).drop("run", "order", "optimizer", "detail")
 
     assert_frame_equal(measured(on_device), measured(on_host), rel_tol=tolerance, abs_tol=tolerance / 100)
 

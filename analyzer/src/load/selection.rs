@@ -119,3 +119,32 @@ impl Survey {
         (ends.chain(regular).chain(events).copied().collect(), steps.len())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn survey(steps: u64, rows_of_a_step: u64) -> Survey {
+        let losses = (0..steps).map(|step| (step, if step == 4321 { 9.0 } else { 1.0 })).collect();
+        Survey {
+            rows: (0..steps).map(|step| (step, rows_of_a_step)).collect(),
+            peaks: [losses, BTreeMap::new()],
+            ..Survey::default()
+        }
+    }
+
+    #[test]
+    fn a_long_run_keeps_its_ends_its_spike_and_its_first_nan_within_the_budget() {
+        let mut survey = survey(70_000, 1500);
+        survey.spoilt.insert(Kind::Grad, (0..5).chain(60_001..70_000).collect());
+        survey.skipped.extend(0..5);
+        let (kept, all) = survey.select();
+        assert!([0, 1, 4320, 4321, 4322, 60_000, 60_001, 69_999].iter().all(|step| kept.contains(step)));
+        assert!(all == 70_000 && (1000..=ROWS_OF_A_RANK / 1500).contains(&(kept.len() as u64)));
+    }
+
+    #[test]
+    fn a_run_that_fits_is_kept_whole() {
+        assert_eq!(survey(1000, 1500).select().0.len(), 1000);
+    }
+}

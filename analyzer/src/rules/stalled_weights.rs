@@ -45,6 +45,8 @@ fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
         let gradient = parameter
             .grad_at(update.step)
             .filter(|point| point.norm().is_some_and(|norm| norm > 0.0) && run.is_applied(update.step))?;
+        // A model whose turn is over keeps its last gradients.
+        parameter.holding_at(update.step)?.optimizer.as_ref()?;
         let rate = rates.and_then(|rates| rates.at(update.step));
         let expected = rate.and_then(|rate| scaling.expected_update(rate, gradient));
         let is_noticeable = expected

@@ -72,11 +72,6 @@ impl Pass {
     fn note_mode(&self, module: &str, training: bool, is_alone: bool) {
         self.0.note_mode(&module.into(), training, is_alone);
     }
-
-    fn site(&self, is_output: bool, name: &str, call: u32, index: u32) -> Site {
-        let side = if is_output { Kind::Output } else { Kind::Input };
-        Site(core::Site { pass: self.0.clone(), side, name: name.into(), call, index })
-    }
 }
 
 #[pyclass(frozen)]
@@ -218,8 +213,15 @@ impl Recorder {
         self.0.batch(&pass.0, part, tensors.into_iter().map(tensor).collect());
     }
 
-    fn activation(&self, site: &Site, reading: Reading) {
-        self.0.activation(&site.0, reading.0);
+    /// `place` is whether it is an output, the call's number and the tensor's index.
+    fn activation(&self, pass: &Pass, name: &str, place: (bool, u32, u32), reading: Option<Reading>) -> Site {
+        let (is_output, call, index) = place;
+        let side = if is_output { Kind::Output } else { Kind::Input };
+        let site = core::Site { pass: pass.0.clone(), side, name: name.into(), call, index };
+        if let Some(reading) = reading {
+            self.0.activation(&site, reading.0);
+        }
+        Site(site)
     }
 
     fn is_rectified(&self, site: &Site, input: Reading) -> bool {
@@ -263,12 +265,13 @@ impl Recorder {
         self.0.begin_backward(core::Backward { roots, scale: inner(scale), roots_are_scaled, is_repeat });
     }
 
-    fn reach(&self, pass: &Pass) {
+    /// The gradient of a tensor that fills these sites.
+    fn gradient(&self, pass: &Pass, sites: Vec<PyRef<Site>>, reading: Option<Reading>) {
         self.0.reach(&pass.0);
-    }
-
-    fn gradient(&self, site: &Site, reading: Reading) {
-        self.0.gradient(&site.0, reading.0);
+        // A tensor is first one module's output and then the next one's input.
+        for (site, reading) in sites.iter().rev().zip(reading.iter().cycle()) {
+            self.0.gradient(&site.0, reading.0.clone());
+        }
     }
 
     fn end_backward(&self, components: Vec<(String, Option<Reading>, Option<Reading>)>) {

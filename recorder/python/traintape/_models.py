@@ -74,6 +74,7 @@ class Layer:
     #: Whether its inputs and outputs are recorded.
     is_selected: bool
     has_modes: bool
+    is_compiled: bool
     #: The axis of its input that runs over units, where its class tells.
     unit_axis: int | None
     described_as_training: bool | None = None
@@ -172,6 +173,7 @@ class Models:
             name,
             is_selected,
             has_modes(module),
+            is_compiled(module),
             _unit_axis(module),
         )
         return layers[key]

@@ -20,7 +20,7 @@ _FIRST, _SECOND = (tl.constexpr(multiplier) for _, multiplier in _native.ROUNDS[
 
 
 @triton.jit
-def _store_record(x, inside, record):
+def _store_record(x: tl.tensor, inside: tl.tensor, record: tl.tensor) -> None:
     finite = inside & (tl.abs(x) < _INF)
     low, high = tl.min(tl.where(finite, x, _INF), 0), tl.max(tl.where(finite, x, -_INF), 0)
     # In units of the largest magnitude, squares neither overflow at 1e30 nor vanish at 1e-30.
@@ -42,14 +42,21 @@ def _store_record(x, inside, record):
 
 
 @triton.jit(do_not_specialize=["elements"])
-def reduce_one(tensor, elements, records):
+def reduce_one(tensor: tl.tensor, elements: tl.tensor, records: tl.tensor) -> None:
     block = tl.program_id(0).to(tl.int64)
     at = block * BLOCK + tl.arange(0, BLOCK)
     _store_record(tl.load(tensor + at, at < elements, 0).to(tl.float32), at < elements, records + block * RECORD)
 
 
 @triton.jit(do_not_specialize=["tensors", "blocks"])
-def reduce_many(table, tensors, blocks, like, records, WITH_UPDATES: tl.constexpr):
+def reduce_many(
+    table: tl.tensor,
+    tensors: tl.tensor,
+    blocks: tl.tensor,
+    like: tl.tensor,
+    records: tl.tensor,
+    WITH_UPDATES: tl.constexpr,
+) -> None:
     """All tensors have the dtype of `like`. The updates' records follow those of the weights."""
     block = tl.program_id(0).to(tl.int64)
     row, beyond = tl.full((), 0, tl.int32), tensors
@@ -70,14 +77,14 @@ def reduce_many(table, tensors, blocks, like, records, WITH_UPDATES: tl.constexp
 
 
 @triton.jit
-def _finite_count(record, index, elements):
+def _finite_count(record: tl.tensor, index: tl.tensor, elements: tl.tensor) -> tl.tensor:
     inside = index * BLOCK < elements
     spoilt = tl.load(record + 6, inside, 0) + tl.load(record + 7, inside, 0) + tl.load(record + 8, inside, 0)
     return tl.where(inside, tl.minimum(elements - index * BLOCK, BLOCK).to(tl.float64) - spoilt.to(tl.float64), 0.0)
 
 
 @triton.jit
-def merge(table, merged):
+def merge(table: tl.tensor, merged: tl.tensor) -> None:
     """A row of the table is the address of some blocks' records, and the elements that they cover.
     Sums are in float64, whose range holds the squares of any float32."""
     entry, result = table + tl.program_id(0) * 2, merged + tl.program_id(0) * RECORD
@@ -122,7 +129,7 @@ def merge(table, merged):
 
 
 @triton.jit(do_not_specialize=["width", "blocks"])
-def fingerprint(bits, width, blocks, sums, MASK: tl.constexpr):
+def fingerprint(bits: tl.tensor, width: tl.tensor, blocks: tl.tensor, sums: tl.tensor, MASK: tl.constexpr) -> None:
     """Adds one block of one sample to that sample's sum. A sample has `width` elements in `blocks` blocks."""
     sample, block = (tl.program_id(0) // blocks).to(tl.int64), (tl.program_id(0) % blocks).to(tl.int64)
     at = block * BLOCK + tl.arange(0, BLOCK)

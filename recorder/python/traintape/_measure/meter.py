@@ -232,5 +232,5 @@ class Meter:
 
 def fits(snapshot: Tensor, weight: Tensor) -> bool:
     """False once the weight has been moved, cast or resized."""
-    weight = local(weight)
+    weight = weight if type(weight) is torch.nn.Parameter else local(weight)
     return snapshot.shape == weight.shape and snapshot.dtype == weight.dtype and snapshot.device == weight.device

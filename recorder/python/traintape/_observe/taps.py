@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from traintape import _torch
+from traintape import _native, _torch
 from traintape._native import Pass, Site
 from traintape._observe import Context
 
@@ -73,12 +73,9 @@ class Taps:
     def _take_gradient(self, tap: Tap, gradients: Sequence[Any], number: int) -> None:
         if not self.is_listening or gradients[number] is None:
             return
-        core = self._context.core
-        core.reach(tap.pass_)
-        if tap.sites and (reading := self._context.meter.tensor(gradients[number])):
-            # A tensor is first one module's output and then the next one's input.
-            for site in reversed(tap.sites):
-                core.gradient(site, reading)
+        gradient = gradients[number]
+        reading = _native.read(gradient) or self._context.meter.tensor(gradient) if tap.sites else None
+        self._context.core.gradient(tap.pass_, tap.sites, reading)
 
     def after_backward(self) -> None:
         self._leaves_were_used = True
