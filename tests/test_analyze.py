@@ -34,6 +34,12 @@ def test_a_symptom_names_its_cause():
     assert ("flat-loss", "vanishing-gradient") in [(finding["rule"], finding["caused_by"]) for finding in symptoms]
 
 
+def test_what_a_run_lacks_is_named():
+    reasons = {rule["rule"]: rule["reason"] for rule in report(HEALTHY)["not_checked"]}
+    assert set(reasons) == {"rank-divergence", "rank-duplicate-data", "eval-leak", "batch-mixing", "overfitting"}
+    assert "evaluate while recording" in reasons["overfitting"]
+
+
 def test_colour_is_for_terminals_only():
     assert "\x1b" not in analyze(BROKEN, "--no-plots").stdout
     ours, theirs = pty.openpty()

@@ -6,10 +6,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import alarms, digits, fit, mlp, report
 from torch import nn
 
 import traintape
+from harness import alarms, digits, fit, mlp, report
 
 IMAGES, LABELS = digits()
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from zoo.loop import Record, Run
 
-SEEDS = {"tuning": (0, 1, 2), "held-out": (3, 4, 5)}
+SEEDS = {"tuning": (0, 1, 2), "held-out": (6, 7, 8)}
 RULES = (
     *("non-finite", "lost-updates", "skipped-steps"),
     *("vanishing-gradient", "exploding-gradient", "missing-gradient", "zero-gradient", "stale-gradient"),

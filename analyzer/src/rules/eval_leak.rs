@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{About, Rule, Scope, Verdict};
-use crate::facts::samples::{may_coincide, samples_of};
+use crate::facts::samples::{has_integer_inputs, may_coincide, samples_of};
 use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -97,7 +97,8 @@ fn judge(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<
     let is_two_splits = evaluation.passes[0].detail.loader.is_none()
         && shares.iter().all(|(_, share)| *share < LEAST_SHARE || *share > ALL * training.coverage);
     let by_nature = may_coincide(facts.run, evaluation.passes[0])
-        && (training.twins > 0.0 || evaluation.passes[0].detail.loader.is_none());
+        && (training.twins > 0.0
+            || (evaluation.passes[0].detail.loader.is_none() && has_integer_inputs(facts.run, evaluation.passes[0])));
     let noise = 3.0 * (training.coverage * (1.0 - training.coverage) / all.len() as f64).sqrt();
     let is_training_set = share > ALL * training.coverage - noise || is_two_splits;
     let (severity, hint) = match (is_training_set, by_nature) {

@@ -62,7 +62,7 @@ fn check(facts: &Facts) -> Verdict {
     let hides_targets = |pass: &&&Pass| {
         pass.tallies
             .values()
-            .zip(&pass.criteria)
+            .zip(pass.criteria.iter().filter(|call| call.how.ignore_index.is_some()))
             .any(|(tally, call)| tally.valid < call.target.map(|target| target.count() as f64))
     };
     for pass in passes().filter(|pass| !hides_targets(pass)) {

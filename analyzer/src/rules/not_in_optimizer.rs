@@ -38,6 +38,20 @@ const LEAST_STEPS: usize = 2;
 fn left_out_since(run: &Run, parameter: &Parameter) -> Option<u64> {
     let is_held_at_the_end =
         parameter.holding_at(run.steps.last()?.number).is_none_or(|holding| holding.optimizer.is_some());
+    // It follows a master copy that the optimizer holds, even if it rounds to the same values for a while.
+    let is_master = |other: &Parameter| {
+        other.name.contains(".param_groups.")
+            && other.layout().map(|own| &own.shape) == parameter.layout().map(|own| &own.shape)
+    };
+    if !is_held_at_the_end
+        && run.parameters.iter().any(|other| {
+            is_master(other)
+                && other.grads.last().is_some_and(|point| point.exists())
+                && other.layout().map(|own| &own.dtype) != parameter.layout().map(|own| &own.dtype)
+        })
+    {
+        return None;
+    }
     let moved_until = parameter.updates.iter().rfind(|update| !update.is_zero()).map(|update| update.step);
     let mut norms = parameter
         .grad_norms()

@@ -33,6 +33,8 @@ const LEAST_STEPS: usize = 5;
 const MISSING: f64 = 1e-5;
 /// An update smaller than this share of its weight rounds away even in float32.
 const ROUNDS_AWAY: f64 = 1e-6;
+/// An update this near to what weight decay alone gives is nothing else.
+const DECAY_ROUNDING: f64 = 0.02;
 /// A weight that travels gets this many times further in half a run than in a step, at least.
 const TRAVELS: f64 = 1.7;
 const STEPS_TO_TRAVEL: usize = 30;
@@ -41,6 +43,11 @@ const STEPS_TO_TRAVEL: usize = 30;
 fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
     let run = facts.run;
     let (scaling, rates, track) = (Scaling::of(run, parameter), run.rate_of(parameter), facts.track_of(parameter)?);
+    let group = run
+        .optimizer_of(parameter)
+        .zip(parameter.holding()?.group)
+        .and_then(|(optimizer, group)| optimizer.groups.get(group as usize));
+    let decay = group.and_then(|group| group.get("weight_decay")?.as_f64()).unwrap_or(0.0);
     let verdict = |update: &Point| {
         let gradient = parameter
             .grad_at(update.step)
@@ -52,8 +59,21 @@ fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
         let is_noticeable = expected
             .zip(parameter.weight_at(update.step))
             .is_none_or(|(expected, weight)| expected > weight.l2 * ROUNDS_AWAY);
-        (rate != Some(0.0) && is_noticeable)
-            .then(|| (update.step, update.is_zero() || expected.is_some_and(|expected| update.l2 < expected * MISSING)))
+        // Decoupled weight decay shrinks a weight by itself, in proportion to each element.
+        let shrunk = rate
+            .zip(parameter.weight_before(update.step))
+            .map(|(rate, weight)| (rate * decay * weight.l2, rate * decay * weight.max));
+        let is_decay_alone = shrunk.is_some_and(|(norm, most)| {
+            (update.l2 / norm - 1.0).abs() < DECAY_ROUNDING
+                && (-update.min / most - 1.0).abs() < 2.0 * DECAY_ROUNDING
+                && expected > Some(10.0 * norm)
+        });
+        (rate != Some(0.0) && is_noticeable).then(|| {
+            (
+                update.step,
+                update.is_zero() || is_decay_alone || expected.is_some_and(|expected| update.l2 < expected * MISSING),
+            )
+        })
     };
     let verdicts: Vec<(u64, bool)> = parameter.updates.iter().filter_map(verdict).collect();
     let stalled = verdicts.iter().rev().take_while(|(_, is_stalled)| *is_stalled).count();

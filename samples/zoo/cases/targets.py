@@ -142,4 +142,5 @@ def skewed_but_learnt(run: Run) -> None:
     run.train = run.train.take((run.train.y != 0) | (torch.rand(run.train.size) < 0.3))
     run.map_targets(lambda y: (y == 0).long(), outputs=2)
     run.validate_every = None  # The held samples have too few positives.
+    run.lr /= 3  # At the usual rate, a transformer may lose the rare class again.
     run.fit(steps=200)
