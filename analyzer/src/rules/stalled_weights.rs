@@ -17,7 +17,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Weights do not move, although they get gradients and a rate.",
         method: "At the last 5 steps or more, their measured update is 0, or is less than 1e-5 of what the optimizer \
-            should give. Or backward passes pile up without any step.",
+            should give. Or they move and get nowhere, or backward passes pile up without any step.",
         quiet: "A warm-up that starts at 0, and a run that has converged.",
         remedies: &[
             "optimizer.step() is never called.",
@@ -35,6 +35,8 @@ const MISSING: f64 = 1e-5;
 const ROUNDS_AWAY: f64 = 1e-6;
 /// An update this near to what weight decay alone gives is nothing else.
 const DECAY_ROUNDING: f64 = 0.02;
+/// A gradient at this share of its peak is that of a run that has converged.
+const DIED_DOWN: f64 = 0.01;
 /// A weight that travels gets this many times further in half a run than in a step, at least.
 const TRAVELS: f64 = 1.7;
 const STEPS_TO_TRAVEL: usize = 30;
@@ -79,7 +81,12 @@ fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
     let stalled = verdicts.iter().rev().take_while(|(_, is_stalled)| *is_stalled).count();
     // An optimizer with a tolerance, such as LBFGS, rightly stops at convergence.
     let may_have_converged = scaling == Scaling::Unknown && stalled < verdicts.len() && track.has_learned();
-    (stalled >= LEAST_STEPS && !may_have_converged).then(|| verdicts[verdicts.len() - stalled].0)
+    let since = (stalled >= LEAST_STEPS && !may_have_converged).then(|| verdicts[verdicts.len() - stalled].0)?;
+    // Adam divides by the gradients that it remembers, so its steps shrink with a gradient that has died down.
+    let norms = parameter.grad_norms();
+    let has_died_down =
+        norms.within(..since).peak().is_some_and(|(_, peak)| norms.within(since..).median() < Some(peak * DIED_DOWN));
+    (!(has_died_down && track.has_learned())).then_some(since)
 }
 
 fn never_stepped(run: &Run) -> Option<Finding> {
