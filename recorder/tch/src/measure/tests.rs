@@ -85,8 +85,12 @@ fn assert_agrees_with_the_cpu_kernel(mut meter: Meter, device: Device) {
         );
         assert_close(found.l2, expected.l2, expected.l2);
         assert_close(found.std, expected.std, expected.std);
-        assert_close(found.mean, expected.mean, expected.mean_abs);
-        assert_close(found.mean_abs, expected.mean_abs, expected.mean_abs);
+        // The CPU kernel takes it for updates only.
+        let wide = tensor.to_kind(Kind::Double);
+        let mean_abs =
+            wide.masked_select(&wide.isfinite()).abs().mean(None).nan_to_num(0.0, None, None).double_value(&[]);
+        assert_close(found.mean, expected.mean, mean_abs);
+        assert_close(found.mean_abs, mean_abs, mean_abs);
         assert_eq!(samples.fingerprints(), Meter::default().samples(&tensor).unwrap().fingerprints());
     }
 }
@@ -126,6 +130,7 @@ fn norms(path: &Path) -> Vec<(String, f64)> {
     rows.filter_map(|row| {
         let row: HashMap<_, _> = row.unwrap().into_columns().into_iter().collect();
         let Field::Double(l2) = row["l2"] else { return None };
+        (row["name"] != Field::Str(traintape_schemas::name::MEMORY.into())).then_some(())?;
         Some((["step", "kind", "name", "fingerprint"].map(|column| row[column].to_string()).join(" "), l2))
     })
     .collect()
