@@ -14,6 +14,8 @@ use traintape_samples::{linear, transformer_block};
 const FLOATS: (Kind, Device) = (Kind::Float, Device::Cpu);
 const INTEGERS: (Kind, Device) = (Kind::Int64, Device::Cpu);
 
+type Build = fn(&Recorder, &Path) -> SequentialT;
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Workload {
     Mlp,
@@ -83,7 +85,7 @@ fn main() -> Result<()> {
         Watcher::Bare => Recorder::off(),
         Watcher::Traintape => Recorder::new(&store, output)?,
     };
-    let (build, batch): (fn(&Recorder, &Path) -> _, fn() -> _) = match workload {
+    let (build, batch): (Build, fn() -> _) = match workload {
         Workload::Mlp => (mlp, || (Tensor::randn([128, 784], FLOATS), Tensor::randint(10, [128], INTEGERS))),
         Workload::Resnet => {
             (resnet, || (Tensor::randn([32, 3, 64, 64], FLOATS), Tensor::randint(1000, [32], INTEGERS)))
