@@ -26,7 +26,7 @@ FAULTS = {
     "stalled-weights": "Adam's epsilon is 1e8 where 1e-8 was meant",
     "lr-too-high": "Adam at a rate of 1",
     "lr-too-low": "Adam at a rate of 1e-7",
-    "flat-loss": "the labels are drawn apart from the images",
+    "flat-loss": "the model is given noise in place of the images",
     "rising-loss": "the optimizer maximises",
     "loss-imbalance": "the reconstruction error is summed, not averaged, and weighted by 100",
     "duplicate-batch": "the loader is started anew for each batch, with the same seed",
@@ -94,7 +94,7 @@ def batches(fault: str | None) -> Iterator[tuple[Tensor, Tensor]]:
     loader = DataLoader(TensorDataset(images, labels), batch_size=32, shuffle=True, generator=generator)
     while True:
         if fault == "flat-loss":
-            labels.copy_(labels[torch.randperm(len(labels))])
+            images.uniform_()
         if fault == "duplicate-batch":
             generator.manual_seed(0)
             yield next(iter(loader))

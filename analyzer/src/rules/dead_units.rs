@@ -50,6 +50,17 @@ fn makers<'a>(facts: &Facts<'a>, reader: &str, step: u64) -> Vec<&'a str> {
     rectifier.into_iter().chain(layer).copied().collect()
 }
 
+/// Whether the leaf before a layer gave live units, so that something else, such as rounding, made the zeros.
+fn were_alive(facts: &Facts, reader: &str, step: u64) -> bool {
+    let flow = facts.flow();
+    let Some(got) = flow.points(reader, Kind::Input, step).next() else { return false };
+    // Other heads may have read the same tensor in between.
+    let earlier = flow.leaves.iter().rev().skip_while(|leaf| **leaf != reader).skip(1).take(3);
+    let given =
+        earlier.filter_map(|leaf| flow.points(leaf, Kind::Output, step).next()).find(|given| given.numel == got.numel);
+    given.is_some_and(|given| given.min == 0.0 && (given.zeros as f64) < MOST * given.count() as f64)
+}
+
 fn check(facts: &Facts) -> Verdict {
     let run = facts.run;
     facts.need_activations()?;
@@ -59,7 +70,7 @@ fn check(facts: &Facts) -> Verdict {
     let dead = |(reader, shares): (&'_ String, &Series)| {
         let stretch = shares.final_stretch(|share| share > MOST);
         let began = (shares.len() - stretch.len()).saturating_sub(DELAY);
-        (stretch.len() >= LEAST_STEPS && stretch.median()? > bar)
+        (stretch.len() >= LEAST_STEPS && stretch.median()? > bar && !were_alive(facts, reader, stretch.first()?.0))
             .then(|| (shares.0[began].0, reader.clone(), stretch.last().map_or(0.0, |last| last.1)))
     };
     let mut layers: Vec<_> = run.units_off.iter().filter_map(dead).collect();

@@ -27,7 +27,7 @@ enum Fault {
     LrTooHigh,
     /// Adam at a rate of 1e-7.
     LrTooLow,
-    /// The labels are drawn apart from the images.
+    /// The model is given noise in place of the images.
     FlatLoss,
     /// The gradients' sign is flipped.
     RisingLoss,
@@ -83,12 +83,12 @@ fn main() -> Result<()> {
         if has(Fault::DuplicateBatch) {
             batch = Tensor::arange(32, (Kind::Int64, device));
         }
-        let (x, mut y) = (images.index_select(0, &batch), labels.index_select(0, &batch));
+        let (mut x, y) = (images.index_select(0, &batch), labels.index_select(0, &batch));
         if has(Fault::NonFinite) && step == 60 {
             _ = x.get(3).get(20).fill_(f64::NAN);
         }
         if has(Fault::FlatLoss) {
-            y = labels.index_select(0, &batch.randint_like(images.size()[0]));
+            x = x.rand_like();
         }
         recorder.batch(&[&x], &[&y]);
 
