@@ -20,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
 SHOWS_KEYWORDS = "with_kwargs" in inspect.signature(nn.modules.module.register_module_forward_hook).parameters
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # PyTorch 2.16 has removed it.
 ANALYZE = Path(sys.executable).with_name("analyze")
 
 

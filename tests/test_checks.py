@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from harness import alarms, batches, bits, mlp, ordinary, report
+from harness import HAS_TORCHSCRIPT, alarms, batches, bits, mlp, ordinary, report
 from traintape import check_batch_independence, check_differentiable, check_gradient_flow
 
 [(IMAGES, LABELS)] = batches(1, size=6)
@@ -46,7 +46,7 @@ CHECKS = [
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("script", [False, True])
+@pytest.mark.parametrize("script", [False, True] if HAS_TORCHSCRIPT else [False])
 def test_a_sound_model_passes_and_is_left_as_it_was(check, script):
     def draws(self, x):
         self.calls = getattr(self, "calls", 0) + 1 + 0 * (random.random() + numpy.random.rand())

@@ -19,7 +19,7 @@ from torch.utils import checkpoint as checkpoints
 from torch.utils.data import DataLoader
 
 import traintape
-from harness import Trace, batches, fit, mlp, ordinary, python
+from harness import HAS_TORCHSCRIPT, Trace, batches, fit, mlp, ordinary, python
 from traintape._measure.meter import Meter
 
 
@@ -124,7 +124,8 @@ def test_a_model_can_be_copied_saved_and_scripted_while_it_is_recorded(path):
         loss.backward()
         torch.save([model, stored], file := io.BytesIO())
         loaded, _ = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        for twin in (copy.deepcopy(model), loaded, torch.jit.script(model), torch.jit.trace(model, batch)):
+        scripted = (torch.jit.script(model), torch.jit.trace(model, batch)) if HAS_TORCHSCRIPT else ()
+        for twin in (copy.deepcopy(model), loaded, *scripted):
             with torch.no_grad():
                 assert twin(*batch) == loss
     assert b"traintape" not in file.getvalue()
