@@ -21,7 +21,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 # Those among them that move parameters and gradients into flat copies.
-_HIDING = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
+HIDING = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
 _wrapped_attribute: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
 
 
@@ -118,7 +118,7 @@ class Models:
 
     def _unwrap(self, module: Module) -> Module:
         while (inner := wrapped_by(module)) is not None:
-            hiding = (_HIDING[base.__name__] for base in type(module).__mro__ if base.__name__ in _HIDING)
+            hiding = (HIDING[base.__name__] for base in type(module).__mro__ if base.__name__ in HIDING)
             self.hidden_by, module = next(hiding, self.hidden_by), inner
         return module
 

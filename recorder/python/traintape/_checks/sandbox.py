@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from traintape._checks import outer_state
 from traintape._guard import paused
 from traintape._measure.meter import is_distributed
-from traintape._models import unwrapped, wrapped_by
+from traintape._models import HIDING, join, unwrapped, wrapped_by
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -31,9 +31,7 @@ class CannotCheck(ValueError):
 def checkable(model: Any) -> Module:
     if not isinstance(model, Module):
         raise TypeError(f"model is of type {type(model).__name__}; give a torch.nn.Module")
-    is_flat = any(
-        type(module).__name__ in ("FullyShardedDataParallel", "DeepSpeedEngine") for module in model.modules()
-    )
+    is_flat = any(type(module).__name__ in HIDING for module in model.modules())
     is_sharded = any(type(module).__name__.startswith("FSDP") for module in model.modules())
     if (
         is_flat
@@ -51,7 +49,7 @@ def named_modules(model: Module, prefix: str = "") -> Iterator[tuple[str, Module
     model = unwrapped(model)
     yield prefix, model
     for name, child in model.named_children():
-        yield from named_modules(child, f"{prefix}.{name}" if prefix else name)
+        yield from named_modules(child, join(prefix, name))
 
 
 def as_arguments(model: Module, inputs: Any) -> Arguments:

@@ -5,7 +5,6 @@ import weakref
 import torch
 from torch import Tensor
 
-from traintape import _native
 from traintape._models import Layer
 from traintape._native import Pass, Reading, Site
 from traintape._observe import Context
@@ -32,7 +31,7 @@ class Activations:
         if last is not None and last[0]() is tensor and last[1] == version >= 0 and last[2] is pass_:
             reading, tap = last[3:]
         if reading is None and not is_recomputed:
-            reading = _native.read(tensor) or self._meter.tensor(tensor)
+            reading = self._meter.tensor(tensor)
         site = self._core.activation(pass_, layer.name, place, reading)
         if tensor.requires_grad:
             if layer.unit_axis is not None and reading is not None and not place[0]:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from traintape import _native, _torch
+from traintape import _torch
 from traintape._native import Pass, Site
 from traintape._observe import Context
 
@@ -74,7 +74,7 @@ class Taps:
         if not self.is_listening or gradients[number] is None:
             return
         gradient = gradients[number]
-        reading = _native.read(gradient) or self._context.meter.tensor(gradient) if tap.sites else None
+        reading = self._context.meter.tensor(gradient) if tap.sites else None
         self._context.core.gradient(tap.pass_, tap.sites, reading)
 
     def after_backward(self) -> None:
