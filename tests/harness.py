@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ PROGRAMS = ROOT / "tests" / "programs"
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
 SHOWS_KEYWORDS = "with_kwargs" in inspect.signature(nn.modules.module.register_module_forward_hook).parameters
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # PyTorch 2.16 has removed it.
-ANALYZE = Path(sys.executable).with_name("analyze")
+ANALYZE = Path(shutil.which("analyze") or Path(sys.executable).with_name("analyze"))
 
 
 def run(*command, status=0, **options):
