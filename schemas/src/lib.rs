@@ -5,6 +5,8 @@
 
 pub mod column;
 pub mod detail;
+#[cfg(feature = "encode")]
+pub mod encode;
 pub mod journal;
 mod row;
 mod vocabulary;

@@ -7,9 +7,8 @@ use std::io::{self, BufReader, Read, Write};
 use arrow_array::RecordBatch;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use traintape_schemas::encode::writer_options;
 use traintape_schemas::journal::{self, Frames};
-
-use super::encode::writer_options;
 
 /// A frame of this size is not worth merging, and merged ones end at it.
 const LARGE_FRAME: usize = 1 << 20;

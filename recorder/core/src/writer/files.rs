@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
 use parquet::arrow::ArrowWriter;
+use traintape_schemas::encode::{record_batch, writer_options};
 use traintape_schemas::{Row, journal};
 
 use super::compact::{compact, frame};
-use super::encode::{record_batch, writer_options};
 
 /// About what a frame's footer and page headers take.
 const FRAME_OVERHEAD: u64 = 4096;

@@ -2,7 +2,6 @@
 
 mod claim;
 mod compact;
-mod encode;
 mod files;
 mod thinning;
 

@@ -7,7 +7,8 @@ use arrow_schema::ArrowError;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use traintape_schemas::{Kind, Row, Stats, column};
+
+use crate::{Kind, Row, Stats, column};
 
 /// Large enough to compress well, small enough to bound the writer's and a reader's memory.
 const ROW_GROUP_ROWS: usize = 1 << 17;
@@ -22,7 +23,8 @@ fn rounded(value: f64) -> f64 {
     if nearest.is_finite() { nearest } else { value.clamp(f64::MIN, f64::MAX) }
 }
 
-pub(super) fn record_batch(run: &str, rank: u32, rows: &[Row]) -> Result<RecordBatch, ArrowError> {
+/// One run's and rank's rows, with all columns.
+pub fn record_batch(run: &str, rank: u32, rows: &[Row]) -> Result<RecordBatch, ArrowError> {
     let long = |get: &dyn Fn(&Row) -> Option<u64>| -> ArrayRef {
         Arc::new(rows.iter().map(|row| get(row).map(|number| number as i64)).collect::<Int64Array>())
     };
@@ -75,7 +77,8 @@ pub(super) fn record_batch(run: &str, rank: u32, rows: &[Row]) -> Result<RecordB
     RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))
 }
 
-pub(super) fn writer_options() -> ArrowWriterOptions {
+/// The codec, encodings and row groups that keep a trace small.
+pub fn writer_options() -> ArrowWriterOptions {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
