@@ -31,6 +31,8 @@ pub enum Reason {
     Exit,
     /// An exception or a panic.
     Exception,
+    /// A signal that ends the process, as a scheduler sends before it pre-empts a job.
+    Signal,
     /// A reason from a later version of the format.
     #[serde(other)]
     Unknown,
@@ -48,8 +50,19 @@ pub struct End {
     /// The innermost recorded module that the exception came through.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub module: Option<String>,
-    /// Rows given up because the disk or the device did not keep up.
+    /// The signal's name, such as `SIGTERM`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+    /// Rows given up because the disk or the device failed, or did not keep up.
     pub dropped_rows: u64,
+}
+
+/// Rows that the disk did not take, so that a run that is killed later still tells of them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Dropped {
+    /// How many so far, in this file. [`End::dropped_rows`] includes them.
+    pub rows: u64,
 }
 
 /// Something that the recorder could not observe.

@@ -158,6 +158,8 @@ pub mod name {
     pub const END: &str = "end";
     /// A `run` row that says that tensor rows are kept for fewer steps from here on.
     pub const THINNED: &str = "thinned";
+    /// A `run` row that counts the rows that the disk has not taken so far.
+    pub const DROPPED: &str = "dropped";
     /// A `run` row that says what the recorder could not observe.
     pub const UNSEEN: &str = "unseen";
 }
