@@ -1,4 +1,4 @@
-//! The traintape trace format: its columns, its vocabulary, and the journal's framing.
+//! The traintape trace format: its columns, its vocabulary, the journal's framing and the seal.
 //!
 //! The recorder and the analyzer share this crate and nothing else. `docs/format.md` is the
 //! specification.
@@ -9,10 +9,15 @@ pub mod detail;
 pub mod encode;
 pub mod journal;
 mod row;
+pub mod seal;
 mod vocabulary;
+#[cfg(feature = "encode")]
+mod writer;
 
 pub use row::{Row, Stats, Text};
 pub use vocabulary::{Kind, Phase, Role, name};
+#[cfg(feature = "encode")]
+pub use writer::TraceWriter;
 
 /// The format's major version. Adding columns, kinds or detail fields does not change it.
 pub const FORMAT_VERSION: u32 = 1;
