@@ -1,5 +1,10 @@
 //! The `analyze` command.
 
+use traintape_analyzer::{cli, guard};
+
+#[global_allocator]
+static ALLOCATOR: guard::CappedAllocator = guard::CappedAllocator;
+
 fn main() -> std::process::ExitCode {
-    traintape_analyzer::cli::main()
+    guard::run(cli::main)
 }

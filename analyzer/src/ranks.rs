@@ -1,9 +1,13 @@
 //! Applies the rules to each rank, and makes one finding of what several ranks show.
 
+use std::convert::Infallible;
+
 use crate::facts::Facts;
 use crate::finding::{Finding, NotChecked};
+use crate::load::Progress;
+use crate::parallel;
 use crate::rules::{Rule, Scope};
-use crate::run::Job;
+use crate::run::{Job, Run};
 use crate::words::{counted, listed};
 
 /// The findings of the rank that is nearest to the fault, with all ranks that show it alike.
@@ -45,17 +49,25 @@ fn combined(rule: &Rule, mut by_rank: Vec<(u32, Vec<Finding>)>, job: &Job) -> Ve
 
 pub fn check(job: &Job, rules: &[&Rule]) -> (Vec<Finding>, Vec<NotChecked>) {
     let mut verdicts: Vec<_> = rules.iter().map(|_| (Vec::new(), None)).collect();
-    for (at, run) in job.ranks.iter().enumerate() {
+    let progress = Progress::new("checking", (job.ranks.len() * rules.len()) as u64);
+    let judge = |run: &Run, emit: &mut dyn FnMut(_) -> bool| {
         let facts = Facts::new(run, &job.ranks);
-        for (rule, (by_rank, lacking)) in
-            rules.iter().zip(&mut verdicts).filter(|(rule, _)| at == 0 || rule.scope != Scope::AcrossRanks)
-        {
-            match (rule.check)(&facts) {
-                Ok(findings) => by_rank.push((run.rank, findings)),
-                Err(reason) => _ = lacking.get_or_insert(reason),
+        let apply = |rule: &&Rule| {
+            progress.advance(1);
+            (run.rank == job.ranks[0].rank || rule.scope != Scope::AcrossRanks).then(|| rule.apply(&facts))
+        };
+        emit((run.rank, rules.iter().map(apply).collect::<Vec<_>>()));
+    };
+    let Ok(()) = parallel::in_order(&job.ranks, judge, |(rank, own)| {
+        for (verdict, (by_rank, lacking)) in own.into_iter().zip(&mut verdicts) {
+            match verdict {
+                Some(Ok(findings)) => by_rank.push((rank, findings)),
+                Some(Err(reason)) => _ = lacking.get_or_insert(reason),
+                None => {}
             }
         }
-    }
+        Ok::<_, Infallible>(())
+    });
     let (mut findings, mut not_checked) = (Vec::new(), Vec::new());
     for (rule, (by_rank, lacking)) in rules.iter().zip(verdicts) {
         not_checked.extend(lacking.filter(|_| by_rank.is_empty()).map(|reason| NotChecked { rule: rule.id, reason }));

@@ -54,3 +54,40 @@ pub const FINGERPRINT: &str = "fingerprint";
 pub const SAMPLES: &str = "samples";
 /// A JSON object from [`detail`](crate::detail).
 pub const DETAIL: &str = "detail";
+
+/// Every column, in the recorder's order.
+pub const ALL: [&str; 27] = [
+    RUN,
+    RANK,
+    STEP,
+    ORDER,
+    PASS,
+    PHASE,
+    BACKWARD,
+    OPTIMIZER,
+    KIND,
+    NAME,
+    ROLE,
+    CALL,
+    INDEX,
+    L2,
+    MEAN,
+    STD,
+    MIN,
+    MAX,
+    MEAN_ABS,
+    NUMEL,
+    NAN_COUNT,
+    INF_COUNT,
+    ZERO_COUNT,
+    VALUE,
+    FINGERPRINT,
+    SAMPLES,
+    DETAIL,
+];
+/// Those that a trace must have.
+pub const REQUIRED: [&str; 3] = [STEP, KIND, NAME];
+/// The statistics of a tensor's finite elements.
+pub const STATISTICS: [&str; 5] = [L2, MEAN, STD, MIN, MAX];
+/// The counts of a tensor's elements.
+pub const COUNTS: [&str; 4] = [NUMEL, NAN_COUNT, INF_COUNT, ZERO_COUNT];

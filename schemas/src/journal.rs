@@ -14,13 +14,13 @@ pub const MAGIC: &[u8; 8] = b"TTJOURN1";
 
 const HEADER_BYTES: usize = 16;
 
-/// Why a journal's frames stop before its bytes do.
+/// Why some of a journal's bytes give no frame.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The last frame is incomplete, as after a kill or while the run goes on.
     #[error("the last frame is cut off")]
     CutOff,
-    /// A frame's header fails its check, so nothing after it can be found.
+    /// A frame's header fails its check; reading goes on at the next one that passes.
     #[error("a frame's header is damaged")]
     DamagedHeader,
     /// A frame's payload fails its check; the frames after it can still be read.
@@ -45,34 +45,58 @@ pub fn write_frame(out: &mut impl Write, payload: &[u8]) -> io::Result<()> {
 /// The payloads of a journal, from a reader that stands just after [`MAGIC`].
 pub struct Frames<R> {
     reader: R,
+    read: u64,
+    /// The header at which a search past damage has stopped.
+    found: Option<Vec<u8>>,
     ended: bool,
+}
+
+/// The payload's length, if it passes its check.
+fn checked_length(header: &[u8]) -> Option<usize> {
+    let [length, check, ..] = header.as_chunks::<4>().0 else { return None };
+    (*check == length_check(*length)).then(|| u32::from_le_bytes(*length) as usize)
 }
 
 impl<R: Read> Frames<R> {
     /// Starts at the reader's position.
     pub fn new(reader: R) -> Self {
-        Self { reader, ended: false }
+        Self { reader, read: 0, found: None, ended: false }
+    }
+
+    /// The bytes that the items so far have covered.
+    pub fn offset(&self) -> u64 {
+        self.read - self.found.as_ref().map_or(0, Vec::len) as u64
     }
 
     /// Grows with the bytes that are really there, so that a false length allocates nothing.
     fn read_up_to(&mut self, length: usize) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.reader.by_ref().take(length as u64).read_to_end(&mut bytes)?;
+        self.read += self.reader.by_ref().take(length as u64).read_to_end(&mut bytes)? as u64;
         Ok(bytes)
     }
 
+    /// Moves on a byte at a time, to the next header that passes its check or to the end.
+    fn search(&mut self, mut header: Vec<u8>) -> io::Result<()> {
+        while checked_length(&header).is_none() {
+            header.rotate_left(1);
+            match self.reader.read_exact(&mut header[HEADER_BYTES - 1..]) {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+                read => self.read += read.map(|()| 1)?,
+            }
+        }
+        self.found = Some(header);
+        Ok(())
+    }
+
     fn read_frame(&mut self) -> Result<Option<Vec<u8>>, Error> {
-        let header = self.read_up_to(HEADER_BYTES)?;
-        if header.is_empty() {
-            return Ok(None);
+        let header = self.found.take().map_or_else(|| self.read_up_to(HEADER_BYTES), Ok)?;
+        if header.len() < HEADER_BYTES {
+            return if header.is_empty() { Ok(None) } else { Err(Error::CutOff) };
         }
-        let ([length, check, ..], HEADER_BYTES) = (header.as_chunks::<4>().0, header.len()) else {
-            return Err(Error::CutOff);
-        };
-        if *check != length_check(*length) {
+        let Some(length) = checked_length(&header) else {
+            self.search(header)?;
             return Err(Error::DamagedHeader);
-        }
-        let length = u32::from_le_bytes(*length) as usize;
+        };
         let payload = self.read_up_to(length)?;
         if payload.len() < length {
             Err(Error::CutOff)
@@ -92,7 +116,7 @@ impl<R: Read> Iterator for Frames<R> {
             return None;
         }
         let frame = self.read_frame();
-        self.ended = !matches!(frame, Ok(Some(_)) | Err(Error::DamagedPayload));
+        self.ended = matches!(frame, Ok(None) | Err(Error::CutOff | Error::Io(_)));
         frame.transpose()
     }
 }
@@ -137,10 +161,12 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_length_is_not_taken_for_a_cut() {
+    fn a_damaged_length_is_not_taken_for_a_cut_and_costs_one_frame() {
         let mut bytes = journal(&[vec![1; 9], vec![2; 9]]);
         bytes[2] ^= 1;
-        let frames: Vec<_> = Frames::new(&bytes[..]).collect();
-        assert!(matches!(&frames[..], [Err(Error::DamagedHeader)]));
+        let mut frames = Frames::new(&bytes[..]);
+        assert!(matches!(frames.next(), Some(Err(Error::DamagedHeader))));
+        assert_eq!(frames.offset(), HEADER_BYTES as u64 + 9);
+        assert!(matches!(&frames.collect::<Vec<_>>()[..], [Ok(second)] if second == &[2; 9]));
     }
 }

@@ -38,6 +38,7 @@ pub struct Flow<'a> {
     pub returned: Vec<&'a str>,
     /// Those among them within which no recorded module ran.
     pub leaves: Vec<&'a str>,
+    places: HashMap<&'a str, usize>,
 }
 
 impl<'a> Flow<'a> {
@@ -53,8 +54,13 @@ impl<'a> Flow<'a> {
         }
         let containers: std::collections::HashSet<&str> =
             returned.iter().flat_map(|module| Self::ancestors(module)).collect();
-        let leaves = returned.iter().copied().filter(|module| !containers.contains(module)).collect();
-        Self { calls, returned, leaves }
+        let leaves: Vec<_> = returned.iter().copied().filter(|module| !containers.contains(module)).collect();
+        Self { calls, returned, places: leaves.iter().copied().zip(0..).collect(), leaves }
+    }
+
+    /// Where a module stands among the leaves.
+    pub fn place(&self, module: &str) -> Option<usize> {
+        self.places.get(module).copied()
     }
 
     /// The modules around one, from the nearest to the root.

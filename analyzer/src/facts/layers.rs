@@ -1,7 +1,5 @@
 //! The layers that multiply by a matrix, in the order in which they run.
 
-use std::collections::HashMap;
-
 use traintape_schemas::Kind;
 
 use super::Flow;
@@ -24,7 +22,6 @@ pub fn is_norm(run: &Run, module: &str) -> bool {
 
 impl<'a> Layer<'a> {
     pub fn all(run: &'a Run, flow: &Flow<'a>) -> Vec<Self> {
-        let places: HashMap<&str, usize> = flow.leaves.iter().zip(0..).map(|(leaf, at)| (*leaf, at)).collect();
         let is_weight = |parameter: &&Parameter| {
             let own_name = parameter.name.rsplit('.').next().unwrap_or_default();
             parameter.is_matrix() && own_name.contains("weight") && !is_norm(run, parameter.module())
@@ -32,7 +29,7 @@ impl<'a> Layer<'a> {
         let mut weights: Vec<_> = run.parameters.iter().filter(is_weight).collect();
         weights.dedup_by_key(|weight| weight.module());
         let layer = |weight: &'a Parameter| {
-            let (module, place) = (weight.module(), places.get(weight.module()));
+            let (module, place) = (weight.module(), flow.place(weight.module()));
             let site = |kind| flow.of_module(module)?.sites(kind).next();
             let neighbour = |by| flow.leaves.get(place?.checked_add_signed(by)?).copied();
             Self {
@@ -53,6 +50,6 @@ impl<'a> Layer<'a> {
 
     /// The inputs that one unit sums over.
     pub fn fan_in(&self) -> Option<f64> {
-        Some(self.weight.layout()?.shape.iter().skip(1).product::<usize>() as f64)
+        Some(self.weight.layout()?.shape.iter().skip(1).map(|&size| size as f64).product())
     }
 }

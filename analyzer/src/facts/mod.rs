@@ -11,6 +11,7 @@ mod track;
 mod trend;
 
 use std::cell::OnceCell;
+use std::collections::HashSet;
 
 pub use chance::Chance;
 pub use evaluation::Evaluation;
@@ -21,6 +22,7 @@ pub use track::Track;
 pub use trend::Trend;
 
 use crate::run::{Parameter, Run};
+use crate::words::listed;
 
 /// The reason that a rule gives for not judging.
 pub type Lacking = String;
@@ -39,6 +41,7 @@ pub struct Facts<'a> {
     flow: OnceCell<Flow<'a>>,
     layers: OnceCell<Vec<Layer<'a>>>,
     evaluations: OnceCell<Vec<Evaluation<'a>>>,
+    beginnings: OnceCell<HashSet<u64>>,
 }
 
 impl<'a> Facts<'a> {
@@ -50,6 +53,7 @@ impl<'a> Facts<'a> {
             flow: OnceCell::new(),
             layers: OnceCell::new(),
             evaluations: OnceCell::new(),
+            beginnings: OnceCell::new(),
         }
     }
 
@@ -67,10 +71,7 @@ impl<'a> Facts<'a> {
 
     /// The track that trains a parameter.
     pub fn track_of(&self, parameter: &Parameter) -> Option<&Track<'a>> {
-        self.tracks
-            .iter()
-            .find(|track| track.parameters.iter().any(|own| std::ptr::eq(*own, parameter)))
-            .or(self.tracks.first())
+        self.tracks.iter().find(|track| track.trains(parameter)).or(self.tracks.first())
     }
 
     pub fn need_steps(&self, least: usize) -> Result<(), Lacking> {
@@ -88,14 +89,29 @@ impl<'a> Facts<'a> {
 
     /// Whether training begins anew at a step, with other weights, as for another fold or trial.
     pub fn begins_anew(&self, step: u64) -> bool {
-        let is_redrawn = |track: &Track| {
-            track
-                .update_ratio
-                .at(step)
-                .is_some_and(|ratio| ratio > REDRAWN && Some(ratio / 10.0) > track.update_ratio.median())
+        let of_track = |track: &Track| {
+            let bar = track.update_ratio.median().map_or(REDRAWN, |usual| REDRAWN.max(10.0 * usual));
+            let redrawn = track.update_ratio.iter().filter(|(_, ratio)| *ratio > bar).map(|(step, _)| step);
+            redrawn.chain([track.first_step()]).collect::<Vec<_>>()
         };
-        self.tracks.iter().any(|track| track.first_step() == step || is_redrawn(track))
-            || self.run.starts.contains(&step)
+        let all = || self.tracks.iter().flat_map(of_track).chain(self.run.starts.iter().copied()).collect();
+        self.beginnings.get_or_init(all).contains(&step)
+    }
+
+    pub fn need_columns<'c>(&self, columns: impl IntoIterator<Item = &'c &'c str>) -> Result<(), Lacking> {
+        let columns: Vec<_> = columns.into_iter().collect();
+        match &self.run.absent_columns.iter().filter(|name| columns.contains(name)).collect::<Vec<_>>()[..] {
+            [] => Ok(()),
+            [name] => Err(format!("the trace lacks the column {name}")),
+            names => Err(format!("the trace lacks the columns {}", listed(names))),
+        }
+    }
+
+    /// They are written once, so a trace that was cut down to later steps has none.
+    pub fn need_descriptions(&self) -> Result<(), Lacking> {
+        let has_any = self.run.parameters.iter().any(|parameter| parameter.holding().is_some());
+        let reason = "the trace has no `tensor` rows, which describe its tensors at their first step";
+        self.need(has_any || !self.run.descriptions.is_empty(), reason, reason)
     }
 
     pub fn need_ranks(&self) -> Result<(), Lacking> {

@@ -1,6 +1,6 @@
 //! The steps that pursue one objective. Most runs have one track; a GAN has two.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Chance, Scaling, Trend};
 use crate::run::{Parameter, Pass, Run, Series, median};
@@ -16,6 +16,7 @@ pub struct Track<'a> {
     pub chances: Vec<Chance>,
     /// Those that are trained and get gradients, from the input's end to the output's.
     pub parameters: Vec<&'a Parameter>,
+    names: HashSet<&'a str>,
     /// The matrices among them, or all of them if none is one.
     pub layers: Vec<&'a Parameter>,
     /// The highest of its groups' rates.
@@ -129,6 +130,7 @@ impl<'a> Track<'a> {
                 |ratios| median(ratios.iter().copied()).unwrap_or(0.0),
             ),
             scaling: layers.first().map_or(Scaling::Unknown, |layer| Scaling::of(run, layer)),
+            names: parameters.iter().map(|parameter| parameter.name.as_str()).collect(),
             steps,
             loss,
             components,
@@ -136,6 +138,11 @@ impl<'a> Track<'a> {
             parameters,
             layers,
         }
+    }
+
+    /// Whether it is among the [`parameters`](Self::parameters).
+    pub fn trains(&self, parameter: &Parameter) -> bool {
+        self.names.contains(parameter.name.as_str())
     }
 
     pub fn first_step(&self) -> u64 {

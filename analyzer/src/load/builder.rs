@@ -1,14 +1,15 @@
 //! Sorts rows, which may come in any order, into a run's series.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use polars::prelude::PlHashMap as HashMap;
 use serde::de::DeserializeOwned;
-use traintape_schemas::detail::{self, Start};
-use traintape_schemas::{FORMAT_VERSION, Kind, Phase, Role, name};
+use traintape_schemas::detail;
+use traintape_schemas::{Kind, Phase, Role, name};
 
-use super::Problem;
-use super::records::Record;
+use super::table::{Record, words};
+use super::{Problem, limits};
 use crate::run::{
     Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step,
 };
@@ -42,8 +43,9 @@ pub struct Builder {
     scalars: HashMap<ScalarKey, Vec<(u64, u64, f64)>>,
     passes: BTreeMap<(u64, u64), Pass>,
     steps: Vec<(u64, Step)>,
-    modules: Vec<((u64, u64), String, detail::Module)>,
-    optimizers: Vec<(u64, String, detail::Optimizer)>,
+    stepping: HashMap<String, ()>,
+    modules: HashMap<String, Vec<((u64, u64), detail::Module)>>,
+    optimizers: Vec<((u64, u64), String, detail::Optimizer)>,
     last_start: Option<(u64, u64)>,
     last_end: Option<(u64, u64)>,
 }
@@ -87,13 +89,17 @@ impl Builder {
                     is_skipped: record.role == Some(Role::Skipped),
                 };
                 self.steps.push((point.order, step));
+                named(&mut self.stepping, record.name);
             }
-            Kind::Module => self.modules.push(((point.step, point.order), record.name.into(), parsed(&record))),
-            Kind::Optimizer => self.optimizers.push((point.order, record.name.into(), parsed(&record))),
+            Kind::Module => named(&mut self.modules, record.name).push((point.when(), parsed(&record))),
+            Kind::Optimizer => self.optimizers.push((point.when(), record.name.into(), parsed(&record))),
             Kind::Tensor => self.add_description(&record),
-            Kind::Run => self.add_run_row(&record)?,
+            Kind::Run => self.add_run_row(&record),
         }
-        Ok(())
+        let names =
+            self.sites.len().max(self.modules.len()) + self.parameters.len() + self.buffers.len() + self.scalars.len();
+        limits::OPTIMIZERS.check(self.stepping.len())?;
+        limits::NAMES.check(names)
     }
 
     fn add_scalar(&mut self, record: &Record) {
@@ -130,7 +136,10 @@ impl Builder {
             let pass =
                 self.passes.entry((step, record.point.pass)).or_insert_with(|| Pass::new(step, record.point.pass));
             let tally = pass.tallies.entry(record.call).or_default();
-            *[&mut tally.valid, &mut tally.distinct, &mut tally.entropy][part] = Some(value);
+            // No rule asks how many classes a batch has: the entropy says more.
+            if let Some(slot) = [Some(&mut tally.valid), None, Some(&mut tally.entropy)][part].take() {
+                *slot = Some(value);
+            }
         } else {
             self.add_scalar(record);
         }
@@ -158,8 +167,7 @@ impl Builder {
                     self.modes.get(detail).cloned();
             }
             Kind::Batch => {
-                let words = record.samples.unwrap_or_default().as_chunks().0;
-                let samples = words.iter().map(|word| u64::from_le_bytes(*word)).collect();
+                let samples = words(record.samples.unwrap_or_default()).collect();
                 let tensor = BatchTensor {
                     index: record.index,
                     point,
@@ -203,17 +211,13 @@ impl Builder {
         }
     }
 
-    fn add_run_row(&mut self, record: &Record) -> Result<(), Problem> {
+    fn add_run_row(&mut self, record: &Record) {
         let when = Some((record.point.step, record.point.order));
         match record.name {
             name::START => {
-                let start: Start = parsed(record);
-                if start.format > FORMAT_VERSION {
-                    return Err(Problem::Newer(start.format));
-                }
                 self.run.starts.push(record.point.step);
                 if when >= self.last_start {
-                    (self.last_start, self.run.start) = (when, start);
+                    (self.last_start, self.run.start) = (when, parsed(record));
                 }
             }
             name::END if when >= self.last_end => (self.last_end, self.run.end) = (when, Some(parsed(record))),
@@ -221,12 +225,11 @@ impl Builder {
             name::UNSEEN => self.run.unseen.push(parsed(record)),
             _ => {}
         }
-        Ok(())
     }
 
     pub fn finish(self) -> Run {
         let in_order = |points: &mut Vec<Point>| points.sort_by_key(Point::when);
-        let Self { mut run, mut steps, mut modules, mut optimizers, .. } = self;
+        let Self { mut run, mut steps, mut optimizers, .. } = self;
         if self.last_end < self.last_start {
             run.end = None;
         }
@@ -238,18 +241,18 @@ impl Builder {
 
         steps.sort_by_key(|(order, step)| (step.number, *order));
         run.steps = steps.into_iter().map(|(_, step)| step).collect();
-        modules.sort_by_key(|(when, ..)| *when);
-        for (_, name, module) in modules {
+        for (name, mut history) in self.modules {
+            history.sort_by_key(|(when, _)| *when);
             // It counts as kept in evaluation mode only if it never left that.
-            let in_eval_mode = module.in_eval_mode && run.modules.get(&name).is_none_or(|known| known.in_eval_mode);
-            run.modules.insert(name, detail::Module { in_eval_mode, ..module });
+            let in_eval_mode = history.iter().all(|(_, module)| module.in_eval_mode);
+            run.modules.extend(history.pop().map(|(_, module)| (name, detail::Module { in_eval_mode, ..module })));
         }
         run.backwards = self.backwards.into_values().collect();
         run.generator.sort_by_key(|state| (state.step, state.order));
         run.probes.sort_by_key(|(order, ..)| *order);
         run.thinned.sort_by_key(|(step, _)| *step);
         run.starts.sort_unstable();
-        optimizers.sort_by_key(|(order, ..)| *order);
+        optimizers.sort_by_key(|(when, ..)| *when);
         run.optimizers = optimizers.into_iter().map(|(_, name, optimizer)| (name, optimizer)).collect();
         run.passes = self.passes.into_values().map(Pass::settled).collect();
 

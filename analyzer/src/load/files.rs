@@ -1,94 +1,138 @@
 //! Which files make up the run, and in what order.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use traintape_schemas::column;
 
-use super::{Error, Problem, records, source};
+use super::limits::{self, Expansion};
+use super::sniff::{self, Format};
+use super::store::Store;
+use super::table::Table;
+use super::{Error, Problem, Progress, Trace, bundle};
+use crate::guard;
 use crate::words::{counted, listed};
 
-/// One file of a run.
-pub struct Piece {
-    pub path: PathBuf,
-    /// For each rank in it, the step at which a later piece takes over.
-    pub ends: BTreeMap<u32, u64>,
+/// What one path holds: a trace, or those of a folder or a zip.
+type Found = Vec<Result<Trace, Error>>;
+
+fn in_file(path: &Path) -> Result<Found, Problem> {
+    // Opening a pipe would wait for its writer.
+    let metadata = path.metadata()?;
+    if !metadata.is_file() {
+        return Err(Problem::Foreign { what: "a pipe, a device or a folder", remedy: "give the trace as a file" });
+    }
+    let store = Store::new(File::open(path)?)?;
+    guard::allow_for(store.size());
+    if sniff::format(&store)? != Format::Zip {
+        let expansion = Expansion::of(store.size(), 1);
+        return Ok(vec![Trace::open(path.into(), path, store, metadata.modified().ok(), expansion)]);
+    }
+    let open = |entry: bundle::Entry| {
+        let shown = PathBuf::from(format!("{}/{}", path.display(), entry.name));
+        let store = entry.contents.map_err(|problem| Error::new(&shown, problem))?;
+        Trace::open(shown, path, store, entry.modified, entry.expansion)
+    };
+    Ok(bundle::traces(&store)?.into_iter().map(open).collect())
 }
 
+fn in_folder(folder: &Path) -> Result<Found, Problem> {
+    let paths = folder.read_dir()?.flatten().map(|entry| entry.path());
+    let mut paths: Vec<_> = paths.filter(|path| bundle::names_a_trace(&path.to_string_lossy())).collect();
+    paths.sort();
+    let open = |path: &PathBuf| in_file(path).unwrap_or_else(|problem| vec![Err(Error::new(path, problem))]);
+    if paths.is_empty() { Err(Problem::NoTraces) } else { Ok(paths.iter().flat_map(open).collect()) }
+}
+
+fn find(paths: &[PathBuf]) -> Result<Vec<Found>, Error> {
+    let progress = Progress::new("verifying", paths.len() as u64);
+    let find = |path: &PathBuf| {
+        let found = if path.is_dir() { in_folder(path) } else { in_file(path) };
+        progress.advance(1);
+        found.map_err(|problem| Error::new(path, problem))
+    };
+    paths.iter().map(find).collect()
+}
+
+/// Which run a trace is of, and where in it it begins.
+#[derive(Default)]
 struct Outline {
-    path: PathBuf,
     run: Option<String>,
     /// By rank.
     first_steps: BTreeMap<u32, u64>,
-    modified: Option<SystemTime>,
 }
 
-fn outline(path: &Path) -> Result<Outline, Error> {
-    let modified = path.metadata().and_then(|found| found.modified()).ok();
-    let mut outline = Outline { path: path.into(), run: None, first_steps: BTreeMap::new(), modified };
-    let keys = [column::RUN, column::RANK, column::STEP, column::KIND, column::NAME];
-    let mut is_first = true;
-    let read = source::read(path, Some(&keys), |frame| {
-        records::for_each(
-            frame,
-            |_, kind| !kind.is_of_a_tensor() || std::mem::take(&mut is_first),
-            |record| {
-                outline.run = outline.run.take().or_else(|| record.run.map(Into::into));
-                let first = outline.first_steps.entry(record.rank).or_insert(u64::MAX);
-                *first = record.point.step.min(*first);
-                Ok(())
-            },
-        )
-    });
-    read.map(|_| outline).map_err(|problem| Error::new(path, problem))
+impl Outline {
+    fn note(&mut self, rank: u32, step: u64) {
+        self.first_steps.entry(rank).and_modify(|first| *first = step.min(*first)).or_insert(step);
+    }
+
+    fn of_table(table: Table) -> Self {
+        let (mut outline, mut noted) = (Self::default(), None);
+        for (row, step, _) in table.keys() {
+            if noted.replace((table.rank(row), step)) != noted {
+                outline.run = outline.run.take().or_else(|| table.run(row).map(Into::into));
+                outline.note(table.rank(row), step);
+            }
+        }
+        outline
+    }
+
+    fn of(trace: &Trace, progress: &Progress) -> Result<Self, Error> {
+        let mut outline = Self::default();
+        let add = |part: Self| {
+            outline.run = outline.run.take().or(part.run);
+            part.first_steps.into_iter().for_each(|(rank, step)| outline.note(rank, step));
+            limits::RANKS.check(outline.first_steps.len()).map_err(|problem| trace.error(problem))
+        };
+        trace.scan(&[column::RUN, column::RANK, column::STEP, column::KIND], None, progress, Self::of_table, add)?;
+        if outline.first_steps.is_empty() { Err(trace.error(Problem::NoRows)) } else { Ok(outline) }
+    }
 }
 
-/// The traces of a folder's latest run, and a line on what else is there.
-fn latest_in(folder: &Path, remarks: &mut Vec<String>) -> Result<Vec<Outline>, Error> {
-    let entries = folder.read_dir().map_err(|error| Error::new(folder, error.into()))?;
-    let is_parquet =
-        |path: &PathBuf| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("parquet"));
-    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_parquet).collect();
-    paths.sort();
-    let (mut traces, mut others) = (Vec::new(), Vec::new());
-    for path in &paths {
-        match outline(path) {
-            Ok(found) => traces.push(found),
-            Err(error) if paths.len() == 1 => return Err(error),
-            Err(error) => remarks.push(error.to_string()),
+/// The traces of the latest run among some, with a remark on each of the others.
+fn latest(found: Found, progress: &Progress, remarks: &mut Vec<String>) -> Result<Vec<(Trace, Outline)>, Error> {
+    let (mut traces, mut errors) = (Vec::new(), Vec::new());
+    for trace in found {
+        match trace.and_then(|trace| Outline::of(&trace, progress).map(|outline| (trace, outline))) {
+            Ok(outlined) => traces.push(outlined),
+            Err(error) => errors.push(error),
         }
     }
-    let latest =
-        traces.iter().max_by_key(|trace| trace.modified).ok_or_else(|| Error::new(folder, Problem::NoTraces))?;
-    let run = latest.run.clone();
-    others.extend(traces.extract_if(.., |trace| trace.run != run));
+    let Some(run) = traces.iter().max_by_key(|(trace, _)| trace.modified).map(|(_, outline)| outline.run.clone())
+    else {
+        return errors.into_iter().next().map_or(Ok(traces), Err);
+    };
+    remarks.extend(errors.iter().map(Error::to_string));
+    let others: Vec<_> = traces.extract_if(.., |(_, outline)| outline.run != run).collect();
     if !others.is_empty() {
-        let names = others.iter().map(|other| other.path.file_name().unwrap_or_default().to_string_lossy());
+        let names = others.iter().map(|(other, _)| other.path.file_name().unwrap_or_default().to_string_lossy());
         remarks.push(format!("{} of earlier runs: {}", counted(others.len(), "file"), listed(names)));
     }
     Ok(traces)
 }
 
-/// The run's files in the order in which they began, and what was left out.
-pub fn pieces(paths: &[PathBuf]) -> Result<(Vec<Piece>, Vec<String>), Error> {
-    if let [path] = paths
-        && !path.is_dir()
-    {
-        return Ok((vec![Piece { path: path.clone(), ends: BTreeMap::new() }], Vec::new()));
+/// The run's traces in the order in which they began, and what was left out.
+pub fn of_one_run(paths: &[PathBuf]) -> Result<(Vec<Trace>, Vec<String>), Error> {
+    let found = find(paths)?;
+    if found.iter().flatten().count() == 1 {
+        return Ok((found.into_iter().flatten().collect::<Result<_, _>>()?, Vec::new()));
     }
-    let (mut outlines, mut remarks) = (Vec::new(), Vec::new());
-    for path in paths {
-        outlines.extend(if path.is_dir() { latest_in(path, &mut remarks)? } else { vec![outline(path)?] });
+    let progress = Progress::new("sorting", found.iter().flatten().flatten().map(|trace| trace.rows).sum());
+    let (mut traces, mut remarks) = (Vec::new(), Vec::new());
+    for found in found {
+        traces.extend(latest(found, &progress, &mut remarks)?);
     }
-    if let Some(other) = outlines.iter().find(|other| other.run != outlines[0].run) {
-        return Err(Error::new(&other.path, Problem::OtherRunThan(outlines[0].path.clone())));
+    if let Some((other, _)) = traces.iter().find(|(_, outline)| outline.run != traces[0].1.run) {
+        return Err(other.error(Problem::OtherRunThan(traces[0].0.path.clone())));
     }
-    outlines.sort_by_key(|outline| (outline.first_steps.values().min().copied(), outline.modified));
-    let piece = |(at, outline): (usize, &Outline)| {
-        let next_start =
-            |rank: &u32| Some((*rank, *outlines[at + 1..].iter().find_map(|later| later.first_steps.get(rank))?));
-        Piece { path: outline.path.clone(), ends: outline.first_steps.keys().filter_map(next_start).collect() }
-    };
-    Ok((outlines.iter().enumerate().map(piece).collect(), remarks))
+    traces.sort_by_key(|(trace, outline)| (outline.first_steps.values().min().copied(), trace.modified));
+    let mut next_starts = BTreeMap::new();
+    for (trace, outline) in traces.iter_mut().rev() {
+        let ends =
+            outline.first_steps.iter().filter_map(|(&rank, &step)| Some((rank, next_starts.insert(rank, step)?)));
+        trace.ends = ends.collect();
+    }
+    Ok((traces.into_iter().map(|(trace, _)| trace).collect(), remarks))
 }

@@ -1,29 +1,57 @@
-//! A bar on a terminal, once loading has taken a second.
+//! A bar on a terminal, once the work has taken a second.
 
+use std::io::{self, IsTerminal};
+use std::sync::LazyLock;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-const QUIET: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(100);
+
+/// A second after the first bar was made, so that the stages of a long job follow on at once.
+static SHOWN_FROM: LazyLock<Instant> = LazyLock::new(|| Instant::now() + Duration::from_secs(1));
 
 /// It clears itself when dropped.
 pub struct Progress {
     bar: ProgressBar,
-    began: Option<Instant>,
+    /// The thread that draws it, which ends when the sender is dropped.
+    painter: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 impl Progress {
-    pub fn new(rows: u64) -> Self {
-        let style = ProgressStyle::with_template("reading {wide_bar} {percent}%")
-            .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar = ProgressBar::with_draw_target(Some(rows), ProgressDrawTarget::hidden());
-        Self { bar: bar.with_style(style).with_finish(ProgressFinish::AndClear), began: Some(Instant::now()) }
+    pub fn new(stage: &'static str, total: u64) -> Self {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%");
+        let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::hidden())
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+            .with_message(stage);
+        let (shown_from, painted, (sender, dropped)) = (*SHOWN_FROM, bar.clone(), mpsc::channel());
+        let paint = move || {
+            let lasts = |time| dropped.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
+            if lasts(shown_from.saturating_duration_since(Instant::now())) {
+                painted.set_draw_target(ProgressDrawTarget::stderr());
+                painted.tick();
+                while lasts(TICK) {
+                    painted.tick();
+                }
+                painted.finish_and_clear();
+            }
+        };
+        let painter = io::stderr().is_terminal().then(|| thread::Builder::new().spawn(paint).ok()).flatten();
+        Self { bar, painter: painter.map(|painter| (sender, painter)) }
     }
 
-    pub fn advance(&mut self, rows: usize) {
-        if self.began.take_if(|began| began.elapsed() > QUIET).is_some() {
-            self.bar.set_draw_target(ProgressDrawTarget::stderr());
+    pub fn advance(&self, count: u64) {
+        self.bar.inc(count);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Some((sender, painter)) = self.painter.take() {
+            drop(sender);
+            painter.join().ok();
         }
-        self.bar.inc(rows as u64);
     }
 }

@@ -1,6 +1,6 @@
 //! Initial weights that are all alike, or that make the signal grow or shrink layer by layer.
 
-use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::layers::is_norm;
 use crate::facts::{Facts, Layer, Track};
 use crate::finding::{Finding, Severity};
@@ -12,6 +12,7 @@ pub const RULE: Rule = Rule {
     id: "bad-init",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS, columns::SIZES, columns::MOMENTS, columns::DESCRIPTIONS],
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["lr-too-high", "over-clipping"]],
     causes_in_place: &[],
@@ -146,9 +147,7 @@ fn check(facts: &Facts) -> Verdict {
     }
     facts.need_gradients()?;
     let judge = |track: &Track| {
-        let is_trained = |layer: &&Layer| {
-            track.parameters.iter().any(|own| std::ptr::eq(*own, layer.weight)) && !layer.is_table(run)
-        };
+        let is_trained = |layer: &&Layer| track.trains(layer.weight) && !layer.is_table(run);
         let layers: Vec<_> = facts.layers().iter().filter(is_trained).collect();
         let found = identical_units(&layers)
             .or_else(|| drifting_signal(&layers, track.first_step()))

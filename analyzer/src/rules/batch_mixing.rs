@@ -2,7 +2,7 @@
 
 use traintape_schemas::name;
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "batch-mixing",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::DESCRIPTIONS],
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "lr-too-low", "vanishing-gradient"]],
     causes_in_place: &[],

@@ -1,6 +1,6 @@
 //! Classes so skewed that the loss sits at the prior's entropy.
 
-use super::{About, Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -10,6 +10,7 @@ pub const RULE: Rule = Rule {
     id: "class-imbalance",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::VALUES, columns::DESCRIPTIONS, columns::BATCHES, columns::SIZES],
     plot: Plot::Loss,
     causes: &[&["flat-loss", "dead-units", "overfitting"]],
     causes_in_place: &[],
@@ -31,6 +32,7 @@ const NEAR: std::ops::Range<f64> = 0.75..1.5;
 
 fn check(facts: &Facts) -> Verdict {
     facts.need_criteria()?;
+    facts.need_descriptions()?;
     facts.need_steps(LEAST_STEPS)?;
     let judge = |track: &crate::facts::Track| {
         let chance = track.chance().filter(|_| track.label.is_none())?;

@@ -1,8 +1,10 @@
 //! A layer most of whose units are off for every sample, and stay so.
 
+use std::collections::HashSet;
+
 use traintape_schemas::Kind;
 
-use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +15,7 @@ pub const RULE: Rule = Rule {
     id: "dead-units",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::VALUES, columns::SIZES, columns::PASSES],
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],
@@ -40,13 +43,14 @@ const NEARLY_ALL: f64 = 0.9;
 const DELAY: usize = 16;
 
 /// The leaf whose output a layer is given, and the layer with weights before that.
-fn makers<'a>(facts: &Facts<'a>, reader: &str, step: u64) -> Vec<&'a str> {
-    let earlier = facts.flow().leaves.iter().copied().take_while(|leaf| *leaf != reader).collect::<Vec<_>>();
+fn makers<'a>(facts: &Facts<'a>, layers: &HashSet<&str>, reader: &str, step: u64) -> Vec<&'a str> {
+    let flow = facts.flow();
+    let earlier = &flow.leaves[..flow.place(reader).unwrap_or(flow.leaves.len())];
     let rectifier = earlier.iter().rev().take(3).find(|leaf| facts.run.class_of(leaf).contains("ReLU"));
-    let layer = earlier.iter().rev().find(|leaf| {
-        facts.layers().iter().any(|layer| layer.module == **leaf)
-            && facts.flow().points(leaf, Kind::Output, step).next().is_some()
-    });
+    let layer = earlier
+        .iter()
+        .rev()
+        .find(|leaf| layers.contains(*leaf) && flow.points(leaf, Kind::Output, step).next().is_some());
     rectifier.into_iter().chain(layer).copied().collect()
 }
 
@@ -55,7 +59,7 @@ fn were_alive(facts: &Facts, reader: &str, step: u64) -> bool {
     let flow = facts.flow();
     let Some(got) = flow.points(reader, Kind::Input, step).next() else { return false };
     // Other heads may have read the same tensor in between.
-    let earlier = flow.leaves.iter().rev().skip_while(|leaf| **leaf != reader).skip(1).take(3);
+    let earlier = flow.leaves[..flow.place(reader).unwrap_or(0)].iter().rev().take(3);
     let given =
         earlier.filter_map(|leaf| flow.points(leaf, Kind::Output, step).next()).find(|given| given.numel == got.numel);
     given.is_some_and(|given| given.min == 0.0 && (given.zeros as f64) < MOST * given.count() as f64)
@@ -74,10 +78,13 @@ fn check(facts: &Facts) -> Verdict {
             .then(|| (shares.0[began].0, reader.clone(), stretch.last().map_or(0.0, |last| last.1)))
     };
     let mut layers: Vec<_> = run.units_off.iter().filter_map(dead).collect();
-    layers.sort_by_key(|(since, reader, _)| (*since, facts.flow().leaves.iter().position(|leaf| leaf == reader)));
+    layers.sort_by_key(|(since, reader, _)| (*since, facts.flow().place(reader)));
     let Some((since, reader, share)) = layers.first() else { return Ok(vec![]) };
-    let makers: Vec<_> =
-        layers.iter().map(|(_, reader, _)| makers(facts, reader, run.units_off[reader].0[0].0)).collect();
+    let with_weights = facts.layers().iter().map(|layer| layer.module).collect();
+    let makers: Vec<_> = layers
+        .iter()
+        .map(|(_, reader, _)| makers(facts, &with_weights, reader, run.units_off[reader].0[0].0))
+        .collect();
     let place = makers[0].last().map_or(format!("before {}", module(reader)), |layer| format!("of {}", module(layer)));
     let severity =
         if facts.tracks.iter().all(|track| track.has_learned()) { Severity::Warning } else { Severity::Error };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use traintape_schemas::{Kind, Phase};
 
-use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -15,6 +15,7 @@ pub const RULE: Rule = Rule {
     id: "discarded-gradient",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::VALUES, columns::NORMS, columns::BACKWARDS, columns::DESCRIPTIONS, columns::BATCHES],
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, STILLNESS, &["missing-gradient", "over-clipping"]],
     causes_in_place: &[],
@@ -45,9 +46,9 @@ enum Fate {
 /// Whether an optimizer's step found no gradient at all. `None` where they were not measured.
 fn found_nothing(run: &Run, optimizer: &str, step: u64) -> Option<bool> {
     let held = run.parameters.iter().filter(|parameter| parameter.optimizer().unwrap_or_default() == optimizer);
-    held.filter_map(|parameter| parameter.grad_at(step))
-        .map(|point| !point.exists() || point.is_zero())
-        .reduce(|all, one| all && one)
+    let mut gradients = held.filter_map(|parameter| parameter.grad_at(step)).peekable();
+    gradients.peek()?;
+    Some(gradients.all(|point| !point.exists() || point.is_zero()))
 }
 
 /// What became of each backward pass that made a gradient, with its step.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use traintape_schemas::{Kind, Role};
 
-use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -15,6 +15,7 @@ pub const RULE: Rule = Rule {
     id: "double-softmax",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::MOMENTS, columns::SIZES, columns::DESCRIPTIONS, columns::PASSES],
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["lr-too-high"]],
     causes_in_place: &[],
@@ -149,6 +150,7 @@ fn judge(facts: &Facts, calls: &[(&Criterion, Point)]) -> Option<Finding> {
 
 fn check(facts: &Facts) -> Verdict {
     facts.need_criteria()?;
+    facts.need_descriptions()?;
     let mut calls: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for call in facts.run.training_passes().flat_map(|pass| &pass.criteria) {
         calls

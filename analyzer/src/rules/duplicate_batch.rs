@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, NO_BATCHES, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +13,7 @@ pub const RULE: Rule = Rule {
     id: "duplicate-batch",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::BATCHES, columns::DESCRIPTIONS],
     plot: Plot::BatchRepeats,
     causes: &[LOSS, &["zero-gradient", "unshuffled-data", "dead-units", "saturated-units"]],
     causes_in_place: &[],

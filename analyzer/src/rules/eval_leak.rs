@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::{About, Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict, columns};
 use crate::facts::samples::{has_integer_inputs, may_coincide, samples_of};
 use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
@@ -14,6 +14,7 @@ pub const RULE: Rule = Rule {
     id: "eval-leak",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::BATCHES, columns::DESCRIPTIONS, columns::SIZES],
     plot: Plot::Loss,
     causes: &[],
     causes_in_place: &[],

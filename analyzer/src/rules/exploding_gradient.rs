@@ -1,6 +1,6 @@
 //! A gradient that grows with depth or with time, or that dwarfs the weights.
 
-use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "exploding-gradient",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS, columns::VALUES],
     plot: Plot::GradientByDepth,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["over-clipping"]],
     causes_in_place: &[],

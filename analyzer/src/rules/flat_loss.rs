@@ -1,6 +1,6 @@
 //! A loss that never improved beyond its noise.
 
-use super::{About, Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "flat-loss",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::VALUES],
     plot: Plot::Loss,
     causes: &[],
     causes_in_place: &[],

@@ -2,7 +2,7 @@
 
 use traintape_schemas::Role;
 
-use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::layers::is_norm;
 use crate::facts::samples::has_integer_inputs;
 use crate::facts::{Facts, Layer};
@@ -15,6 +15,7 @@ pub const RULE: Rule = Rule {
     id: "input-scale",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::NORMS, columns::SIZES, columns::MOMENTS, columns::DESCRIPTIONS],
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["bad-init", "lr-too-high", "over-clipping"]],
     causes_in_place: &[],
@@ -126,5 +127,6 @@ fn check(facts: &Facts) -> Verdict {
         .find(|layer| layer.input.is_some())
         .or(facts.layers().first())
         .ok_or("the trace has no layer with a weight matrix")?;
+    facts.need_descriptions()?;
     Ok(judge(facts, first).into_iter().collect())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::facts::samples::{class_shares, has_integer_targets, is_regression, may_coincide, samples_of, targets_of};
 use crate::finding::{Finding, Severity};
@@ -14,6 +14,7 @@ pub const RULE: Rule = Rule {
     id: "label-conflict",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::BATCHES, columns::DESCRIPTIONS, columns::SIZES, columns::VALUES],
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "lr-too-low", "lr-too-high", "vanishing-gradient", "zero-gradient"]],
     causes_in_place: &[],

@@ -2,7 +2,7 @@
 
 use traintape_schemas::{Role, name};
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -12,6 +12,7 @@ pub const RULE: Rule = Rule {
     id: "loss-broadcast",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::DESCRIPTIONS, columns::PASSES],
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "loss-imbalance", "lr-too-high", "saturated-units"]],
     causes_in_place: &[],
@@ -58,6 +59,7 @@ fn check(facts: &Facts) -> Verdict {
         return Ok(vec![finding.evidence("samples", size).hint(HINT)]);
     }
     facts.need_criteria()?;
+    facts.need_descriptions()?;
     let calls = run.passes.iter().flat_map(|pass| pass.criteria.iter().map(move |call| (pass, call)));
     let mut spread = calls
         .filter(|(_, call)| ELEMENTWISE.contains(&call.function.as_str()))

@@ -1,6 +1,6 @@
 //! One component of the loss that drowns the others, or one that never changes.
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "loss-imbalance",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::VALUES, columns::DESCRIPTIONS],
     plot: Plot::Loss,
     causes: &[LOSS, &["exploding-gradient", "non-finite", "dead-units", "over-clipping"]],
     causes_in_place: &[],

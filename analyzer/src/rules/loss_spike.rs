@@ -2,7 +2,7 @@
 
 use traintape_schemas::Kind;
 
-use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +13,7 @@ pub const RULE: Rule = Rule {
     id: "loss-spike",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::VALUES],
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, STILLNESS],
     causes_in_place: &[],

@@ -1,6 +1,6 @@
 //! Updates that round away in the weights' dtype.
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "lost-updates",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS, columns::SIZES, columns::VALUES, columns::DESCRIPTIONS, columns::RATES],
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["lr-too-low", "stalled-weights"]],
     causes_in_place: &[],
@@ -85,6 +86,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
 
 fn check(facts: &Facts) -> Verdict {
     facts.need_updates()?;
+    facts.need_descriptions()?;
     facts.need_steps(LEAST_STEPS)?;
     Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
 }

@@ -1,7 +1,7 @@
 //! Updates so large against the weights that the loss jumps, diverges or sticks.
 
 use super::exploding_gradient::{DWARFING, first_gradient_ratio};
-use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -12,6 +12,7 @@ pub const RULE: Rule = Rule {
     id: "lr-too-high",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS, columns::VALUES],
     plot: Plot::UpdateRatio,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["missing-gradient"]],
     causes_in_place: &[],

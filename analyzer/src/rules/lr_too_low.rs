@@ -1,6 +1,6 @@
 //! Updates too small to matter, from the start or since a schedule collapsed.
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Scaling, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "lr-too-low",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS, columns::VALUES],
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["stalled-weights"]],
     causes_in_place: &[],

@@ -2,7 +2,7 @@
 
 use traintape_schemas::Kind;
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Flow};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +13,7 @@ pub const RULE: Rule = Rule {
     id: "missing-gradient",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::PRESENCE],
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["zero-gradient", "stalled-weights"],

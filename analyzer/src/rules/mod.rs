@@ -1,7 +1,10 @@
 //! The rules. To add one, write its file and add a line to the registry below.
 
+mod columns;
+
 use crate::facts::{Facts, Lacking};
 use crate::finding::Finding;
+use crate::guard;
 use crate::plot::Plot;
 
 /// Findings, of which a healthy run has none; or what the trace lacks for a judgement.
@@ -27,8 +30,10 @@ pub enum Scope {
 
 pub struct Rule {
     pub id: &'static str,
-    pub check: fn(&Facts) -> Verdict,
+    check: fn(&Facts) -> Verdict,
     pub scope: Scope,
+    /// Without these, it is not checked.
+    pub columns: &'static [columns::Group],
     /// Shows the evidence of a finding that has no chart of its own.
     pub plot: Plot,
     /// The rules whose findings this fault can bring about anywhere in the model.
@@ -60,6 +65,12 @@ const RUNAWAY: &[&str] =
 const STILLNESS: &[&str] = &["zero-gradient", "vanishing-gradient", "stalled-weights", "lr-too-low", "lost-updates"];
 
 impl Rule {
+    pub fn apply(&self, facts: &Facts) -> Verdict {
+        facts.need_columns(self.columns.iter().copied().flatten())?;
+        guard::caught(|| (self.check)(facts))
+            .unwrap_or_else(|| Err("it failed on this trace's rows; please report that, with the trace".into()))
+    }
+
     pub fn reach(&self, symptom: &str) -> Option<Reach> {
         let in_place = self.causes_in_place.contains(&symptom).then_some(Reach::SamePlace);
         let anywhere = symptom != self.id && self.causes.iter().any(|group| group.contains(&symptom));

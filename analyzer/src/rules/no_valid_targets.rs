@@ -1,6 +1,6 @@
 //! Batches in which every target is ignored or masked.
 
-use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "no-valid-targets",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::VALUES, columns::SIZES, columns::NORMS, columns::PASSES],
     plot: Plot::Loss,
     causes: &[
         LOSS,

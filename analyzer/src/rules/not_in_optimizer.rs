@@ -3,18 +3,20 @@
 use std::collections::HashSet;
 
 use traintape_schemas::Kind;
+use traintape_schemas::detail::Layout;
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::{Parameter, Run};
+use crate::run::{Parameter, Point, Run};
 use crate::words::{counted, listed};
 
 pub const RULE: Rule = Rule {
     id: "not-in-optimizer",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::NORMS, columns::DESCRIPTIONS],
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["missing-gradient", "lr-too-low", "stalled-weights", "stale-gradient", "zero-gradient"]],
     causes_in_place: &[],
@@ -35,21 +37,12 @@ pub const RULE: Rule = Rule {
 const LEAST_STEPS: usize = 2;
 
 /// The step from which a parameter has had gradients, no optimizer and no change.
-fn left_out_since(run: &Run, parameter: &Parameter) -> Option<u64> {
+fn left_out_since(run: &Run, masters: &HashSet<&Layout>, parameter: &Parameter) -> Option<u64> {
     let is_held_at_the_end =
         parameter.holding_at(run.steps.last()?.number).is_none_or(|holding| holding.optimizer.is_some());
     // It follows a master copy that the optimizer holds, even if it rounds to the same values for a while.
-    let is_master = |other: &Parameter| {
-        other.name.contains(".param_groups.")
-            && other.layout().map(|own| &own.shape) == parameter.layout().map(|own| &own.shape)
-    };
-    if !is_held_at_the_end
-        && run.parameters.iter().any(|other| {
-            is_master(other)
-                && other.grads.last().is_some_and(|point| point.exists())
-                && other.layout().map(|own| &own.dtype) != parameter.layout().map(|own| &own.dtype)
-        })
-    {
+    let is_copy = |own: &Layout| masters.iter().any(|master| master.shape == own.shape && master.dtype != own.dtype);
+    if is_held_at_the_end || parameter.layout().is_some_and(is_copy) {
         return None;
     }
     let moved_until = parameter.updates.iter().rfind(|update| !update.is_zero()).map(|update| update.step);
@@ -63,7 +56,7 @@ fn left_out_since(run: &Run, parameter: &Parameter) -> Option<u64> {
     } else {
         true
     };
-    (!is_held_at_the_end && stays && norms.len() >= LEAST_STEPS).then(|| norms.0[0].0)
+    (stays && norms.len() >= LEAST_STEPS).then(|| norms.0[0].0)
 }
 
 /// Whether a matrix is still as an initialiser left it: uniform, or beside a bias of zeros.
@@ -87,25 +80,33 @@ fn is_used_as_a_judge(facts: &Facts, parameter: &Parameter) -> bool {
             .all_sites(Kind::Output)
             .any(|site| site.call > 0 || !site.is_training && site.points.len() * 2 > parameter.grads.len())
     });
-    let trained_layers_run_once = run.parameters.iter().filter(|other| other.is_held()).any(|other| {
-        facts.flow().of_module(other.module()).is_some_and(|calls| calls.sites(Kind::Output).count() == 1)
-    });
-    run.modules.get(module).is_some_and(|module| module.in_eval_mode) || (sees_data_too && trained_layers_run_once)
+    let trained_layers_run_once = || {
+        run.parameters.iter().filter(|other| other.is_held()).any(|other| {
+            facts.flow().of_module(other.module()).is_some_and(|calls| calls.sites(Kind::Output).count() == 1)
+        })
+    };
+    run.modules.get(module).is_some_and(|module| module.in_eval_mode) || (sees_data_too && trained_layers_run_once())
 }
 
 fn check(facts: &Facts) -> Verdict {
     facts.need_gradients()?;
+    facts.need_descriptions()?;
     facts.need_steps(LEAST_STEPS)?;
     let run = facts.run;
-    let left_out: Vec<_> =
-        run.parameters.iter().filter_map(|parameter| Some((parameter, left_out_since(run, parameter)?))).collect();
+    let is_master = |own: &&Parameter| own.is_outside_the_model() && own.grads.last().is_some_and(Point::exists);
+    let masters = run.parameters.iter().filter(is_master).filter_map(Parameter::layout).collect();
+    let left_out: Vec<_> = run
+        .parameters
+        .iter()
+        .filter_map(|parameter| Some((parameter, left_out_since(run, &masters, parameter)?)))
+        .collect();
     let Some(since) = left_out.iter().map(|(_, since)| *since).min().filter(|_| !run.optimizers.is_empty()) else {
         return Ok(vec![]);
     };
     let shapes: HashSet<_> =
         left_out.iter().filter_map(|(parameter, _)| parameter.layout()).map(|layout| layout.shape.last()).collect();
     let is_orphan = |parameter: &&Parameter| {
-        parameter.name.contains(".param_groups.")
+        parameter.is_outside_the_model()
             && parameter.layout().is_some_and(|layout| shapes.contains(&layout.shape.last()))
     };
     let orphans = run

@@ -1,6 +1,6 @@
 //! An optimizer whose state starts again, over and over.
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "optimizer-reset",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::VALUES, columns::RATES],
     plot: Plot::UpdateRatio,
     causes: &[LOSS, &["dead-units"]],
     causes_in_place: &[],

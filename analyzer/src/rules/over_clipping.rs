@@ -2,7 +2,7 @@
 
 use traintape_schemas::name;
 
-use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +13,7 @@ pub const RULE: Rule = Rule {
     id: "over-clipping",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS, columns::VALUES, columns::BACKWARDS],
     plot: Plot::UpdateRatio,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],

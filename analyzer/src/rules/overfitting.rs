@@ -1,6 +1,6 @@
 //! A validation loss that rises while the training loss falls.
 
-use super::{About, Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict, columns};
 use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "overfitting",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::VALUES],
     plot: Plot::Loss,
     causes: &[],
     causes_in_place: &[],
@@ -31,6 +32,8 @@ const RISE: f64 = 0.15;
 const RISE_OF_START: f64 = 0.08;
 /// The share by which the training loss must have fallen meanwhile.
 const FALL: f64 = 0.15;
+/// Long stretches are tried at this many places within their width.
+const FINEST: usize = 200;
 
 fn judge(facts: &Facts, evaluation: &Evaluation) -> Option<Finding> {
     let (track, loss) = (facts.tracks.first().filter(|_| facts.tracks.len() == 1)?, evaluation.loss.finite());
@@ -38,6 +41,7 @@ fn judge(facts: &Facts, evaluation: &Evaluation) -> Option<Finding> {
     let stretches: Series = loss
         .0
         .windows(width)
+        .step_by(width.div_ceil(FINEST))
         .map(|points| (points[width / 2].0, points.iter().map(|point| point.1).sum::<f64>() / width as f64))
         .collect();
     let (around, level) = stretches.trough()?;

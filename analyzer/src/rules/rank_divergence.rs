@@ -1,6 +1,6 @@
 //! Replicas whose weights or reduced gradients differ.
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::facts::replicas::{begin_apart, common, distance, split_the_model};
 use crate::finding::{Finding, Severity};
@@ -12,6 +12,7 @@ pub const RULE: Rule = Rule {
     id: "rank-divergence",
     check,
     scope: Scope::AcrossRanks,
+    columns: &[columns::NORMS, columns::MOMENTS, columns::DESCRIPTIONS],
     plot: Plot::Loss,
     causes: &[LOSS, &["train-eval-mode", "non-finite"]],
     causes_in_place: &[],

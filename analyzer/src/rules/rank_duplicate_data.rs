@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{About, Rule, Scope, Verdict};
+use super::{About, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::facts::replicas::{same_batches, split_the_model};
 use crate::finding::{Finding, Severity};
@@ -14,6 +14,7 @@ pub const RULE: Rule = Rule {
     id: "rank-duplicate-data",
     check,
     scope: Scope::AcrossRanks,
+    columns: &[columns::BATCHES, columns::DESCRIPTIONS],
     plot: Plot::BatchRepeats,
     causes: &[],
     causes_in_place: &[],

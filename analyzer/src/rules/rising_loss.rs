@@ -1,6 +1,6 @@
 //! A loss that climbs beyond its noise and stays up.
 
-use super::{About, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "rising-loss",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::VALUES],
     plot: Plot::Loss,
     causes: &[RUNAWAY, STILLNESS, &["flat-loss", "loss-spike"]],
     causes_in_place: &[],

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use traintape_schemas::Phase;
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -15,6 +15,7 @@ pub const RULE: Rule = Rule {
     id: "rng-replay",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::BATCHES, columns::DESCRIPTIONS],
     plot: Plot::BatchRepeats,
     causes: &[LOSS, &["duplicate-batch"]],
     causes_in_place: &[],

@@ -2,7 +2,7 @@
 
 use traintape_schemas::Kind;
 
-use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +13,7 @@ pub const RULE: Rule = Rule {
     id: "saturated-units",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS, columns::SIZES, columns::MOMENTS, columns::DESCRIPTIONS],
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],
@@ -89,10 +90,10 @@ impl Squash {
 
 fn check(facts: &Facts) -> Verdict {
     facts.need_activations()?;
+    facts.need_descriptions()?;
     facts.need_steps(LEAST_STEPS)?;
     let (run, flow) = (facts.run, facts.flow());
-    let last_layer =
-        facts.layers().iter().rev().find_map(|layer| flow.leaves.iter().position(|leaf| *leaf == layer.module));
+    let last_layer = facts.layers().iter().rev().find_map(|layer| flow.place(layer.module));
     let has_learned = facts.tracks.iter().any(|track| track.has_learned() || track.label.is_some());
     let is_solved = facts.tracks.iter().all(|track| track.gain() > SOLVED);
     let mut pinned = Vec::new();

@@ -2,7 +2,7 @@
 
 use traintape_schemas::name;
 
-use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -13,6 +13,7 @@ pub const RULE: Rule = Rule {
     id: "skipped-steps",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::VALUES, columns::DESCRIPTIONS],
     plot: Plot::Loss,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],

@@ -1,6 +1,6 @@
 //! Gradients that an optimizer consumed, and consumes again because nothing cleared them.
 
-use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "stale-gradient",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::VALUES, columns::BACKWARDS],
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, STILLNESS, &["lr-too-high", "over-clipping"]],
     causes_in_place: &[],

@@ -1,6 +1,6 @@
 //! Weights that do not move although they get gradients and a rate.
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Scaling};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "stalled-weights",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::NORMS, columns::SIZES, columns::VALUES, columns::DESCRIPTIONS, columns::RATES],
     plot: Plot::UpdateRatio,
     causes: &[LOSS],
     causes_in_place: &[],
@@ -111,10 +112,9 @@ fn put_back(facts: &Facts) -> Option<Finding> {
         let moves =
             |lag: usize| median(norms.values().zip(norms.values().skip(lag)).map(|(from, to)| (to - from).abs()));
         let first = (norms.first()?.1 - layer.initial?.norm()?).abs();
-        let stays_near =
-            norms.values().all(|norm| (norm - norms.0[0].1).abs() <= 20.0 * moves(1).unwrap_or(0.0).max(first));
-        (norms.len() >= STEPS_TO_TRAVEL && stays_near)
-            .then_some(moves(norms.len() / 2)? / moves(1).filter(|step| *step > 0.0)?)
+        let one_step = moves(1).filter(|step| *step > 0.0)?;
+        let stays_near = norms.values().all(|norm| (norm - norms.0[0].1).abs() <= 20.0 * one_step.max(first));
+        (norms.len() >= STEPS_TO_TRAVEL && stays_near).then_some(moves(norms.len() / 2)? / one_step)
     };
     let farthest = track.layers.iter().map(reach).try_fold(0.0, |farthest, own| Some(own?.max(farthest)))?;
     let is_untrained = track.chance().is_some_and(|chance| chance.is_not_beaten());
@@ -140,6 +140,7 @@ fn check(facts: &Facts) -> Verdict {
     }
     facts.need_gradients()?;
     facts.need_updates()?;
+    facts.need_descriptions()?;
     facts.need_steps(LEAST_STEPS)?;
     let held = || run.parameters.iter().filter(|parameter| parameter.is_held());
     let stalled: Vec<_> = held().filter_map(|parameter| Some((parameter, stalled_since(facts, parameter)?))).collect();

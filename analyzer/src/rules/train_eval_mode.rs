@@ -1,11 +1,12 @@
 //! Training with dropout or batch norm in eval mode, or evaluating with them in train mode.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
 use traintape_schemas::Phase;
 use traintape_schemas::detail::Mode;
 
-use super::{About, LOSS, RUNAWAY, Rule, Scope, Verdict};
+use super::{About, LOSS, RUNAWAY, Rule, Scope, Verdict, columns};
 use crate::facts::layers::is_norm;
 use crate::facts::{Facts, Flow, Track};
 use crate::finding::{Finding, Severity};
@@ -17,6 +18,7 @@ pub const RULE: Rule = Rule {
     id: "train-eval-mode",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::DESCRIPTIONS, columns::PASSES],
     plot: Plot::Loss,
     causes: &[LOSS, RUNAWAY, &["lr-too-high"]],
     causes_in_place: &[],
@@ -76,12 +78,12 @@ fn training_in_eval_mode(facts: &Facts, track: &Track) -> Option<Finding> {
     let is_trained = trained_parts(facts.run, track);
     // A pass in eval mode beside one in train mode makes adversarial examples, or the like.
     let wrong = |passes: &[&'_ Pass]| -> Vec<String> {
-        let is_also_right =
-            |layer: &String| passes.iter().any(|pass| modules(&pass.in_training_mode).any(|other| other == layer));
+        let also_right =
+            LazyCell::new(|| passes.iter().flat_map(|pass| modules(&pass.in_training_mode)).collect::<HashSet<_>>());
         passes
             .iter()
             .flat_map(|pass| modules(&pass.in_eval_mode))
-            .filter(|layer| is_trained(layer) && !is_also_right(layer))
+            .filter(|layer| is_trained(layer) && !also_right.contains(layer))
             .cloned()
             .collect()
     };

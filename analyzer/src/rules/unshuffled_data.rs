@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::samples::{class_shares, classes_of};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
@@ -14,6 +14,7 @@ pub const RULE: Rule = Rule {
     id: "unshuffled-data",
     check,
     scope: Scope::AnyRank,
+    columns: &[columns::BATCHES, columns::DESCRIPTIONS, columns::SIZES],
     plot: Plot::Loss,
     causes: &[LOSS, &["dead-units", "saturated-units", "lr-too-high", "exploding-gradient"]],
     causes_in_place: &[],

@@ -1,6 +1,6 @@
 //! A gradient that decays on its way back, until the early layers do not learn.
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -11,6 +11,7 @@ pub const RULE: Rule = Rule {
     id: "vanishing-gradient",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS],
     plot: Plot::GradientByDepth,
     causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["stalled-weights", "zero-gradient"],

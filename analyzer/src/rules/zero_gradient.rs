@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use traintape_schemas::Kind;
 
-use super::{About, LOSS, Rule, Scope, Verdict};
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -15,6 +15,7 @@ pub const RULE: Rule = Rule {
     id: "zero-gradient",
     check,
     scope: Scope::MostRanks,
+    columns: &[columns::NORMS],
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["stalled-weights", "vanishing-gradient"],

@@ -70,6 +70,8 @@ pub struct Run {
     /// The steps from which the recorder kept fewer tensor rows.
     pub thinned: Vec<(u64, detail::Thinned)>,
     pub is_journal: bool,
+    /// The format's columns that the trace lacks.
+    pub absent_columns: Vec<&'static str>,
     /// The first and the last step.
     pub span: Option<(u64, u64)>,
     pub steps: Vec<Step>,

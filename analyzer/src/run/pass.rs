@@ -50,7 +50,6 @@ impl Criterion {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub valid: Option<f64>,
-    pub distinct: Option<f64>,
     pub entropy: Option<f64>,
 }
 

@@ -1,6 +1,6 @@
 //! Numbers by step.
 
-use std::ops::RangeBounds;
+use std::ops::{Bound, RangeBounds};
 
 /// The value below which `share` of the values lie. NaN does not count.
 pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
@@ -79,7 +79,9 @@ impl Series {
     }
 
     pub fn within(&self, steps: impl RangeBounds<u64>) -> Self {
-        self.filter(|step, _| steps.contains(&step))
+        let (from, until) = ((steps.start_bound(), Bound::Unbounded), (Bound::Unbounded, steps.end_bound()));
+        let later = &self.0[self.0.partition_point(|point| !RangeBounds::<u64>::contains(&from, &point.0))..];
+        Self(later[..later.partition_point(|point| RangeBounds::<u64>::contains(&until, &point.0))].to_vec())
     }
 
     pub fn head(&self, count: usize) -> Self {

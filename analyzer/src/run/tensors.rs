@@ -56,7 +56,7 @@ impl Point {
 
     /// The statistics of this shard and another together.
     pub fn merged(self, other: Self) -> Self {
-        let finite = |point: &Self| point.count().saturating_sub(point.nans + point.infs) as f64;
+        let finite = |point: &Self| point.count().saturating_sub(point.nans).saturating_sub(point.infs) as f64;
         let (left, right) = (finite(&self), finite(&other));
         let floats = if left > 0.0 && right > 0.0 {
             let (left, right) = (left / (left + right), right / (left + right));
@@ -74,12 +74,12 @@ impl Point {
         } else {
             self
         };
-        let numel = self.numel.or(other.numel).map(|_| self.count() + other.count());
+        let numel = self.numel.or(other.numel).map(|_| self.count().saturating_add(other.count()));
         Self {
             numel,
-            nans: self.nans + other.nans,
-            infs: self.infs + other.infs,
-            zeros: self.zeros + other.zeros,
+            nans: self.nans.saturating_add(other.nans),
+            infs: self.infs.saturating_add(other.infs),
+            zeros: self.zeros.saturating_add(other.zeros),
             ..floats
         }
     }
@@ -158,6 +158,11 @@ impl Parameter {
         }
     }
 
+    /// Whether only an optimizer holds it, so that it is named after its place there.
+    pub fn is_outside_the_model(&self) -> bool {
+        self.name.contains(".param_groups.")
+    }
+
     pub fn is_held(&self) -> bool {
         self.holding().is_some_and(|holding| holding.optimizer.is_some())
     }
@@ -167,8 +172,8 @@ impl Parameter {
     }
 
     pub fn holding_at(&self, step: u64) -> Option<&Holding> {
-        let current = self.descriptions.iter().rfind(|described| described.step <= step).or(self.descriptions.first());
-        current?.tensor.parameter.as_ref()
+        let earlier = self.descriptions.partition_point(|described| described.step <= step);
+        self.descriptions.get(earlier.saturating_sub(1))?.tensor.parameter.as_ref()
     }
 
     pub fn is_trainable_at(&self, step: u64) -> bool {

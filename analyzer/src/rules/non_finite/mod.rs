@@ -3,7 +3,7 @@
 mod origin;
 
 use traintape_schemas::detail::Reason;
-use traintape_schemas::{Kind, Phase, name};
+use traintape_schemas::{Kind, Phase, column, name};
 
 use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::facts::Facts;
@@ -16,6 +16,7 @@ pub const RULE: Rule = Rule {
     id: "non-finite",
     check,
     scope: Scope::AnyRank,
+    columns: &[],
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, STILLNESS, &["missing-gradient", "skipped-steps", "dead-units", "rank-divergence"]],
     causes_in_place: &[],
@@ -104,7 +105,8 @@ fn first_harm(run: &Run) -> Option<(u64, Harm)> {
 
 /// False for a run's last, unfinished step under a scaler, which might yet have skipped it.
 fn was_unscaled(run: &Run, step: u64) -> bool {
-    !run.step(step).is_empty() || !run.signals.contains_key(name::LOSS_SCALE)
+    let is_known_to_be_applied = !run.step(step).is_empty() && !run.absent_columns.contains(&column::ROLE);
+    is_known_to_be_applied || !run.signals.contains_key(name::LOSS_SCALE)
 }
 
 fn spread(run: &Run, step: u64) -> Option<String> {
@@ -130,7 +132,9 @@ fn check(facts: &Facts) -> Verdict {
     if run.span.is_none() {
         return Err("the trace has no steps".into());
     }
-    let Some((step, harm)) = first_harm(run) else { return Ok(vec![]) };
+    let Some((step, harm)) = first_harm(run) else {
+        return facts.need_columns(&[column::NAN_COUNT, column::INF_COUNT]).map(|()| vec![]);
+    };
     let origin = origin::find(facts, step, harm);
     let what = if origin.point.is_some_and(|point| point.nans == 0) { "Inf" } else { "NaN" };
     let last_loss = run.loss.iter().rfind(|(_, loss)| !loss.is_finite()).map(|(at, _)| at);

@@ -1,0 +1,126 @@
+//! Splits a trace into the parts that pass its checks: row groups, or a journal's frames.
+
+use std::collections::BTreeSet;
+use std::io::BufReader;
+use std::sync::Arc;
+
+use traintape_schemas::journal::{self, Frames};
+use traintape_schemas::seal::{self, Verdict};
+
+use super::Problem;
+use super::parquet::{self, Parquet};
+use super::store::Store;
+use crate::words::{Count, counted};
+
+/// What could not be read of a file.
+#[derive(Clone, Debug, Default)]
+pub struct Lost {
+    /// A journal's last frame, which was being written.
+    pub cut_bytes: u64,
+    pub damaged_bytes: u64,
+    /// A journal's damaged frames do not tell theirs.
+    pub damaged_rows: u64,
+    /// The damage in words, for a list of what was skipped.
+    pub remarks: Vec<String>,
+}
+
+impl Lost {
+    /// Adds the remark on what is damaged, of a file with `rows` rows.
+    pub(super) fn described(mut self, file: &str, rows: u64) -> Self {
+        if self.damaged_rows > 0 {
+            let lost = Count(self.damaged_rows);
+            self.remarks.push(format!("{lost} of the {} of {file}, which are damaged", counted(rows as usize, "row")));
+        } else if self.damaged_bytes > 0 {
+            self.remarks.push(format!("{} of {file}, which are damaged", counted(self.damaged_bytes as usize, "byte")));
+        }
+        self
+    }
+}
+
+pub enum Contents {
+    Group(Arc<Parquet>, usize),
+    /// Opened only when it is read, as the footers of all frames would take much memory.
+    Frame(Store),
+}
+
+pub struct Part {
+    pub contents: Contents,
+    /// The rows before it, and its own.
+    pub position: u64,
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Parts {
+    pub sound: Vec<Part>,
+    /// Those of damaged row groups too.
+    pub rows: u64,
+    /// The format's columns that it has.
+    pub columns: BTreeSet<&'static str>,
+    pub lost: Lost,
+    pub has_damaged_seal: bool,
+}
+
+impl Parts {
+    fn push(&mut self, contents: Contents, rows: u64, bytes: u64) {
+        self.sound.push(Part { contents, position: self.rows, rows, bytes });
+        self.rows += rows;
+    }
+
+    pub fn of_parquet(store: Store) -> Result<Self, Problem> {
+        let verdict = seal::verify(&mut store.clone(), parquet::footer_range(&store)?)?;
+        if verdict == Verdict::DamagedFooter {
+            return Err(Problem::damaged("its footer fails its checksum"));
+        }
+        let file = Arc::new(Parquet::open(store)?);
+        let has_damaged_seal =
+            verdict == Verdict::DamagedSeal || (verdict == Verdict::Unsealed && file.is_from_the_recorder());
+        let damaged = if let Verdict::Checked(damaged) = verdict { damaged } else { Vec::new() };
+        let mut parts = Self { columns: file.columns().collect(), has_damaged_seal, ..Self::default() };
+        for group in 0..file.groups() {
+            let is_damaged = file.byte_ranges(group).any(|own| {
+                damaged
+                    .get(damaged.partition_point(|block| block.end <= own.start))
+                    .is_some_and(|block| block.start < own.end)
+            });
+            let (rows, bytes) = (file.rows(group), file.byte_ranges(group).map(|own| own.end - own.start).sum());
+            if is_damaged {
+                parts.rows += rows;
+                parts.lost.damaged_rows += rows;
+                parts.lost.damaged_bytes += bytes;
+            } else {
+                parts.push(Contents::Group(file.clone(), group), rows, bytes);
+            }
+        }
+        Ok(parts)
+    }
+
+    pub fn of_journal(store: Store) -> Result<Self, Problem> {
+        let store = store.part(journal::MAGIC.len() as u64..store.size())?;
+        let (mut parts, mut frames) = (Self::default(), Frames::new(BufReader::new(store.clone())));
+        while let (start, Some(frame)) = (frames.offset(), frames.next()) {
+            let end = frames.offset();
+            match frame {
+                Ok(payload) => {
+                    let frame = store.part(end - payload.len() as u64..end)?;
+                    match Parquet::open(frame.clone()) {
+                        Ok(file) => {
+                            parts.columns.extend(file.columns());
+                            let rows = (0..file.groups()).map(|group| file.rows(group)).sum();
+                            parts.push(Contents::Frame(frame), rows, end - start);
+                        }
+                        Err(Problem::Damaged(_) | Problem::CutOff(_)) => parts.lost.damaged_bytes += end - start,
+                        Err(problem) => return Err(problem),
+                    }
+                }
+                Err(journal::Error::CutOff) => parts.lost.cut_bytes = end - start,
+                Err(journal::Error::DamagedHeader | journal::Error::DamagedPayload) => {
+                    parts.lost.damaged_bytes += end - start
+                }
+                Err(journal::Error::Io(error)) => return Err(error.into()),
+            }
+        }
+        Ok(parts)
+    }
+}
