@@ -9,7 +9,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 const COULD_NOT: u8 = 2;
@@ -20,6 +20,7 @@ const MEMORY_FOR_A_BYTE: u64 = 64;
 const PROCESSOR_SECONDS: u64 = 120;
 const BYTES_FOR_A_SECOND: u64 = 100_000;
 
+static IS_UP: AtomicBool = AtomicBool::new(false);
 static INPUT_BYTES: AtomicU64 = AtomicU64::new(0);
 static ALLOCATED: AtomicU64 = AtomicU64::new(0);
 static MOST_MEMORY: AtomicU64 = AtomicU64::new(MEMORY);
@@ -67,7 +68,7 @@ unsafe impl GlobalAlloc for CappedAllocator {
 /// Neither allocates nor locks, so that the allocator and signal handlers can call it.
 #[cfg(unix)]
 fn refuse(line: &str) -> ! {
-    static HAS_SPOKEN: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    static HAS_SPOKEN: AtomicBool = AtomicBool::new(false);
     // SAFETY: the pointer and length are a string's, and all three calls are safe in a signal handler.
     unsafe {
         while HAS_SPOKEN.swap(true, Relaxed) {
@@ -144,6 +145,9 @@ mod system {
 
 /// Widens the limits on memory and time for a file that is to be read.
 pub(crate) fn allow_for(bytes: u64) {
+    if !IS_UP.load(Relaxed) {
+        return;
+    }
     let input = INPUT_BYTES.fetch_add(bytes, Relaxed).saturating_add(bytes);
     let memory = MEMORY.saturating_add(input.saturating_mul(MEMORY_FOR_A_BYTE));
     MOST_MEMORY.store(memory.min(system::memory().unwrap_or(u64::MAX)), Relaxed);
@@ -161,6 +165,7 @@ pub(crate) fn caught<T>(work: impl FnOnce() -> T) -> Option<T> {
 
 /// Runs the command with the guards up.
 pub fn run(command: fn() -> ExitCode) -> ExitCode {
+    IS_UP.store(true, Relaxed);
     system::catch_signals();
     let usual = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

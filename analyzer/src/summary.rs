@@ -47,6 +47,8 @@ pub struct Summary {
     /// False for a run that was killed or is still going.
     pub complete: bool,
     pub end: Option<End>,
+    /// The rows that the recorder gave up, over all ranks and pieces, because the disk or a device failed.
+    pub dropped_rows: u64,
     pub front_end: String,
     pub versions: BTreeMap<String, String>,
     pub losses: Vec<Loss>,
@@ -140,6 +142,7 @@ impl Summary {
             first_step: run.first_step(),
             complete: run.end.is_some() || !(run.is_journal || run.start.format > 0),
             end: run.end.clone(),
+            dropped_rows: run.dropped_rows,
             front_end: run.start.front_end.clone(),
             versions: run.start.versions.clone(),
             losses: facts

@@ -6,7 +6,7 @@ use arrow_array::{ArrayRef, BinaryArray, Float64Array, Int32Array, Int64Array, R
 use arrow_schema::ArrowError;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 
 use crate::{Kind, Row, Stats, column};
 
@@ -79,7 +79,11 @@ pub fn record_batch(run: &str, rank: u32, rows: &[Row]) -> Result<RecordBatch, A
 
 /// The codec, encodings and row groups that keep a trace small.
 pub fn writer_options() -> ArrowWriterOptions {
-    let mut properties = WriterProperties::builder()
+    options_from(WriterProperties::builder())
+}
+
+pub(crate) fn options_from(properties: WriterPropertiesBuilder) -> ArrowWriterOptions {
+    let mut properties = properties
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
         .set_statistics_enabled(EnabledStatistics::None)

@@ -4,10 +4,11 @@ use std::io::{self, Read, Seek, Write};
 
 use arrow_array::RecordBatch;
 use parquet::arrow::ArrowWriter;
+use parquet::file::properties::WriterProperties;
 
 use crate::Row;
-use crate::encode::{record_batch, writer_options};
-use crate::seal::Sealer;
+use crate::encode::{options_from, record_batch};
+use crate::seal::{self, Sealer};
 
 /// The file is a trace once [`finish`](Self::finish) has returned.
 pub struct TraceWriter<F: Write>(ArrowWriter<Sealer<F>>);
@@ -16,7 +17,8 @@ impl<F: Read + Write + Seek + Send> TraceWriter<F> {
     /// Takes an empty file that can be read as well as written.
     pub fn new(file: F) -> io::Result<Self> {
         let schema = record_batch("", 0, &[]).map_err(io::Error::other)?.schema();
-        Ok(Self(ArrowWriter::try_new_with_options(Sealer::new(file), schema, writer_options())?))
+        let options = options_from(WriterProperties::builder().set_created_by(seal::CREATED_BY.into()));
+        Ok(Self(ArrowWriter::try_new_with_options(Sealer::new(file), schema, options)?))
     }
 
     /// Adds rows of one run and rank.

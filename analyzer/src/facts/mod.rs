@@ -109,9 +109,11 @@ impl<'a> Facts<'a> {
 
     /// They are written once, so a trace that was cut down to later steps has none.
     pub fn need_descriptions(&self) -> Result<(), Lacking> {
-        let has_any = self.run.parameters.iter().any(|parameter| parameter.holding().is_some());
-        let reason = "the trace has no `tensor` rows, which describe its tensors at their first step";
-        self.need(has_any || !self.run.descriptions.is_empty(), reason, reason)
+        let parameters = &self.run.parameters;
+        let has_any = parameters.iter().any(|parameter| !parameter.descriptions.is_empty())
+            || (parameters.is_empty() && !self.run.descriptions.is_empty());
+        let reason = "the trace lacks the `tensor` rows that describe its tensors at their first step";
+        self.need(has_any, reason, reason)
     }
 
     pub fn need_ranks(&self) -> Result<(), Lacking> {

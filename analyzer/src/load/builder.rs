@@ -46,6 +46,8 @@ pub struct Builder {
     stepping: HashMap<String, ()>,
     modules: HashMap<String, Vec<((u64, u64), detail::Module)>>,
     optimizers: Vec<((u64, u64), String, detail::Optimizer)>,
+    /// The rows that the recorder gave up, by piece.
+    dropped: BTreeMap<u64, u64>,
     last_start: Option<(u64, u64)>,
     last_end: Option<(u64, u64)>,
 }
@@ -94,7 +96,7 @@ impl Builder {
             Kind::Module => named(&mut self.modules, record.name).push((point.when(), parsed(&record))),
             Kind::Optimizer => self.optimizers.push((point.when(), record.name.into(), parsed(&record))),
             Kind::Tensor => self.add_description(&record),
-            Kind::Run => self.add_run_row(&record),
+            Kind::Run => self.add_run_row(&record, piece),
         }
         let names =
             self.sites.len().max(self.modules.len()) + self.parameters.len() + self.buffers.len() + self.scalars.len();
@@ -211,8 +213,15 @@ impl Builder {
         }
     }
 
-    fn add_run_row(&mut self, record: &Record) {
+    fn add_run_row(&mut self, record: &Record, piece: u64) {
         let when = Some((record.point.step, record.point.order));
+        let dropped = self.dropped.entry(piece).or_default();
+        *dropped = match record.name {
+            name::DROPPED => parsed::<detail::Dropped>(record).rows,
+            name::END => parsed::<detail::End>(record).dropped_rows,
+            _ => 0,
+        }
+        .max(*dropped);
         match record.name {
             name::START => {
                 self.run.starts.push(record.point.step);
@@ -233,6 +242,7 @@ impl Builder {
         if self.last_end < self.last_start {
             run.end = None;
         }
+        run.dropped_rows = self.dropped.into_values().fold(0, u64::saturating_add);
         run.unseen.sort_by(|left, right| (&left.signal, &left.reason).cmp(&(&right.signal, &right.reason)));
         run.unseen.dedup();
         run.descriptions

@@ -71,6 +71,9 @@ fn place(archive: &mut Archive, index: usize, zip: &Store, unpacked: &mut Spoole
         copy(archive, index, &mut io::sink())?;
         return Ok(Place::InZip(zip.part(start..start.saturating_add(size))?));
     }
+    if method != CompressionMethod::Deflated {
+        return Err(Problem::Packed);
+    }
     let start = io::Seek::stream_position(unpacked)?;
     copy(archive, index, unpacked).map(|()| Place::Unpacked(start, size))
 }

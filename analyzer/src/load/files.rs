@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use traintape_schemas::column;
 
@@ -25,9 +26,13 @@ fn in_file(path: &Path) -> Result<Found, Problem> {
     }
     let store = Store::new(File::open(path)?)?;
     guard::allow_for(store.size());
+    in_store(path, store, metadata.modified().ok())
+}
+
+pub(super) fn in_store(path: &Path, store: Store, modified: Option<SystemTime>) -> Result<Found, Problem> {
     if sniff::format(&store)? != Format::Zip {
         let expansion = Expansion::of(store.size(), 1);
-        return Ok(vec![Trace::open(path.into(), path, store, metadata.modified().ok(), expansion)]);
+        return Ok(vec![Trace::open(path.into(), path, store, modified, expansion)]);
     }
     let open = |entry: bundle::Entry| {
         let shown = PathBuf::from(format!("{}/{}", path.display(), entry.name));

@@ -12,6 +12,8 @@ mod selection;
 mod sniff;
 mod store;
 mod table;
+#[cfg(test)]
+mod tests;
 mod thrift;
 mod trace;
 

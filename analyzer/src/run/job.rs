@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 
+use traintape_schemas::detail::{End, Reason};
+
 use super::{Parameter, Run, Series};
 
 pub struct Job {
@@ -64,10 +66,11 @@ impl Job {
                 .or(pooled.span)
                 .or(run.span);
             // The run has ended only if every rank has, and it is the failure that matters.
-            pooled.end = pooled
-                .end
-                .zip(run.end)
-                .map(|(own, other)| if own.exception.is_none() && other.exception.is_some() { other } else { own });
+            let gravity =
+                |end: &End| [Reason::Exit, Reason::Signal, Reason::Exception].iter().position(|own| *own == end.reason);
+            pooled.end =
+                pooled.end.zip(run.end).map(|(own, other)| if gravity(&other) > gravity(&own) { other } else { own });
+            pooled.dropped_rows = pooled.dropped_rows.saturating_add(run.dropped_rows);
         }
         for series in [&mut pooled.loss].into_iter().chain(pooled.components.values_mut()).filter(|_| has_others) {
             *series = Series::averaging(series.iter());

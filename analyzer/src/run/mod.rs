@@ -66,6 +66,8 @@ pub struct Run {
     pub id: Option<String>,
     pub start: Start,
     pub end: Option<End>,
+    /// The rows that the recorder gave up.
+    pub dropped_rows: u64,
     pub unseen: Vec<Unseen>,
     /// The steps from which the recorder kept fewer tensor rows.
     pub thinned: Vec<(u64, detail::Thinned)>,
