@@ -21,11 +21,27 @@ from torch import nn
 import traintape
 
 STEPS = 7000
+RANKS = 64
+SMALL = Path(__file__).parent.parent / "samples" / "traces" / "vanishing-gradient.parquet"
+NOT_BY_DICTIONARY = {
+    **dict.fromkeys(["l2", "mean", "std", "min", "max", "mean_abs", "value"], "BYTE_STREAM_SPLIT"),
+    "order": "DELTA_BINARY_PACKED",
+    "fingerprint": "PLAIN",
+    "samples": "PLAIN",
+}
 READ_AND_GROUP = """
 import sys, time, polars as pl
 began = time.perf_counter()
 pl.read_parquet(sys.argv[1]).group_by("kind", "name").agg(pl.col("l2").mean())
 print(time.perf_counter() - began)
+"""
+# A child's peak memory counts from its parent's, so a small process starts the analyzer.
+TIME_AND_MEMORY = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20)
+sys.exit(status not in (0, 1))
 """
 
 
@@ -56,40 +72,42 @@ def record(path: Path, depth: int, steps: int) -> None:
 
 
 def repeat(source: Path, target: Path, times: int, rank: int = 0, steps: int = STEPS) -> None:
-    file = pq.ParquetFile(source)
+    """Writes the source's first `steps` steps `times` over, in the recorder's encoding."""
+    file, unfinished = pq.ParquetFile(source), target.with_suffix(".unfinished")
     with pq.ParquetWriter(
-        target,
+        unfinished,
         file.schema_arrow,
         compression="zstd",
-        use_dictionary=["run", "phase", "optimizer", "kind", "name", "role", "detail"],
-        use_byte_stream_split=["l2", "mean", "std", "min", "max", "mean_abs"],
+        use_dictionary=[name for name in file.schema_arrow.names if name not in NOT_BY_DICTIONARY],
+        column_encoding=NOT_BY_DICTIONARY,
+        write_statistics=False,
     ) as writer:
         for turn in range(times):
             for batch in file.iter_batches(131_072):
                 if batch["step"][0].as_py() >= steps:
                     break
+                is_repeated = pc.field("kind") != "run"
+                is_end = (pc.field("name") == "end") & pc.scalar(turn == times - 1)
+                is_start = (pc.field("name") == "start") & pc.scalar(turn == 0)
+                batch = batch.filter((pc.field("step") < steps) & (is_repeated | is_start | is_end))
                 for name, shift in (("step", turn * STEPS), ("pass", turn * STEPS), ("rank", rank)):
                     at = batch.schema.get_field_index(name)
                     batch = batch.set_column(at, name, pc.add(batch[name], shift).cast(batch[name].type))
-                is_last = turn == times - 1
-                writer.write_batch(
-                    batch.filter(
-                        pc.or_(
-                            pc.not_equal(batch["kind"], "run"),
-                            pc.equal(batch["name"], "end" if is_last and turn else "start" if not turn else ""),
-                        )
-                    )
-                )
+                writer.write_batch(batch)
+    unfinished.rename(target)
 
 
-def analyze(what: str, analyzer: str, *paths: Path) -> float:
-    began = time.perf_counter()
-    process = subprocess.Popen([analyzer, "--no-plots", *paths], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds, rows = time.perf_counter() - began, sum(pq.read_metadata(path).num_rows for path in paths)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):
-        raise SystemExit(f"analyze failed on {what}")
-    print(f"{what}: {rows / 1e6:.1f} million rows in {seconds:.1f} s and {usage.ru_maxrss / 2**20:.2f} GiB")
+def best_of(runs: int, script: str, *arguments: object) -> list[float]:
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return min([float(word) for word in subprocess.check_output(command).split()] for _ in range(runs))
+
+
+def analyze(what: str, analyzer: str, *paths: Path, runs: int = 1) -> float:
+    seconds, gib = best_of(runs, TIME_AND_MEMORY, analyzer, "--no-plots", *paths)
+    rows = sum(pq.read_metadata(path).num_rows for path in paths)
+    print(
+        f"{what}: {rows / 1e6:.1f} million rows in {seconds:.2f} s ({seconds / rows * 1e9:.0f} ns a row), {gib:.2f} GiB"
+    )
     return seconds
 
 
@@ -101,21 +119,26 @@ def main() -> None:
     torch.set_num_threads(1)
     with contextlib.nullcontext(options.traces) if options.traces else tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        base, longer = folder / "base.parquet", folder / "longer.parquet"
-        ranks = [folder / f"ranks.rank{rank}.parquet" for rank in range(64)]
-        if not base.exists():
-            record(folder / "small.parquet", depth=1, steps=100_000)
-            record(base, depth=52, steps=STEPS)
-        if not ranks[-1].exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        narrow, base, longer = (folder / f"{name}.parquet" for name in ("narrow", "base", "longer"))
+        ranks = [folder / f"ranks.rank{rank}.parquet" for rank in range(RANKS)]
+        for path, depth, steps in ((narrow, 1, 100_000), (base, 52, STEPS)):
+            if not path.exists():
+                record(path, depth, steps)
+        if not longer.exists():
             repeat(base, longer, times=10)
-            for rank, path in enumerate(ranks):
-                repeat(base, path, times=1, rank=rank, steps=STEPS * 10 // 64)
+        for rank, path in enumerate(ranks):
+            if not path.exists():
+                repeat(base, path, times=1, rank=rank, steps=STEPS * 10 // RANKS)
+
         print(f"{base.stat().st_size / pq.read_metadata(base).num_rows:.1f} bytes a row")
-        seconds = min(analyze("one file", options.analyzer, base) for _ in range(2))
-        polars = min(float(subprocess.check_output([sys.executable, "-c", READ_AND_GROUP, base])) for _ in range(2))
-        print(f"that is {seconds / polars:.2f} times the {polars:.1f} s in which polars reads and groups it")
+        seconds, [polars] = analyze("one file", options.analyzer, base, runs=3), best_of(3, READ_AND_GROUP, base)
+        print(f"that is {seconds / polars:.2f} times the {polars:.2f} s in which polars reads and groups it")
         analyze("ten times the steps", options.analyzer, longer)
-        analyze("64 ranks", options.analyzer, *ranks)
+        analyze(f"{RANKS} ranks", options.analyzer, *ranks)
+        analyze("100,000 steps of a small model", options.analyzer, narrow)
+        seconds, _ = best_of(3, TIME_AND_MEMORY, options.analyzer, SMALL, "--plots", folder / "plots")
+        print(f"{SMALL.name}, with plots: {seconds:.2f} s")
 
 
 if __name__ == "__main__":
