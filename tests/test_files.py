@@ -1,10 +1,6 @@
 """The trace as a file: how runs end, and who can read it."""
 
 import os
-import signal
-import subprocess
-import sys
-import time
 
 import duckdb
 import pandas
@@ -13,7 +9,7 @@ import pytest
 import torch
 
 import traintape
-from harness import PROGRAMS, Trace, analyze, batches, fit, mlp, ordinary, report
+from harness import Trace, analyze, batches, fit, mlp, ordinary, report
 from traintape._tape import flush_all
 
 
@@ -57,6 +53,18 @@ def test_the_unfinished_step_is_kept(error, reason, path):
     assert report(path)["run"]["steps"] == 3
 
 
+def test_stopping_in_a_finally_block_tells_of_the_exception_but_not_of_an_earlier_one(path):
+    with pytest.raises(ValueError):
+        try:
+            traintape.start(mlp(), None, path)
+            raise ValueError
+        finally:
+            traintape.stop()
+            traintape.record(mlp(), None, path.with_name("later.parquet")).close()
+    assert Trace(path).details("run", "end")[0]["exception"] == "ValueError"
+    assert Trace(path.with_name("later.parquet")).details("run", "end")[0]["reason"] == "finished"
+
+
 def test_an_exception_is_traced_to_its_module(path):
     model = mlp()
     with pytest.raises(RuntimeError), traintape.record(model, None, path):
@@ -80,21 +88,6 @@ def test_a_live_trace_keeps_its_path(path):
             fit(model, optimizer, batches(2))
     assert (first.path, second.path) == (path, path.with_name("trace.1.parquet"))
     assert (Trace(first.path).steps, Trace(second.path).steps) == (3, 2)
-
-
-def test_a_run_that_hangs_and_is_killed_keeps_its_steps(path):
-    with subprocess.Popen([sys.executable, PROGRAMS / "hang.py", path], stdout=subprocess.PIPE) as process:
-        try:
-            assert process.stdout.readline() == b"hanging\n"
-            for _ in range(600):
-                if '"steps": 21' in analyze(path, "--format=json", "--no-plots").stdout:
-                    break
-                time.sleep(0.1)
-        finally:
-            process.kill()
-    assert process.returncode == -signal.SIGKILL
-    run = report(path)["run"]
-    assert (run["steps"], run["complete"]) == (21, False)
 
 
 def test_a_long_run_is_thinned_but_keeps_its_scalars_its_first_nan_and_its_end(path):

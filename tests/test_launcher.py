@@ -70,7 +70,7 @@ def test_a_loop_without_an_optimizer_gets_steps(is_module, name):
     assert trace.of("update", name)["step"].to_list() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(("how", "status", "reason"), [("exit", 3, "finished"), ("raise", 1, "exception")])
+@pytest.mark.parametrize(("how", "status", "reason"), [("exit", 3, "exit"), ("raise", 1, "exception")])
 def test_the_exit_status_stays_and_the_trace_is_whole(how, status, reason):
     python("-m", "traintape", CLASSIFY, "failing", how, status=status)
     assert (Trace("trace.parquet").steps, Trace("trace.parquet").details("run", "end")[0]["reason"]) == (4, reason)
@@ -97,6 +97,19 @@ def test_children_that_train_get_a_file_each(method):
     assert (run["ranks"], run["steps"], run["complete"]) == ([0, 1], 4, True)
 
 
+def test_a_worker_that_its_pool_ends_leaves_plain_parquet():
+    python("-m", "traintape", CLASSIFY, "pool")
+    trace = Trace("trace.parquet")
+    assert (trace.steps, trace.details("run", "end")[0]["signal"]) == (4, "SIGTERM")
+
+
+def test_ranks_that_resume_continue_their_run():
+    for step in (0, 4):
+        python("-m", "traintape", "--start-step", step, CLASSIFY, "children", "fork")
+    run = report(".")["run"]
+    assert (run["ranks"], run["first_step"], run["steps"]) == ([0, 1], 0, 8)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -105,6 +118,8 @@ def test_children_that_train_get_a_file_each(method):
         (["--every", "0", CLASSIFY], "at least 1"),
         (["-o", "no/such/trace.parquet", CLASSIFY], "create that first"),
         (["-o", ".", CLASSIFY], "it is a folder"),
+        (["-o", os.devnull, CLASSIFY], "not a regular file"),
+        (["-o", "x" * 250, CLASSIFY], "too long"),
     ],
 )
 def test_a_bad_command_line_fails_before_the_script_runs(arguments, message):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import threading
 
 import torch
 import torch.nn.functional as F
@@ -113,6 +114,21 @@ def one_rank(rank, store):
 def children(method):
     store = os.path.abspath(f"store-{os.getpid()}")
     torch.multiprocessing.start_processes(one_rank, (store,), nprocs=2, start_method=method)
+    return []
+
+
+def in_a_worker(done):
+    plain()
+    done.set()
+    threading.Event().wait()
+
+
+def pool():
+    """Leaving the block sends SIGTERM to a worker that is still busy."""
+    context = torch.multiprocessing.get_context("fork")
+    done = context.Event()
+    with context.Pool(1, in_a_worker, (done,)):
+        done.wait()
     return []
 
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-/// Why recording could not start, or its file could not be finished.
+/// Why recording could not start.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -24,6 +24,8 @@ fn remedy(error: &io::Error) -> &'static str {
     match error.kind() {
         io::ErrorKind::NotFound => "create its folder first, or choose another path",
         io::ErrorKind::IsADirectory => "name a file in that folder, such as trace.parquet",
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space, or choose another disk",
+        io::ErrorKind::InvalidFilename => "choose a shorter name",
         _ => "choose a path in a folder that you can write to",
     }
 }

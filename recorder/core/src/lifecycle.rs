@@ -3,26 +3,43 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use traintape_schemas::detail::{self, End};
 use traintape_schemas::{FORMAT_VERSION, Kind, Row, name};
 
 use crate::event::{Event, Observation, Source};
 use crate::state::{Sink, State, lock};
-use crate::writer::Writer;
-use crate::{Error, Options, Summary};
-
-const LONGEST_FLUSH: Duration = Duration::from_secs(10);
+use crate::writer::{self, LONGEST_CLOSE, Writer};
+use crate::{Error, Options, Summary, exit};
 
 /// A recording. After [`finish`](Self::finish) it ignores what it is told.
 pub struct Recorder {
     pub(crate) state: Arc<Mutex<State>>,
     pub(crate) options: Options,
     start: Row,
-    path: OnceLock<PathBuf>,
+    /// From when it has a file.
+    closer: OnceLock<Arc<Closer>>,
+}
+
+/// What it takes to finish a recording, from any thread.
+pub(crate) struct Closer {
+    state: Arc<Mutex<State>>,
+    /// Whoever comes second waits here, or it might end the process before the file is finished.
+    turn: Mutex<()>,
     process: u32,
+    run: String,
+    start_step: u64,
+    path: PathBuf,
+    moved_aside: Option<PathBuf>,
+    is_continued: bool,
+}
+
+fn fresh_state(options: &Options, start: &Row) -> State {
+    let mut state = State::new(options, start.clone());
+    // So that even a run that is killed at once has its first row.
+    state.ledger.release_all();
+    state
 }
 
 impl Recorder {
@@ -37,22 +54,38 @@ impl Recorder {
             options: options.describe(),
         };
         let start = Row::new(Kind::Run, name::START).with_detail(&start);
-        let state = Arc::new(Mutex::new(State::new(&options, start.clone())));
-        Ok(Self { state, options, start, path: OnceLock::new(), process: std::process::id() })
+        let state = Arc::new(Mutex::new(fresh_state(&options, &start)));
+        Ok(Self { state, options, start, closer: OnceLock::new() })
     }
 
-    /// Claims the path and starts the writer. Without a `run` id, it makes one up.
+    /// Claims the path and starts the writer. Without a `run` id, a recording that starts after
+    /// step 0 continues the run whose trace it moves aside, and any other makes one up.
     pub fn open(&self, path: &Path, run: Option<String>, rank: u32) -> Result<(), Error> {
         let mut state = self.state();
         let Sink::Waiting(kept) = &mut state.sink else { return Ok(()) };
-        let run = run.unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(())));
+        let refusal = |source| Error::Path { path: path.into(), source };
+        let claim = writer::claim(path).map_err(refusal)?;
+        let start_step = self.options.start_step;
+        let earlier = claim.moved_aside.as_deref().filter(|_| start_step > 0).and_then(writer::run_at);
+        let run = run.or(earlier.clone()).unwrap_or_else(new_run_id);
+        let closer = Arc::new(Closer {
+            state: self.state.clone(),
+            turn: Mutex::default(),
+            process: std::process::id(),
+            is_continued: earlier.as_ref() == Some(&run),
+            run: run.clone(),
+            start_step,
+            path: claim.path.clone(),
+            moved_aside: claim.moved_aside.clone(),
+        });
         let shared = Arc::downgrade(&self.state);
         let collect = move || shared.upgrade().iter().for_each(|state| lock(state).hand_over());
-        let writer = Writer::start(path, run, rank, self.options.max_size, collect)
-            .map_err(|source| Error::Path { path: path.into(), source })?;
-        self.path.get_or_init(|| writer.path().into());
+        let writer = Writer::start(claim, run, rank, self.options.max_size, collect).map_err(refusal)?;
         writer.send(std::mem::take(kept));
         state.sink = Sink::Writing(writer);
+        state.hand_over();
+        drop(state);
+        exit::register(self.closer.get_or_init(|| closer), self.options.close_on_signals);
         Ok(())
     }
 
@@ -60,7 +93,7 @@ impl Recorder {
     pub fn forget(&self) {
         let mut state = self.state();
         if matches!(state.sink, Sink::Waiting(_)) {
-            *state = State::new(&self.options, self.start.clone());
+            *state = fresh_state(&self.options, &self.start);
         }
     }
 
@@ -75,7 +108,17 @@ impl Recorder {
 
     /// Where the trace is, which is a numbered name if another run holds the one asked for.
     pub fn path(&self) -> Option<&Path> {
-        self.path.get().map(PathBuf::as_path)
+        self.closer.get().map(|closer| closer.path.as_path())
+    }
+
+    /// The run's id, once it has a file.
+    pub fn run_id(&self) -> Option<&str> {
+        self.closer.get().map(|closer| closer.run.as_str())
+    }
+
+    /// Whether this is a forked child of the process that owns the file.
+    pub fn is_inherited(&self) -> bool {
+        self.closer.get().is_some_and(|closer| closer.is_inherited())
     }
 
     /// Waits, for a bounded time, until the rows so far are in the file. Those of a step that has
@@ -87,28 +130,49 @@ impl Recorder {
         let Sink::Writing(writer) = &state.sink else { return };
         let written = writer.mark();
         drop(state);
-        written.recv_timeout(LONGEST_FLUSH).ok();
+        written.recv_timeout(LONGEST_CLOSE).ok();
     }
 
-    /// Ends the recording and makes the file plain Parquet. `None` if it has no file, or in
-    /// a forked child, whose parent owns the file.
+    /// Ends the recording and makes the file plain Parquet, within a few seconds whatever the disk
+    /// does. `None` if it has no file, has ended already, or [is inherited](Self::is_inherited).
+    pub fn finish(&self, end: End) -> Option<Summary> {
+        let closer = self.closer.get().filter(|closer| !closer.is_inherited())?;
+        let summary = closer.finish(end);
+        exit::unregister(closer);
+        exit::yield_to_signal();
+        summary
+    }
+}
+
+/// The process's id keeps forked children apart, which inherit the hasher's keys.
+fn new_run_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now())))
+}
+
+impl Closer {
+    pub fn is_inherited(&self) -> bool {
+        std::process::id() != self.process
+    }
+
     pub fn finish(&self, mut end: End) -> Option<Summary> {
-        if std::process::id() != self.process {
-            return None;
-        }
-        let mut state = self.state();
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         let Sink::Writing(writer) = std::mem::replace(&mut state.sink, Sink::Ended) else { return None };
         state.ledger.drain();
-        end.dropped_rows = state.ledger.lost_rows + writer.dropped_rows();
-        let row = Row::new(Kind::Run, name::END).with_detail(&end);
-        state.ledger.push(Event::Observed(Observation::new(row, Source::Nothing)));
+        end.dropped_rows = state.ledger.lost_rows;
+        state.ledger.push(Event::Observed(Observation::new(Row::new(Kind::Run, name::END), Source::Nothing)));
         state.ledger.drain();
-        let (rows, steps) = (state.ledger.take_rows(), state.ledger.steps() - self.options.start_step);
+        let (rows, steps) = (state.ledger.take_rows(), state.ledger.steps() - self.start_step);
         // The writer takes this lock when it comes for rows.
         drop(state);
-        let moved_aside = writer.moved_aside().map(Path::to_owned);
-        let path = writer.path().to_owned();
-        let write_error = writer.finish(rows).err().map(|error| error.to_string());
-        Some(Summary { path, steps, moved_aside, write_error })
+        let closed = writer.finish(rows, end);
+        Some(Summary {
+            path: closed.displaced_to.unwrap_or_else(|| self.path.clone()),
+            steps,
+            moved_aside: self.moved_aside.clone(),
+            write_error: closed.error,
+            is_parquet: closed.is_parquet,
+            is_continued: self.is_continued,
+        })
     }
 }

@@ -30,6 +30,8 @@ pub struct Options {
     pub max_size: u64,
     /// Whether the front end collects each step's [`Outcome`](crate::Outcome).
     pub outcomes: bool,
+    /// Whether SIGTERM, SIGINT and SIGHUP finish the file first, where they would end the process.
+    pub close_on_signals: bool,
 }
 
 impl Default for Options {
@@ -42,6 +44,7 @@ impl Default for Options {
             start_step: 0,
             max_size: 2_000_000_000,
             outcomes: false,
+            close_on_signals: false,
         }
     }
 }

@@ -3,8 +3,8 @@
 
 use traintape_schemas::Text;
 
-/// The steps that are measured in full after the first NaN or Inf, to show how it spreads.
-const STEPS_AFTER_HARM: u64 = 16;
+/// The steps that are measured and written in full after the first NaN or Inf, to show how it spreads.
+pub(crate) const STEPS_AFTER_HARM: u64 = 16;
 
 #[derive(Debug)]
 struct Counter {

@@ -1,6 +1,7 @@
 //! The line that ends a recording.
 
 use std::fmt;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 /// What a recording came to. It displays as the line that ends one.
@@ -15,6 +16,16 @@ pub struct Summary {
     pub moved_aside: Option<PathBuf>,
     /// Why the trace is incomplete, if it is.
     pub write_error: Option<String>,
+    /// False if the trace has stayed a journal.
+    pub is_parquet: bool,
+    /// Whether it continues the run of the file that was moved aside.
+    pub is_continued: bool,
+}
+
+/// Writes a line to stderr. In one write, so that ranks' lines do not run into each other; and
+/// without the panic of `eprintln!`, since stderr may be a file on a full disk.
+pub fn say(line: impl fmt::Display) {
+    io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }
 
 impl fmt::Display for Summary {
@@ -26,12 +37,13 @@ impl fmt::Display for Summary {
             write!(out, " (the earlier file is now {})", earlier.display())?;
         }
         if let Some(error) = &self.write_error {
-            write!(out, " (incomplete: {error})")?;
+            let remedy = if self.is_parquet { "" } else { "; `analyze recover` makes it plain Parquet" };
+            write!(out, " (incomplete: {error}{remedy})")?;
         }
-        // The rules that compare ranks need all their files, and of a folder `analyze` takes the latest run.
+        // Of a folder, `analyze` takes all the files of the latest run.
         let is_rank = self.path.file_stem().is_some_and(|stem| stem.to_string_lossy().contains(".rank"));
         let folder = self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-        let path = if is_rank { folder.display().to_string() } else { path };
+        let path = if is_rank || self.is_continued { folder.display().to_string() } else { path };
         let is_plain = path.chars().all(|letter| letter.is_alphanumeric() || "/._-:".contains(letter));
         let quoted = if is_plain { path } else { format!("'{}'", path.replace('\'', r"'\''")) };
         write!(out, "; next: analyze {quoted}")

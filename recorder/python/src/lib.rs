@@ -3,6 +3,7 @@
 //! It links no libtorch. CPU tensors are read by pointer, so one wheel serves every PyTorch.
 
 mod host;
+mod lifecycle;
 mod measure;
 mod recorder;
 
@@ -12,6 +13,8 @@ use pyo3::prelude::*;
 mod _native {
     use traintape_core::{device, fingerprint};
 
+    #[pymodule_export]
+    use super::lifecycle::{catch_signals, run_at};
     #[pymodule_export]
     use super::measure::{
         Manifest, Reading, Samples, hash_states, read, read_classes, read_number, read_samples, read_units, read_update,

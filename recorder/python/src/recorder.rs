@@ -159,6 +159,11 @@ impl Recorder {
         self.0.path().map(Into::into)
     }
 
+    #[getter]
+    fn run_id(&self) -> Option<&str> {
+        self.0.run_id()
+    }
+
     fn selects(&self, name: &str) -> bool {
         self.0.options().selects(name)
     }

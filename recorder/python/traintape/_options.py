@@ -68,7 +68,8 @@ class Options:
         shared = {
             name: getattr(self, name) for name in ("every", "include", "exclude", "updates", "max_size", "start_step")
         }
-        return shared | {"outcomes": self.logger is not None or self.on_non_finite is not None}
+        has_outcomes = self.logger is not None or self.on_non_finite is not None
+        return shared | {"outcomes": has_outcomes, "close_on_signals": True}
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

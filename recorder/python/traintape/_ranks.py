@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from traintape import _torch
+from traintape import _native, _torch
+from traintape._options import Options
 
 _recordings = itertools.count()
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
@@ -22,20 +23,21 @@ def _rank() -> int | None:
     return int(rank) if rank.isdigit() and size.isdigit() and int(size) > 1 else None
 
 
-def _shared_id() -> str:
+def _shared_id(earlier: str | None) -> str:
     number = next(_recordings)
     get_store = _torch.find("torch.distributed.distributed_c10d", "_get_default_store")
     if get_store is not None and dist.is_initialized():
         # The first rank to come leaves its proposal, and nobody waits for anybody.
-        return str(get_store().compare_set(f"traintape/run/{number}", "", secrets.token_hex(8)).decode())
+        return str(get_store().compare_set(f"traintape/run/{number}", "", earlier or secrets.token_hex(8)).decode())
     is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
     job = [number, os.getppid() if is_one_machine else 0, *map(os.environ.get, _JOB_VARIABLES)]
-    return hashlib.blake2b(repr(job).encode(), digest_size=8).hexdigest()
+    return earlier or hashlib.blake2b(repr(job).encode(), digest_size=8).hexdigest()
 
 
-def place(path: Path, run_id: str | None) -> tuple[Path, str | None, int]:
+def place(path: Path, options: Options) -> tuple[Path, str | None, int]:
     """This process's file, its run's id and its rank."""
     rank = _rank()
     if rank is None:
-        return path, run_id, 0
-    return path.with_name(f"{path.stem}.rank{rank}{path.suffix}"), run_id or _shared_id(), rank
+        return path, options.run_id, 0
+    path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+    return path, options.run_id or _shared_id(_native.run_at(path) if options.start_step else None), rank

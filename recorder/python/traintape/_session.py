@@ -3,7 +3,7 @@
 import json
 import os
 import platform
-import sys
+import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from traintape import _native, _ranks, _torch
+from traintape import _ending, _native, _ranks, _torch
 from traintape._guard import Guard, warn
 from traintape._measure.meter import Meter
 from traintape._models import Models, named, prefixed
@@ -31,7 +31,7 @@ from traintape._observe.steps import Steps
 from traintape._observe.taps import Taps
 from traintape._optimizers import Optimizers, inner_optimizer
 from traintape._options import Options
-from traintape._patches import Undo
+from traintape._patches import Undo, wrap
 
 
 class Session:
@@ -39,7 +39,7 @@ class Session:
         """Under the launcher, models are discovered, and the file is opened once one trains."""
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         core = _native.Recorder(json.dumps(options.for_core()), versions)
-        self._wanted_path, self._is_launched, self._is_opened = path, is_launched, False
+        self._wanted_path, self._is_launched, self.is_opened = path, is_launched, False
         #: Called once the trace has been opened.
         self.on_open: Callable[[], None] = lambda: None
         self._context = context = Context(
@@ -55,7 +55,7 @@ class Session:
         self._forward = Forward(context, taps, self._batches, losses, self._steps, extras)
         backward = Backward(context, taps, self._batches, self._components, self._steps, extras)
         mirror = Mirror(context, self._log)
-        self._undo: list[Undo] = []
+        self._undo: list[Undo] = [wrap(signal, "signal", _ending.set_handler)]
         #: The models and optimizers that the user named, which the registries hold only weakly.
         self._given: list[object] = []
         for observer in (
@@ -69,21 +69,32 @@ class Session:
             mirror,
         ):
             self._undo += observer.install() if observer else []
-        for signal, reason in _torch.LACKING:
-            context.guard.unseen(signal, reason)
+        for missing, reason in _torch.LACKING:
+            context.guard.unseen(missing, reason)
 
     def open(self) -> None:
-        if not self._is_opened:
-            self._is_opened = True
+        if not self.is_opened:
+            self.is_opened = True
             path = self._wanted_path
             if self._is_launched and path.is_relative_to(Path.cwd()):
                 path = path.relative_to(Path.cwd())  # As the user would type it.
-            self._context.core.open(*_ranks.place(path, self._context.options.run_id))
+            try:
+                self._context.core.open(*_ranks.place(path, self._context.options))
+            except OSError as error:
+                if not self._is_launched or self._context.options.strict:
+                    raise
+                # The launcher has tried the path before the script began, so it has gone bad since.
+                self._context.guard.active = False
+                _ending.say(f"traintape: {error.strerror or error}; training goes on, unrecorded")
             self.on_open()
 
     @property
     def path(self) -> Path:
         return self._context.core.path or self._wanted_path
+
+    @property
+    def run_id(self) -> str:
+        return self._context.core.run_id or ""
 
     @classmethod
     def of(cls, model: Any, optimizer: Any, path: Any, options: Options) -> "Session":
@@ -156,8 +167,8 @@ class Session:
             guard.run(self._outcomes.collect)
             guard.run(self._outcomes.report)
         finally:
-            self.detach()
-            line = self._context.core.finish(json.dumps(end))
-            if line is not None and sys.stderr is not None:
-                # In one write, so that ranks' lines do not run into each other.
-                sys.stderr.write(f"{line}\n")
+            try:
+                self.detach()
+            finally:  # Even at a second Ctrl-C.
+                if line := self._context.core.finish(json.dumps(end)):
+                    _ending.say(line)

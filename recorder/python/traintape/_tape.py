@@ -12,6 +12,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from traintape import _ending
 from traintape._options import Options, OptionValues
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Tape:
     def __init__(self, session: Session) -> None:
         self._session = session
         _open.append(self)
+        self._handled_at_start = id(sys.exc_info()[1])
+        _ending.watch_program()
         _close_with_process()
         session.on_open = _close_with_process
 
@@ -44,6 +47,11 @@ class Tape:
     def path(self) -> Path:
         """Where the trace is: a numbered name, if another run holds the one asked for."""
         return self._session.path
+
+    @property
+    def run_id(self) -> str:
+        """The run's id. Give it to the recording that continues this one."""
+        return self._session.run_id
 
     def log(self, **scalars: float | Tensor) -> None:
         """Records numbers at the current step. A tensor stays on its device until the step ends."""
@@ -68,7 +76,8 @@ class Tape:
 
     def close(self) -> None:
         """Ends the recording, undoes every hook and finishes the file."""
-        self._close(None)
+        error = sys.exc_info()[1]  # As in a `finally` block.
+        self._close(None if id(error) == self._handled_at_start else error)
 
     def _close(self, error: BaseException | None) -> None:
         if self in _open:
@@ -106,8 +115,8 @@ def record(
         logger: Called as `logger(values, step)` with each finished step's scalars and norms.
         on_non_finite: At the first NaN or Inf that does harm, "stop" raises `NonFiniteError`, and
             "dump" saves that step's batches and the generators' state beside the trace.
-        run_id: The id of the run that this one continues.
-        start_step: The number of the first step.
+        run_id: The run's id, which the pieces of a resumed run share.
+        start_step: The number of the first step. Above 0, and without `run_id`, it continues the run at `path`.
     """
     from traintape._session import Session
 
@@ -146,10 +155,8 @@ def flush_all() -> None:
 
 @atexit.register
 def close_all() -> None:
-    # The interpreter keeps the exception that ended the program here; a prompt keeps any old one.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for tape in _open[::-1]:
-        tape._close(error or sys.exc_info()[1])
+        tape._close(_ending.error_of_program())
 
 
 def _close_with_process() -> None:

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Debug};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tch::Tensor;
 use tch::nn::{Module, ModuleT, OptimizerConfig, VarStore};
@@ -60,13 +60,20 @@ impl Builder {
         self
     }
 
-    /// The id of the run that this one continues.
+    /// Finishes the file at SIGTERM, SIGINT (Ctrl-C) and SIGHUP, and then lets the signal end the
+    /// process. A signal that the program handles or ignores is left alone.
+    pub fn close_on_signals(mut self, close: bool) -> Self {
+        self.options.close_on_signals = close;
+        self
+    }
+
+    /// The run's id, which the pieces of a resumed run share.
     pub fn run_id(mut self, id: &str) -> Self {
         self.run_id = Some(id.into());
         self
     }
 
-    /// The number of the first step.
+    /// The number of the first step. Above 0, and without an id, it continues the run at the path.
     pub fn start_step(mut self, step: u64) -> Self {
         self.options.start_step = step;
         self
@@ -81,15 +88,29 @@ impl Builder {
             .map_err(|error| Error::Start(error.to_string()))?;
         let session = Arc::new(Session::new(core, self.strict));
         session.state().variables.add(store, Some(""));
+        if cfg!(panic = "abort") {
+            close_before_abort(Arc::downgrade(&session));
+        }
         Ok(Recorder { session })
     }
+}
+
+/// A panic that aborts drops nothing.
+fn close_before_abort(session: Weak<Session>) {
+    let earlier = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        earlier(panic);
+        if let Some(session) = session.upgrade() {
+            core::finish_all(session.end_by_panic());
+        }
+    }));
 }
 
 /// The series that this crate is built for; tch does not tell its version.
 const TCH_VERSION: &str = "0.27";
 
-/// Records training until it is finished or dropped, also by a panic. After that, its layers and
-/// optimizers go on working, unrecorded.
+/// Records training until it is finished or dropped, or the program panics or exits. After that,
+/// its layers and optimizers go on working, unrecorded.
 #[must_use = "recording ends when the recorder is dropped"]
 pub struct Recorder {
     pub(crate) session: Arc<Session>,
@@ -125,6 +146,11 @@ impl Recorder {
     /// Where the trace is: a numbered name, if another run holds the one asked for.
     pub fn path(&self) -> Option<&Path> {
         self.session.core.path()
+    }
+
+    /// The run's id. Give it to the recording that continues this one.
+    pub fn run_id(&self) -> Option<&str> {
+        self.session.core.run_id()
     }
 
     /// Runs [`check_gradient_flow`] and [`check_batch_independence`] on a batch, and stores their

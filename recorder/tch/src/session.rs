@@ -90,10 +90,8 @@ impl Session {
         assert!(!self.strict || std::thread::panicking(), "traintape: {error}");
         if !std::mem::replace(&mut state.has_warned, true) {
             let cause = error.to_string();
-            eprintln!(
-                "traintape: an observation was dropped, and training goes on ({})",
-                cause.lines().next().unwrap_or_default()
-            );
+            let cause = cause.lines().next().unwrap_or_default();
+            core::say(format_args!("traintape: an observation was dropped, and training goes on ({cause})"));
             self.core.unseen(&Unseen {
                 signal: "observation".into(),
                 reason: "libtorch refused an operation of the recorder's".into(),
@@ -257,8 +255,22 @@ impl Session {
         state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_AFTER)
     }
 
-    /// Keeps the unfinished step and finishes the file. `None` if that has been done.
+    /// The panicking thread may hold the lock.
+    pub fn end_by_panic(&self) -> End {
+        let module = match self.state.try_lock() {
+            Ok(state) => state.stack.last().map(|(layer, _)| layer.to_string()),
+            Err(_) => None,
+        };
+        End { reason: Reason::Exception, exception: Some("panic".into()), module, ..End::default() }
+    }
+
+    /// Keeps the unfinished step and finishes the file. `None` if that has been done, and in a forked child.
     pub fn close(&self) -> Option<core::Summary> {
+        if self.core.is_inherited() {
+            return None;
+        }
+        self.state.clear_poison();
+        let end = if std::thread::panicking() { self.end_by_panic() } else { End::default() };
         self.observe(|state| {
             if state.has_gradients {
                 let mut step = self.core.begin_step(None);
@@ -269,12 +281,7 @@ impl Session {
             Ok(())
         });
         self.observe(|state| state.meter.drain());
-        let state = std::mem::replace(&mut *self.state(), State { is_closed: true, ..State::default() });
-        let mut end = End::default();
-        if std::thread::panicking() {
-            (end.reason, end.exception) = (Reason::Exception, Some("panic".into()));
-            end.module = state.stack.last().map(|(layer, _)| layer.to_string());
-        }
-        self.core.finish(end).inspect(|summary| eprintln!("{summary}"))
+        *self.state() = State { is_closed: true, ..State::default() };
+        self.core.finish(end).inspect(|summary| core::say(summary))
     }
 }

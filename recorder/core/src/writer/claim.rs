@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 /// An empty file, locked for as long as it is open.
-pub(super) struct Claim {
+pub(crate) struct Claim {
     pub file: File,
     pub path: PathBuf,
     pub moved_aside: Option<PathBuf>,
@@ -14,7 +14,7 @@ pub(super) struct Claim {
 
 /// A finished file at `path` is moved to a numbered name. If a live run holds it, the new run
 /// takes the numbered name instead.
-pub(super) fn claim(path: &Path) -> io::Result<Claim> {
+pub(crate) fn claim(path: &Path) -> io::Result<Claim> {
     if fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir()) {
         return Err(io::Error::other("it is not a regular file"));
     }
@@ -48,19 +48,19 @@ fn lock(file: &File) -> bool {
 }
 
 #[cfg(unix)]
-fn is_at(file: &File, path: &Path) -> bool {
+pub(super) fn is_at(file: &File, path: &Path) -> bool {
     use std::os::unix::fs::MetadataExt;
     let identity = |found: io::Result<fs::Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
     identity(file.metadata()) == identity(fs::metadata(path))
 }
 
 #[cfg(not(unix))]
-fn is_at(_: &File, path: &Path) -> bool {
+pub(super) fn is_at(_: &File, path: &Path) -> bool {
     path.exists()
 }
 
 /// Creates and locks the first of `trace.1.parquet`, `trace.2.parquet`, ... that is free.
-fn reserve_numbered(path: &Path) -> io::Result<(File, PathBuf)> {
+pub(super) fn reserve_numbered(path: &Path) -> io::Result<(File, PathBuf)> {
     let mut number = 0u64;
     loop {
         number += 1;

@@ -1,157 +1,139 @@
-//! The two files of a run: the journal at the trace's path, which survives a kill, and the final
-//! Parquet file beside it, which replaces the journal at the end.
+//! The two files of a run, and what becomes of rows that the disk does not take.
+//!
+//! The journal comes first: at a failure the final file is given up, and the journal gets its room.
+//! Rows that still do not fit are counted, and later ones are tried all the same.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 
-use parquet::arrow::ArrowWriter;
-use traintape_schemas::encode::{record_batch, writer_options};
-use traintape_schemas::{Row, journal};
+use traintape_schemas::detail::{Dropped, End};
+use traintape_schemas::encode::record_batch;
+use traintape_schemas::{Kind, Row, name};
 
-use super::compact::{compact, frame};
+use super::frames;
+use super::journal::Journal;
+use super::partial::Partial;
+use super::trouble::Trouble;
 
-/// About what a frame's footer and page headers take.
-const FRAME_OVERHEAD: u64 = 4096;
-/// The journal is compacted whenever that overhead has grown by this part of the trace's largest size.
-const WASTED_PART: u64 = 16;
+/// From a journal up to this size, a final file that was given up is made anew within a second or two.
+const LARGEST_REBUILT: u64 = 16 << 20;
+/// Bounds the descriptions that wait for a failing disk.
+const MOST_UNWRITTEN: usize = 100_000;
 
 pub(super) struct Files {
     run: String,
     rank: u32,
-    path: PathBuf,
-    journal: File,
-    journal_size: u64,
-    partial: ArrowWriter<File>,
-    /// The frames to write before the next compaction, and between two.
-    frames_left: u64,
-    frames_between: u64,
-    /// A thread that compacts the journal up to a length.
-    compacting: Option<(u64, JoinHandle<io::Result<File>>)>,
+    journal: Journal,
+    partial: Partial,
+    trouble: Arc<Trouble>,
+    /// Descriptions that the disk has not taken yet. Later rows would make no sense without them.
+    unwritten: Vec<Row>,
+    /// The count of dropped rows that the journal holds.
+    counted: u64,
+    is_failing: bool,
 }
-
-/// `.trace.parquet.partial`, or the like.
-fn hidden(path: &Path, ending: &str) -> PathBuf {
-    let name: OsString = [".".as_ref(), path.file_name().unwrap_or_default(), ending.as_ref()].into_iter().collect();
-    path.with_file_name(name)
-}
-
-const PARTIAL: &str = ".partial";
-const COMPACTED: &str = ".compacted";
 
 impl Files {
-    pub fn create(mut journal: File, path: &Path, run: String, rank: u32, max_size: u64) -> io::Result<Self> {
+    pub fn create(
+        file: File,
+        path: &Path,
+        run: String,
+        rank: u32,
+        max_size: u64,
+        trouble: Arc<Trouble>,
+    ) -> io::Result<Self> {
         // The program may change its working directory before the run ends.
-        let path = std::path::absolute(path)?;
-        let schema = record_batch(&run, rank, &[]).map_err(io::Error::other)?.schema();
-        let partial =
-            ArrowWriter::try_new_with_options(File::create(hidden(&path, PARTIAL))?, schema, writer_options())?;
-        journal.write_all(journal::MAGIC)?;
-        let (journal_size, frames_between) =
-            (journal::MAGIC.len() as u64, (max_size / WASTED_PART / FRAME_OVERHEAD).max(16));
-        Ok(Self {
-            run,
-            rank,
-            path,
-            journal,
-            journal_size,
-            partial,
-            frames_left: frames_between,
-            frames_between,
-            compacting: None,
-        })
+        let path = fs::canonicalize(path)?;
+        let partial = Partial::create(&path)?;
+        let journal = Journal::create(file, path, max_size)?;
+        Ok(Self { run, rank, journal, partial, trouble, unwritten: Vec::new(), counted: 0, is_failing: false })
     }
 
     /// The journal's size, which the final file does not exceed.
     pub fn size(&self) -> u64 {
-        self.journal_size
+        self.journal.size()
     }
 
-    pub fn append(&mut self, rows: &[Row]) -> io::Result<()> {
-        if rows.is_empty() {
-            return Ok(());
+    pub fn append(&mut self, mut rows: Vec<Row>) {
+        rows.splice(..0, self.unwritten.drain(..));
+        let was_failing = self.is_failing;
+        if rows.is_empty() || self.write_with_count(&rows).is_ok() {
+            return;
         }
-        let batch = record_batch(&self.run, self.rank, rows).map_err(io::Error::other)?;
-        journal::write_frame(&mut self.journal, &frame(std::slice::from_ref(&batch))?)?;
-        self.journal_size = self.journal.stream_position()?;
-        self.frames_left = self.frames_left.saturating_sub(1);
-        if self.advance_compaction().is_err() {
-            // The journal is still whole, only larger than it need be.
-            fs::remove_file(hidden(&self.path, COMPACTED)).ok();
+        // The last room on the disk goes to as many whole steps as fit.
+        let mut rest = &rows[..];
+        let mut steps = if was_failing { 0 } else { rest.chunk_by(|one, next| one.step == next.step).count() / 2 };
+        while steps > 0 && !rest.is_empty() {
+            let length = rest.chunk_by(|one, next| one.step == next.step).take(steps).map(<[Row]>::len).sum();
+            if self.write_with_count(&rest[..length]).is_ok() {
+                rest = &rest[length..];
+            }
+            steps /= 2;
         }
-        Ok(self.partial.write(&batch)?)
+        self.unwritten = rest.iter().filter(|row| super::is_lasting(row)).take(MOST_UNWRITTEN).cloned().collect();
+        self.trouble.count_dropped(rest.len() - self.unwritten.len());
     }
 
-    /// Compaction has a thread of its own, so that rows keep reaching the disk meanwhile.
-    fn advance_compaction(&mut self) -> io::Result<()> {
-        let target = hidden(&self.path, COMPACTED);
-        if let Some((length, thread)) = self.compacting.take_if(|(_, thread)| thread.is_finished()) {
-            let mut compacted = thread.join().map_err(|_| io::Error::other("compaction panicked"))??;
-            let mut rest = File::open(&self.path)?;
-            rest.seek(SeekFrom::Start(length))?;
-            io::copy(&mut rest, &mut compacted)?;
-            compacted.try_lock().ok();
-            let size = compacted.stream_position()?;
-            fs::rename(target, &self.path)?;
-            (self.journal, self.journal_size) = (compacted, size);
-        } else if self.frames_left == 0 && self.compacting.is_none() {
-            self.frames_left = self.frames_between;
-            let (source, length, mut compacted) = (File::open(&self.path)?, self.journal_size, File::create(target)?);
-            let work = move || {
-                compact(source, length, &mut compacted).and_then(|()| compacted.sync_data()).map(|()| compacted)
-            };
-            self.compacting = Some((length, thread::Builder::new().name("traintape-compactor".into()).spawn(work)?));
-        }
+    /// Writes rows, and with them the count of dropped ones if that has grown.
+    fn write_with_count(&mut self, rows: &[Row]) -> io::Result<()> {
+        let dropped = self.trouble.dropped_rows();
+        let Some(last) = rows.last().filter(|_| dropped > self.counted) else { return self.write(rows) };
+        let count = Row::new(Kind::Run, name::DROPPED).with_detail(&Dropped { rows: dropped });
+        self.write(&[rows, &[Row { step: last.step, order: last.order, ..count }]].concat())?;
+        self.counted = dropped;
         Ok(())
     }
 
-    /// Puts the final file in the journal's place.
-    pub fn close(&mut self) -> io::Result<()> {
-        fs::remove_file(hidden(&self.path, COMPACTED)).ok();
-        self.partial.finish()?;
-        self.partial.inner().sync_data()?;
-        fs::rename(hidden(&self.path, PARTIAL), &self.path)
+    fn write(&mut self, rows: &[Row]) -> io::Result<()> {
+        let batch = record_batch(&self.run, self.rank, rows).map_err(io::Error::other)?;
+        let payload = frames::encode(std::slice::from_ref(&batch))?;
+        let mut journaled = self.journal.append(&payload);
+        if let Err(error) = &journaled
+            && !self.partial.is_given_up()
+        {
+            self.fail(error);
+            journaled = self.journal.append(&payload);
+        }
+        self.is_failing = journaled.is_err();
+        if let Err(error) = self.partial.write(&batch) {
+            self.fail(&error);
+        }
+        journaled
     }
 
-    /// Gives up the final file. The journal stays, with all that was written.
-    pub fn abandon(&self) {
-        for ending in [PARTIAL, COMPACTED] {
-            fs::remove_file(hidden(&self.path, ending)).ok();
-        }
+    fn fail(&mut self, error: &io::Error) {
+        self.trouble.report(&error.to_string());
+        self.partial.give_up();
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use parquet::file::reader::{FileReader, SerializedFileReader};
-    use parquet::record::RowAccessor;
-    use parquet::record::reader::RowIter;
-    use traintape_schemas::Kind;
-
-    use super::*;
-
-    #[test]
-    fn compaction_shrinks_the_journal_and_keeps_its_rows_and_its_lock() {
-        let folder = tempfile::tempdir().unwrap();
-        let claim = crate::writer::claim::claim(&folder.path().join("trace.parquet")).unwrap();
-        let mut files = Files::create(claim.file, &claim.path, "run".into(), 0, 0).unwrap();
-        for step in 0..100 {
-            files.append(&[Row { step, ..Row::new(Kind::Step, "Adam") }]).unwrap();
-            while files.compacting.as_ref().is_some_and(|(_, thread)| !thread.is_finished()) {
-                thread::yield_now();
-            }
+    /// Writes the row that ends the run, if there is one, and makes the trace plain Parquet. Returns
+    /// its path if that has changed. After an error, the journal stays.
+    pub fn close(&mut self, end: Option<(Row, End)>) -> io::Result<Option<PathBuf>> {
+        self.journal.stop_compacting();
+        self.append(Vec::new());
+        self.trouble.count_dropped(std::mem::take(&mut self.unwritten).len());
+        let dropped = self.trouble.dropped_rows();
+        let end = end.map(|(row, end)| row.with_detail(&End { dropped_rows: end.dropped_rows + dropped, ..end }));
+        let mut unwritten = end.filter(|row| self.write(std::slice::from_ref(row)).is_err());
+        if let Some(row) = unwritten.take() {
+            self.partial.free_reserve();
+            unwritten = self.write(std::slice::from_ref(&row)).is_err().then_some(row);
         }
-        let bytes = fs::read(&claim.path).unwrap();
-        let frames: Vec<_> = journal::Frames::new(&bytes[journal::MAGIC.len()..]).map(Result::unwrap).collect();
-        assert!(frames.len() < 20 && files.size() == bytes.len() as u64);
-        let rows = frames.into_iter().flat_map(|frame| {
-            RowIter::from_file_into(
-                Box::new(SerializedFileReader::new(bytes::Bytes::from(frame)).unwrap()) as Box<dyn FileReader>
-            )
-        });
-        assert!(rows.map(|row| row.unwrap().get_long(2).unwrap()).eq(0..100));
-        assert!(File::open(&claim.path).unwrap().try_lock().is_err());
+        let rebuilt = if self.partial.is_given_up() { self.rebuild(unwritten.as_slice()) } else { Ok(()) };
+        rebuilt.and_then(|()| self.partial.finish(&self.journal)).inspect_err(|_| self.partial.remove())
+    }
+
+    fn rebuild(&mut self, last_rows: &[Row]) -> io::Result<()> {
+        if self.journal.size() > LARGEST_REBUILT {
+            return Err(io::Error::other("the final file was given up"));
+        }
+        let last = record_batch(&self.run, self.rank, last_rows).map_err(io::Error::other)?;
+        self.partial.start_again()?;
+        for payload in frames::payloads(self.journal.read()?)?.chain([frames::encode(&[last])]) {
+            frames::decode(payload?)?.iter().try_for_each(|batch| self.partial.write(batch))?;
+        }
+        Ok(())
     }
 }

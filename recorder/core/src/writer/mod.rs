@@ -1,32 +1,55 @@
 //! The background thread that encodes and writes rows. Training never waits for it.
 
 mod claim;
-mod compact;
 mod files;
+mod frames;
+mod hidden;
+mod journal;
+mod partial;
+#[cfg(test)]
+mod tests;
 mod thinning;
+mod trouble;
 
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use traintape_schemas::Row;
+use traintape_schemas::detail::End;
 
+pub(crate) use claim::{Claim, claim};
 use files::Files;
+pub use frames::run_at;
 use thinning::Thinning;
+use trouble::Trouble;
 
 /// How often the writer comes for rows.
 const INTERVAL: Duration = Duration::from_secs(1);
 /// About 120 MB. If the disk falls further behind, rows are dropped and counted.
 const MOST_QUEUED_ROWS: usize = 500_000;
+/// How long the end of a run waits for its file.
+pub(crate) const LONGEST_CLOSE: Duration = Duration::from_secs(5);
+/// After this much of that time, queued rows are dropped, so that the last ones and the footer get their turn.
+const LONGEST_CATCH_UP: Duration = Duration::from_secs(3);
+/// A write that takes longer is worth a warning, since a kill would now cost more than is promised.
+const LONGEST_WRITE: Duration = Duration::from_secs(10);
+const TOO_SLOW: &str = "the disk does not keep up";
 
 #[derive(Default)]
 struct Backlog {
-    queued: AtomicUsize,
-    dropped: AtomicU64,
+    rows: AtomicUsize,
+    writing_since: Mutex<Option<Instant>>,
+    closing_since: OnceLock<Instant>,
+}
+
+impl Backlog {
+    fn writing_since(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.writing_since.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 enum Message {
@@ -35,126 +58,141 @@ enum Message {
     Harm,
     /// Is answered once all before it has been written.
     Mark(Sender<()>),
+    /// The last rows, of which the very last is to say how the run ended.
+    End(Vec<Row>, End, Sender<io::Result<Option<PathBuf>>>),
+}
+
+/// How closing went.
+pub(crate) struct Closed {
+    /// The trace's new path, if another run has taken the old one.
+    pub displaced_to: Option<PathBuf>,
+    pub is_parquet: bool,
+    /// Why rows are missing, or why it is not plain Parquet.
+    pub error: Option<String>,
 }
 
 pub(crate) struct Writer {
-    rows: Sender<Message>,
-    thread: JoinHandle<io::Result<()>>,
+    messages: Sender<Message>,
     backlog: Arc<Backlog>,
-    path: PathBuf,
-    moved_aside: Option<PathBuf>,
+    trouble: Arc<Trouble>,
 }
 
-fn warn(message: std::fmt::Arguments) {
-    writeln!(io::stderr(), "traintape: {message}").ok();
+/// Whether a row describes the run as a whole, and so is kept where others are let go.
+pub(crate) fn is_lasting(row: &Row) -> bool {
+    row.kind.is_description() && row.pass.is_none()
 }
 
 impl Writer {
     /// `collect` is called on the writer's thread at each interval, to [`send`](Self::send) what
     /// there is, so that rows reach the disk even when training hangs.
     pub fn start(
-        path: &Path,
+        Claim { file, path, .. }: Claim,
         run: String,
         rank: u32,
         max_size: u64,
         collect: impl Fn() + Send + 'static,
     ) -> io::Result<Self> {
-        let claim::Claim { file, path, moved_aside } = claim::claim(path)?;
-        let mut files = Files::create(file, &path, run, rank, max_size)?;
-        let (rows, received) = mpsc::channel();
-        let backlog = Arc::<Backlog>::default();
-        let (shared, shown) = (backlog.clone(), path.clone());
-        let thread = thread::Builder::new().name("traintape-writer".into()).spawn(move || {
-            let written = write_until_closed(&mut files, Thinning::new(max_size), &received, &shared, collect)
-                .and_then(|()| files.close());
-            if let Err(error) = &written {
-                files.abandon();
-                warn(format_args!(
-                    "cannot write {}: {error}; training goes on, and what was written is kept",
-                    shown.display()
-                ));
-                // Keeps the lock on the journal until the run ends.
-                for message in received {
-                    if let Message::Rows(rows) = message {
-                        shared.queued.fetch_sub(rows.len(), Relaxed);
-                    }
-                }
-            }
-            written
+        let (trouble, backlog) = (Arc::new(Trouble::new(&path)), Arc::<Backlog>::default());
+        let files = Files::create(file, &path, run, rank, max_size, trouble.clone())
+            .inspect_err(|_| _ = std::fs::remove_file(&path))?;
+        let (messages, received) = mpsc::channel();
+        let shared = (backlog.clone(), trouble.clone());
+        crate::exit::spawn("traintape-writer", move || {
+            write_until_closed(files, Thinning::new(max_size), &received, &shared.0, &shared.1, collect);
         })?;
-        Ok(Self { rows, thread, backlog, path, moved_aside })
+        Ok(Self { messages, backlog, trouble })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn moved_aside(&self) -> Option<&Path> {
-        self.moved_aside.as_deref()
-    }
-
-    pub fn dropped_rows(&self) -> u64 {
-        self.backlog.dropped.load(Relaxed)
-    }
-
-    pub fn send(&self, rows: Vec<Row>) {
-        if self.backlog.queued.load(Relaxed) < MOST_QUEUED_ROWS {
-            self.enqueue(rows);
-        } else if !rows.is_empty() && self.backlog.dropped.fetch_add(rows.len() as u64, Relaxed) == 0 {
-            warn(format_args!(
-                "the disk cannot keep up, so rows are being dropped; record to a faster disk, or raise `every`"
-            ));
+    pub fn send(&self, mut rows: Vec<Row>) {
+        let (queued, count) = (self.backlog.rows.load(Relaxed), rows.len());
+        if queued >= MOST_QUEUED_ROWS {
+            rows.retain(|row| is_lasting(row) && queued < 2 * MOST_QUEUED_ROWS);
+            rows.shrink_to_fit();
+            self.trouble.count_dropped(count - rows.len());
         }
-    }
-
-    fn enqueue(&self, rows: Vec<Row>) {
+        let writing_since = *self.backlog.writing_since();
+        if queued >= MOST_QUEUED_ROWS || writing_since.is_some_and(|since| since.elapsed() > LONGEST_WRITE) {
+            self.trouble.report(TOO_SLOW);
+        }
         if !rows.is_empty() {
-            self.backlog.queued.fetch_add(rows.len(), Relaxed);
-            self.rows.send(Message::Rows(rows)).ok();
+            self.backlog.rows.fetch_add(rows.len(), Relaxed);
+            self.messages.send(Message::Rows(rows)).ok();
         }
     }
 
     pub fn notice_harm(&self) {
-        self.rows.send(Message::Harm).ok();
+        self.messages.send(Message::Harm).ok();
     }
 
     /// Hears back once all that was sent so far has been written.
     pub fn mark(&self) -> Receiver<()> {
         let (answer, written) = mpsc::channel();
-        self.rows.send(Message::Mark(answer)).ok();
+        self.messages.send(Message::Mark(answer)).ok();
         written
     }
 
-    /// Writes the last rows and waits for the final file.
-    pub fn finish(self, last_rows: Vec<Row>) -> io::Result<()> {
-        self.enqueue(last_rows);
-        drop(self.rows);
-        self.thread.join().unwrap_or_else(|_| Err(io::Error::other("the writer panicked")))
+    /// Writes the last rows, and waits a bounded time for the final file. The very last row gets `end`.
+    pub fn finish(self, last_rows: Vec<Row>, end: End) -> Closed {
+        let (answer, closed) = mpsc::channel();
+        self.backlog.closing_since.get_or_init(Instant::now);
+        self.messages.send(Message::End(last_rows, end, answer)).ok();
+        let closed = closed.recv_timeout(LONGEST_CLOSE).unwrap_or_else(|error| {
+            Err(io::Error::other(match error {
+                RecvTimeoutError::Timeout => "the disk does not answer",
+                RecvTimeoutError::Disconnected => "the writer has panicked",
+            }))
+        });
+        let cause = self.trouble.cause().map(String::from).or(closed.as_ref().err().map(io::Error::to_string));
+        let error = match self.trouble.dropped_rows() {
+            0 => cause.filter(|_| closed.is_err()),
+            rows => Some(format!("{}, so {rows} rows were dropped", cause.as_deref().unwrap_or(TOO_SLOW))),
+        };
+        Closed { is_parquet: closed.is_ok(), displaced_to: closed.ok().flatten(), error }
     }
 }
 
 fn write_until_closed(
-    files: &mut Files,
+    mut files: Files,
     mut thinning: Thinning,
     received: &Receiver<Message>,
     backlog: &Backlog,
+    trouble: &Trouble,
     collect: impl Fn(),
-) -> io::Result<()> {
+) {
     let mut due = Instant::now() + INTERVAL;
     loop {
         match received.recv_timeout(due.saturating_duration_since(Instant::now())) {
             Ok(Message::Mark(answer)) => _ = answer.send(()),
-            Ok(Message::Harm) => files.append(&thinning.release())?,
-            Ok(Message::Rows(rows)) => {
+            Ok(Message::Harm) => files.append(thinning.release()),
+            Ok(Message::Rows(mut rows)) => {
                 let count = rows.len();
-                files.append(&thinning.admit(rows, files.size()))?;
-                backlog.queued.fetch_sub(count, Relaxed);
+                if backlog.closing_since.get().is_some_and(|since| since.elapsed() > LONGEST_CATCH_UP) {
+                    rows.retain(is_lasting);
+                    trouble.count_dropped(count - rows.len());
+                }
+                *backlog.writing_since() = Some(Instant::now());
+                files.append(thinning.admit(rows, files.size()));
+                *backlog.writing_since() = None;
+                backlog.rows.fetch_sub(count, Relaxed);
+            }
+            Ok(Message::End(mut rows, end, answer)) => {
+                let last = rows.pop();
+                let mut rows = thinning.admit(rows, files.size());
+                rows.extend(thinning.release());
+                files.append(rows);
+                answer.send(files.close(last.zip(Some(end)))).ok();
+                return;
             }
             Err(RecvTimeoutError::Timeout) => {
                 collect();
                 due = Instant::now() + INTERVAL;
             }
-            Err(RecvTimeoutError::Disconnected) => return files.append(&thinning.release()),
+            // The recorder was dropped unfinished.
+            Err(RecvTimeoutError::Disconnected) => {
+                files.append(thinning.release());
+                files.close(None).ok();
+                return;
+            }
         }
     }
 }

@@ -36,8 +36,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-size", metavar="SIZE", help="thin tensor rows as the trace nears this size (default: 2GB)")
     add("--on-non-finite", choices=["stop", "dump"], help="at the first harmful NaN or Inf, raise or save the batch")
     add("--strict", action="store_true", help="raise on an error inside the recorder")
-    add("--run-id", metavar="ID", help="the id of the run that this one continues")
-    add("--start-step", type=int, metavar="N", help="the number of the first step")
+    add("--run-id", metavar="ID", help="the run's id, which the pieces of a resumed run share")
+    add("--start-step", type=int, metavar="N", help="the first step's number; above 0, it continues the run at PATH")
     add("--version", action="version", version=f"traintape {VERSION}")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
@@ -48,9 +48,13 @@ def _now_at(path: Path) -> float:
     """The time by the clock of the path's file system. Raises if a trace cannot be written there."""
     if path.is_dir():
         raise IsADirectoryError(0, "it is a folder; name a file in it, such as trace.parquet")
+    if path.exists() and not path.is_file():
+        raise OSError(0, "it is not a regular file; choose another path")
     if not path.parent.is_dir():
         raise FileNotFoundError(0, "its folder does not exist; create that first, or choose another path")
-    with tempfile.TemporaryFile(dir=path.parent) as file:
+    # As long as the longest name that a run uses, and with a byte in it, which a full disk refuses.
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", suffix=".trial") as file:
+        os.write(file.fileno(), b"\0")
         return os.fstat(file.fileno()).st_mtime
 
 

@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from traintape import _tape
+from traintape import _ending, _tape
 from traintape._imports import ImportWatch
 from traintape._launch import SETTINGS
 from traintape._options import Options
+
+_tapes: list[_tape.Tape] = []
 
 
 def watch() -> None:
@@ -36,7 +38,8 @@ def _begin(settings: dict[str, Any]) -> None:
     def record() -> None:
         from traintape._session import Session
 
-        _tape.Tape(Session(Path(settings["path"]), Options.checked(settings["options"]), is_launched=True))
+        session = Session(Path(settings["path"]), Options.checked(settings["options"]), is_launched=True)
+        _tapes.append(_tape.Tape(session))
 
     try:
         record()
@@ -52,6 +55,9 @@ def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
     if settings["process"] != os.getpid():
         return
     _tape.close_all()
+    # The folder is looked at only for children's traces, since its disk may have stalled.
+    if any(tape._session.is_opened for tape in _tapes):
+        return
     path = Path(settings["path"])
     traces = [
         found for found in path.parent.glob("*") if found.name.startswith(path.stem) and found.suffix == path.suffix
@@ -60,4 +66,4 @@ def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
         cause = (
             "ran no backward pass and no optimizer step" if "torch" in sys.modules else "trained nothing with PyTorch"
         )
-        print(f"traintape: nothing was recorded, because the script never trained: it {cause}", file=sys.stderr)
+        _ending.say(f"traintape: nothing was recorded, because the script never trained: it {cause}")

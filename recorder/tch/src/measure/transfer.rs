@@ -2,8 +2,9 @@
 //! thread waits for, since tch has no events to poll.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::Duration;
 
 use tch::{Cuda, Device, Kind, TchError, Tensor};
 use traintape_core::Manifest;
@@ -35,6 +36,8 @@ impl Link for Device {
 
 /// Bounds what waits on the device during a long evaluation, which no step ends.
 const MOST_PARTS: usize = 16_384;
+/// A device that hangs must not hold up the exit.
+const LONGEST_DRAIN: Duration = Duration::from_secs(3);
 
 /// The readings that are pending on one device.
 pub(super) struct Outbox {
@@ -42,19 +45,22 @@ pub(super) struct Outbox {
     parts: Vec<Tensor>,
     link: Arc<dyn Link>,
     copies: Sender<(Manifest, Tensor)>,
-    helper: JoinHandle<()>,
+    /// Disconnects when the helper thread ends.
+    helper: Receiver<()>,
 }
 
 impl Outbox {
     pub fn new(link: Arc<dyn Link>) -> Result<Self, TchError> {
         let (copies, started) = mpsc::channel::<(Manifest, Tensor)>();
         let far_end = link.clone();
-        let helper = thread::Builder::new().name("traintape-transfer".into()).spawn(move || {
+        let (alive, helper) = mpsc::channel();
+        thread::Builder::new().name("traintape-transfer".into()).spawn(move || {
             for (manifest, copy) in started {
                 if let Ok(words) = far_end.wait(copy).and_then(Vec::<i64>::try_from) {
                     manifest.deliver(&words);
                 }
             }
+            drop(alive);
         })?;
         Ok(Self { manifest: Manifest::default(), parts: Vec::new(), link, copies, helper })
     }
@@ -79,11 +85,11 @@ impl Outbox {
         Ok(())
     }
 
-    /// Waits for everything. Only the end of a recording may do that.
+    /// Waits, for a bounded time, for everything. Only the end of a recording may do that.
     pub fn drain(mut self) -> Result<(), TchError> {
         let sent = self.send();
         drop(self.copies);
-        self.helper.join().ok();
+        self.helper.recv_timeout(LONGEST_DRAIN).ok();
         sent
     }
 }

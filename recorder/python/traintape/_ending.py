@@ -1,0 +1,61 @@
+"""How a program ends, as far as Python tells. The core itself catches the signals that end one."""
+
+import contextlib
+import dis
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from traintape import _native
+
+_outermost: FrameType | None = None
+
+
+def watch_program() -> None:
+    """Keeps the frame that the program runs in. Nothing else shows an exit handler that `SystemExit` was raised."""
+    global _outermost
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        _outermost, frame = frame, frame.f_back
+
+
+def _has_been_unwound(frame: FrameType) -> bool:
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is None and not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def error_of_program() -> BaseException | None:
+    """What is ending the program, unless it has run to its end."""
+    if (error := sys.exc_info()[1]) is not None:
+        return error
+    # A prompt outlives its errors.
+    if hasattr(sys, "ps1") or _outermost is None or not _has_been_unwound(_outermost):
+        return None
+    # The interpreter keeps any other exception here, but so do debuggers and test runners.
+    error = getattr(sys, "last_value", None)
+    trace = getattr(error, "__traceback__", None)
+    return error if trace is not None and trace.tb_frame is _outermost else SystemExit()
+
+
+def set_handler(set_signal: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `signal.signal`. Python does not see the core's handler, so whoever puts back what it found,
+    as Lightning does, puts back the default action."""
+    earlier = set_signal(*args, **kwargs)
+    _native.catch_signals()
+    return earlier
+
+
+def say(line: str) -> None:
+    """In one write, so that ranks' lines do not run into each other. On a full disk, text that was
+    left in the stream's buffer would change the exit status."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        if sys.stderr is sys.__stderr__:
+            sys.stderr.flush()
+            os.write(sys.stderr.fileno(), f"{line}\n".encode(sys.stderr.encoding, "backslashreplace"))
+        else:
+            sys.stderr.write(f"{line}\n")
