@@ -1,7 +1,8 @@
 """Trains on a simulated device with real values, and prints what crossed to the host as JSON.
 
 Like CUDA, the device runs backward passes on another thread, and a non-blocking copy holds
-rubbish until its event has passed.
+nothing new until its event has passed. With `fail` or `hang` as its first argument, the device does
+that after three steps.
 """
 
 import json
@@ -14,7 +15,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 aten = torch.ops.aten
 seen = {"blocking": [], "copies": [], "waits": 0, "threads": set()}
-under_way = []
+under_way, events, faults = [], [], set()
 
 
 class Event:
@@ -23,8 +24,13 @@ class Event:
     def record(self):
         self.copies, self.queries = under_way[:], 0
         under_way.clear()
+        events.append(self)
 
     def query(self):
+        if "fail" in faults:
+            raise RuntimeError("device-side assert triggered")
+        if "hang" in faults:
+            return False
         self.queries += 1
         if self.queries > 1:
             self.arrive()
@@ -32,6 +38,8 @@ class Event:
 
     def synchronize(self):
         seen["waits"] += 1
+        if "hang" in faults:
+            threading.Event().wait()
         self.arrive()
 
     def arrive(self):
@@ -59,9 +67,13 @@ class OnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         seen["threads"].add(threading.get_ident())
+        if "fail" in faults:
+            raise RuntimeError("device-side assert triggered")
         kwargs = dict(kwargs or {})
         if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            return to_host(args[0].held, kwargs.get("non_blocking"))
+            return to_host(torch.full_like(args[0].held, 77), args[0].held, kwargs.get("non_blocking"))
+        if op is aten.copy_.default and not isinstance(args[0], OnDevice):
+            return to_host(args[0], args[1].held, args[2:] == (True,))
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
             seen["blocking"].append(str(op))
         if "device" in kwargs:
@@ -70,13 +82,13 @@ class OnDevice(torch.Tensor):
         return tree_map(lambda item: OnDevice(item) if isinstance(item, torch.Tensor) else item, op(*args, **kwargs))
 
 
-def to_host(values, non_blocking):
+def to_host(target, values, non_blocking):
     if not non_blocking:
         seen["blocking"].append("copy")
-        return values.clone()
+        return target.copy_(values)
     seen["copies"].append(values.numel())
-    under_way.append((torch.full_like(values, 77), values.clone()))
-    return under_way[-1][0]
+    under_way.append((target, values.clone()))
+    return target
 
 
 # Ops that make a tensor from nothing have no argument to dispatch on.
@@ -87,7 +99,18 @@ for name in ("arange", "arange.start", "arange.start_step", "empty.memory_format
     library.impl(name, lambda *args, op=op, **kwargs: OnDevice(op(*args, **kwargs | {"device": "cpu"})), "PrivateUse1")
 
 
-def train(place, path):
+def go_wrong(fault):
+    """The earlier steps' copies have landed, but nobody has been told."""
+    for event in events:
+        event.arrive()
+    faults.add(fault)
+    if fault == "hang":
+        print("hanging", flush=True)
+        sys.stdin.read()
+        raise KeyboardInterrupt
+
+
+def train(place, path, fault=None):
     import traintape
     from harness import batches, mlp
 
@@ -98,11 +121,13 @@ def train(place, path):
         for name, parameter in list(module.named_parameters()):
             setattr(module, name, torch.nn.Parameter(place(parameter.detach())))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    with traintape.record(model, optimizer, path, strict=True) as tape:
-        for images, labels in batches(6):
+    with traintape.record(model, optimizer, path, strict=fault is None) as tape:
+        for step, (images, labels) in enumerate(batches(6)):
             optimizer.zero_grad()
             error = torch.nn.functional.cross_entropy(model(place(images)), place(labels))
             penalty = model[0].weight.square().sum()
+            if fault and step == 3:
+                go_wrong(fault)
             (error + 0.01 * penalty).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
@@ -110,5 +135,8 @@ def train(place, path):
         return {**seen, "copies": seen["copies"][:], "threads": len(seen["threads"])}
 
 
-train(lambda tensor: tensor, sys.argv[1])
-print(json.dumps(train(OnDevice, sys.argv[2])))
+if sys.argv[1] in ("fail", "hang"):
+    train(OnDevice, sys.argv[2], fault=sys.argv[1])
+else:
+    train(lambda tensor: tensor, sys.argv[1])
+    print(json.dumps(train(OnDevice, sys.argv[2])))

@@ -1,6 +1,7 @@
 """Brings a device's reduced numbers to the host: one non-blocking copy a step, read later."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,16 +10,17 @@ import torch
 from torch import Tensor
 
 from traintape import _native
-from traintape._measure import reduce
+from traintape._measure import landing, reduce
 from traintape._measure.fused import Fused
 
 # Bounds what waits on the device during a long evaluation, which no step ends.
 _MOST_PARTS = 16_384
+# In seconds. A device that hangs must not hold up the exit.
+_LONGEST_DRAIN = 3.0
 
 
 class _Arrival(Protocol):
     def query(self) -> bool: ...
-    def synchronize(self) -> None: ...
 
 
 class _HelperThread:
@@ -30,9 +32,6 @@ class _HelperThread:
 
     def query(self) -> bool:
         return not self._thread.is_alive()
-
-    def synchronize(self) -> None:
-        self._thread.join()
 
 
 class _Copy(NamedTuple):
@@ -53,6 +52,8 @@ class Outbox:
         self._fused, self._fused_manifest = Fused(device), _native.Manifest()
         self._streams: set[Any] = set()
         self._under_way: deque[_Copy] = deque()
+        if device.type not in ("cpu", "meta"):
+            landing.watch(self)
 
     def moments(self, values: Tensor, of: Tensor) -> _native.Reading:
         """Reduces `values`, which are all the elements of the tensor `of` that may not be zero."""
@@ -120,16 +121,25 @@ class Outbox:
             elif self._device.type == "cpu":
                 manifest.deliver(torch.cat(parts).tolist())
             else:
-                words = torch.cat(parts).to("cpu", non_blocking=True)
+                words = landing.start_copy(torch.cat(parts))
                 self._under_way.append(_Copy(manifest, words, self._mark_arrival()))
 
     def drain(self) -> None:
-        """Waits for everything. Only the end of a recording may do that."""
-        with self._lock:
+        """Waits, for a bounded time, for everything. Only the end of a recording may do that."""
+        deadline = time.monotonic() + _LONGEST_DRAIN
+        try:
             self.send()
-            while self._under_way:
-                self._under_way[0].arrival.synchronize()
-                self._deliver()
+            while not self.receive() and time.monotonic() < deadline:
+                time.sleep(0.001)
+        finally:
+            self.salvage()
+
+    def salvage(self) -> None:
+        """Reads what has reached the host. It takes no lock, which a thread that hangs may hold;
+        a manifest ignores a second delivery."""
+        for copy in self._under_way.copy():
+            if (words := landing.landed(copy.words)) is not None:
+                copy.manifest.deliver(words)
 
     def _deliver(self) -> None:
         copy = self._under_way.popleft()
