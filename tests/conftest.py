@@ -4,6 +4,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("harness")
+pytest_plugins = ["puppets"]
 
 from harness import record_and_compare  # noqa: E402
 
