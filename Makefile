@@ -15,7 +15,7 @@ BIN := $(VIRTUAL_ENV)/bin
 BUILT := $(CARGO_TARGET_DIR)/debug
 LIBRARY := libtraintape_native.$(if $(filter Darwin,$(shell uname)),dylib,so)
 
-.PHONY: demo test lint zoo rules wheel compat bench bench-long gpu-check release build samples-env tests-env
+.PHONY: demo test lint zoo rules wheel install-check compat bench bench-long gpu-check release build samples-env tests-env
 
 demo: build ## Trains a healthy and a sabotaged run, and analyzes both.
 	@mkdir -p demo && rm -f demo/healthy.parquet demo/broken.parquet
@@ -44,6 +44,9 @@ rules: build ## Writes the docs' page of rules.
 wheel: $(BIN)/python ## Builds the release wheel into dist/.
 	rm -rf build dist
 	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
+
+install-check: tests-env build ## Installs the last commit in each of the four ways, and runs the main job with each.
+	$(BIN)/python -m pytest --noconftest -v tests/installing.py $(ARGS)
 
 # The wheel's contents, ahead of the development build on the path.
 RELEASE := $(CARGO_TARGET_DIR)/wheel
