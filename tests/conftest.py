@@ -3,9 +3,10 @@ import functools
 import pytest
 import torch
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("browser", "harness")
 pytest_plugins = ["puppets"]
 
+from browser import CHROMIUM, Browser  # noqa: E402
 from harness import record_and_compare  # noqa: E402
 
 # The models are tiny, and further threads would only wait for each other.
@@ -25,3 +26,12 @@ def recorded(path):
 @pytest.fixture
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def browser(tmp_path_factory):
+    if CHROMIUM is None:
+        pytest.skip("there is no Chromium; install it, or name it in $CHROMIUM")
+    browser = Browser(tmp_path_factory.mktemp("profile"))
+    yield browser
+    browser.close()

@@ -1,5 +1,6 @@
 """The `analyze` command: its text, its JSON, its plots and its refusals."""
 
+import json
 import os
 import pty
 import shutil
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 from torch import nn
 
+import traintape
 from harness import ANALYZE, ROOT, Trace, analyze, mlp, ordinary, report
 
 HEALTHY, BROKEN = (ROOT / "samples" / "traces" / f"{name}.parquet" for name in ("healthy", "vanishing-gradient"))
@@ -63,6 +65,18 @@ def test_a_folder_that_cannot_be_written_costs_only_the_plots(tmp_path):
     done = analyze(HEALTHY, "--plots", tmp_path / "taken", status=0)
     assert "no fault found" in done.stdout
     assert "choose another folder with --plots" in done.stderr
+    compared = analyze("compare", HEALTHY, BROKEN, "--plots", tmp_path / "taken", status=1)
+    assert compared.stdout and "wrote" not in compared.stdout and "choose another folder" in compared.stderr
+    found = json.loads(analyze(BROKEN, "--plots", tmp_path / "taken", "--format", "json", status=1).stdout)
+    assert (found["plots"], found["findings"][0]["plot"]) == ([], None)
+
+
+def test_python_warns_of_plots_that_cannot_be_written(path):
+    shutil.copy(BROKEN, path)
+    path.with_suffix(".plots").touch()
+    with pytest.warns(UserWarning, match="cannot write plots"):
+        found = traintape.analyze(path)
+    assert (found[0]["rule"], found.plots) == ("vanishing-gradient", [])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +85,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_plots(tmp_path):
         (lambda path: None, "no such file", "give the file"),
         (lambda path: path.touch(), "empty", "fetch it again"),
         (lambda path: path.write_text("step,loss\n0,2.3\n"), "a text file", "give the file"),
-        (lambda path: path.write_text("<!DOCTYPE html>"), "a web page", "fetch the file again"),
+        (lambda path: path.write_text("<!DOCTYPE html>"), "web page", "fetch the file again"),
         (lambda path: path.write_bytes(HEALTHY.read_bytes()[:5000]), "cut off", "download it again"),
         (lambda path: pl.DataFrame({"price": [1]}).write_parquet(path), "no `step` column", "give the file"),
     ],

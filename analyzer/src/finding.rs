@@ -46,7 +46,10 @@ pub struct Finding {
     pub caused_by: Option<&'static str>,
     /// The ranks on which it was found, in a run that has several.
     pub ranks: Vec<u32>,
-    /// The picture that shows its evidence, for a cause.
+    /// For a cause, the name of the picture that shows its evidence.
+    #[serde(skip)]
+    pub picture: Option<String>,
+    /// That picture's file, if it was written.
     pub plot: Option<PathBuf>,
     /// What to draw for that, if none of the usual plots shows it.
     #[serde(skip)]
@@ -56,7 +59,7 @@ pub struct Finding {
     pub remoteness: u8,
 }
 
-fn one_per_line<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+pub fn one_per_line<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&lines.join("\n"))
 }
 
@@ -73,6 +76,7 @@ impl Finding {
             hint: String::new(),
             caused_by: None,
             ranks: Vec::new(),
+            picture: None,
             plot: None,
             chart: None,
             remoteness: 0,
@@ -85,6 +89,11 @@ impl Finding {
         let places = places.into_iter().map(|place| place.as_ref().to_owned());
         self.places.extend(places.filter(|place| !place.is_empty() && known.insert(place.clone())));
         self
+    }
+
+    /// Whether it is a warning or an error that no other finding explains.
+    pub fn is_leading(&self) -> bool {
+        self.severity > Severity::Note && self.caused_by.is_none()
     }
 
     pub fn line(self, line: impl Into<String>) -> Self {

@@ -1,5 +1,6 @@
 //! Everything that the analyzer has to say about a run.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -33,6 +34,27 @@ impl Report {
         let mut findings = causes::arrange(findings);
         findings.iter_mut().for_each(|finding| finding.first_step = finding.first_step.max(run.first_step()));
         (Self { run: summary, findings, not_checked, plots: Vec::new(), rules: rules.len() }, run)
+    }
+
+    /// Points each cause to the file of its picture.
+    pub fn link_plots(&mut self, plots: Vec<PathBuf>) {
+        for finding in &mut self.findings {
+            let name = finding.picture.as_deref().map(OsStr::new);
+            finding.plot = plots.iter().find(|plot| plot.file_stem() == name).cloned();
+        }
+        self.plots = plots;
+    }
+
+    /// The rules that were not checked, by their reason.
+    pub fn unchecked(&self) -> Vec<(&str, Vec<&str>)> {
+        let mut by_reason: Vec<(&str, Vec<&str>)> = Vec::new();
+        for skipped in &self.not_checked {
+            match by_reason.iter_mut().find(|(reason, _)| *reason == skipped.reason) {
+                Some((_, rules)) => rules.push(skipped.rule),
+                None => by_reason.push((&skipped.reason, vec![skipped.rule])),
+            }
+        }
+        by_reason
     }
 
     pub fn has(&self, least: Severity) -> bool {

@@ -58,6 +58,42 @@ impl Display for Percent {
     }
 }
 
+/// A file's size, with the decimal prefixes that GitHub's limit has.
+#[derive(Clone, Copy)]
+pub struct Bytes(pub u64);
+
+impl Display for Bytes {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        match [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")].into_iter().find(|(unit, _)| self.0 as f64 >= *unit) {
+            Some((unit, name)) => write!(out, "{} {name}", Num(self.0 as f64 / unit)),
+            None => out.write_str(&counted(self.0 as usize, "byte")),
+        }
+    }
+}
+
+/// Two numbers, with as many digits as it takes to see how they differ.
+pub fn told_apart(numbers: [f64; 2]) -> [String; 2] {
+    let size = numbers[0].abs().max(numbers[1].abs());
+    let digits = (size.log10().floor() - (numbers[0] - numbers[1]).abs().log10().floor()) + 1.0;
+    numbers.map(|number| match digits {
+        3.0..=17.0 if (1e-3..1e5).contains(&size) => {
+            format!("{number:.*}", (digits - size.log10().floor()).max(0.0) as usize)
+        }
+        3.0..=17.0 => format!("{number:.*e}", digits as usize),
+        _ => Num(number).to_string(),
+    })
+}
+
+/// A tensor's shape, as in `[32, 64]`.
+pub fn shape(sizes: &[usize]) -> String {
+    format!("{sizes:?}")
+}
+
+/// "step 3" or "steps 3 to 9".
+pub fn span(first: u64, last: u64) -> String {
+    if first == last { format!("step {first}") } else { format!("steps {first} to {last}") }
+}
+
 /// "1 step" or "2 steps".
 pub fn counted(count: usize, noun: &str) -> String {
     let ending = match count {
@@ -102,8 +138,11 @@ pub fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
 
 /// Text from a stranger's trace, with anything that a terminal would act on spelled out.
 pub fn printable(text: &str) -> String {
-    let is_active =
-        |letter: char| letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    // Besides the controls: Unicode's own line breaks, and the marks that reorder text.
+    let is_active = |letter: char| {
+        letter.is_control()
+            || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
     text.chars()
         .map(|letter| if is_active(letter) { letter.escape_default().to_string() } else { letter.to_string() })
         .collect()
@@ -119,6 +158,14 @@ mod tests {
             .map(|number| Num(number).to_string());
         assert_eq!(shown, ["0", "2.3", "-0.0123", "100", "12346", "1e-7", "3.16e30", "NaN", "-Inf"]);
         assert_eq!(Count(98_304_005).to_string(), "98,304,005");
+    }
+
+    #[test]
+    fn near_numbers_get_the_digits_that_tell_them_apart() {
+        assert_eq!(told_apart([2.5, 1.0]), ["2.5", "1"]);
+        assert_eq!(told_apart([2.302_585, 2.302_611]), ["2.302585", "2.302611"]);
+        assert_eq!(told_apart([1.000_2e-9, 1e-9]), ["1.00020e-9", "1.00000e-9"]);
+        assert_eq!(told_apart([0.0, f64::NAN]), ["0", "NaN"]);
     }
 
     #[test]

@@ -25,7 +25,7 @@ enum Source {
     Place(usize, Option<u64>),
 }
 
-fn is_a_validation_loss(name: &str) -> bool {
+pub fn is_a_validation_loss(name: &str) -> bool {
     let name = name.to_lowercase();
     let mut words = name.split(|letter: char| !letter.is_alphabetic());
     name.contains("loss") && words.any(|word| ["val", "valid", "validation", "eval", "test", "dev"].contains(&word))

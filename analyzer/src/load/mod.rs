@@ -23,6 +23,7 @@ use std::path::PathBuf;
 
 use traintape_schemas::{Kind, column};
 
+pub use parts::Lost;
 pub use problem::Error;
 pub use progress::Progress;
 pub use trace::Trace;

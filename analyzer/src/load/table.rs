@@ -207,6 +207,7 @@ impl Table {
 
     pub fn record(&self, row: usize, step: u64, kind: Kind) -> Record<'_> {
         let point = self.point(row, step);
+        let is_a_number = matches!(kind, Kind::Scalar | Kind::Signal | Kind::Criterion | Kind::Backward);
         Record {
             run: self.run(row),
             rank: self.rank(row),
@@ -220,7 +221,7 @@ impl Table {
             index: self.index.small(row).unwrap_or(0),
             mean_abs: self.mean_abs.get(row),
             // pandas saves NaN as null; the count says which it was.
-            value: self.value.get(row).or((point.nans > 0 && !kind.is_of_a_tensor()).then_some(f64::NAN)),
+            value: self.value.get(row).or((point.nans > 0 && is_a_number).then_some(f64::NAN)),
             fingerprint: self.fingerprint.get(row).and_then(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes),
             samples: self.samples.get(row),
             detail: self.detail.get(row),

@@ -1,6 +1,5 @@
 //! The page that every plot is drawn on: its size, font, colours, title and legend.
 
-use std::path::Path;
 use std::sync::Once;
 
 use anyhow::Result;
@@ -37,13 +36,20 @@ pub const PALETTE: [RGBColor; 8] = [
     RGBColor(153, 153, 51),
 ];
 
-pub fn paint(path: &Path, draw: impl FnOnce(&Canvas) -> Result<()>) -> Result<()> {
+/// Returns a PNG.
+pub fn paint(draw: impl FnOnce(&Canvas) -> Result<()>) -> Result<Vec<u8>> {
     static FONTS: Once = Once::new();
     FONTS.call_once(|| _ = plotters::style::register_font(FONT, FontStyle::Normal, dejavu::sans::regular()));
-    let canvas = BitMapBackend::new(path, (WIDTH as u32, HEIGHT as u32)).into_drawing_area();
-    canvas.fill(&WHITE)?;
-    draw(&canvas)?;
-    Ok(canvas.present()?)
+    let mut pixels = vec![u8::MAX; 3 * (WIDTH * HEIGHT) as usize];
+    draw(&BitMapBackend::with_buffer(&mut pixels, (WIDTH as u32, HEIGHT as u32)).into_drawing_area())?;
+    let mut png = Vec::new();
+    let mut encoder = png::Encoder::new(&mut png, WIDTH as u32, HEIGHT as u32);
+    encoder.set_color(png::ColorType::Rgb);
+    // Flat colours pack best unfiltered, and every page and bundle carries these bytes.
+    encoder.set_compression(png::Compression::Default);
+    encoder.set_filter(png::FilterType::NoFilter);
+    encoder.write_header()?.write_image_data(&pixels)?;
+    Ok(png)
 }
 
 #[derive(Clone, Copy)]

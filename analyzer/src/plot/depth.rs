@@ -10,6 +10,7 @@ use super::marks::Marks;
 use super::timeline::BOTTOM;
 use crate::facts::Flow;
 use crate::run::{Parameter, Run, Series};
+use crate::words::span;
 
 const ROW_HEIGHT: i32 = 17;
 
@@ -86,11 +87,23 @@ fn periods(layers: &[(&str, Series)]) -> Vec<(u64, u64)> {
 }
 
 fn profile(canvas: &Canvas, marks: &Marks, layers: &[(&str, Series)], quantity: &str, absent: &str) -> Result<()> {
-    let periods = periods(layers);
-    let levels =
-        |&(from, to): &(u64, u64)| layers.iter().map(|(_, series)| series.within(from..=to).median()).collect();
-    let lines: Vec<Vec<Option<f64>>> = periods.iter().map(levels).collect();
-    let rows = Rows::draw(canvas, marks, &layers.iter().map(|(name, _)| *name).collect::<Vec<_>>())?;
+    let line =
+        |(from, to)| (span(from, to), layers.iter().map(|(_, series)| series.within(from..=to).median()).collect());
+    let names: Vec<_> = layers.iter().map(|(name, _)| *name).collect();
+    levels(canvas, marks, &names, periods(layers).into_iter().map(line).collect(), quantity, absent)
+}
+
+/// Draws labelled lines, each with a level for each layer.
+pub fn levels(
+    canvas: &Canvas,
+    marks: &Marks,
+    layers: &[&str],
+    lines: Vec<(String, Vec<Option<f64>>)>,
+    quantity: &str,
+    absent: &str,
+) -> Result<()> {
+    let (labels, lines): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
+    let rows = Rows::draw(canvas, marks, layers)?;
     let axis = Axis::log(lines.iter().flatten().flatten().copied(), (rows.left, WIDTH - MARGIN));
     for (x, label) in axis.ticks(90) {
         canvas::line(canvas, vec![(x, TOP), (x, BOTTOM)], GRID, 1)?;
@@ -130,9 +143,17 @@ fn profile(canvas: &Canvas, marks: &Marks, layers: &[(&str, Series)], quantity: 
             )?;
         }
     }
-    let name =
-        |&(from, to): &(u64, u64)| if from == to { format!("step {from}") } else { format!("steps {from} to {to}") };
-    canvas::legend(canvas, periods.iter().map(name).zip(PALETTE))
+    canvas::legend(canvas, labels.into_iter().zip(PALETTE))
+}
+
+pub fn gradient_norms(run: &Run) -> Vec<(&str, Series)> {
+    shown_parameters(run).into_iter().map(|layer| (layer.name.as_str(), layer.grad_norms())).collect()
+}
+
+pub fn output_scales(run: &Run) -> Vec<(&str, Series)> {
+    let flow = Flow::of(run);
+    let scales = |module: &str| Some(flow.of_module(module)?.sites(Kind::Output).next()?.scales());
+    flow.leaves.iter().filter_map(|module| Some((*module, scales(module)?))).collect()
 }
 
 pub fn gradients(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
@@ -141,8 +162,7 @@ pub fn gradients(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
         "Gradient norm by depth",
         "The input's end is at the top. A steady slope is a gradient that vanishes or explodes.",
     )?;
-    let layers: Vec<_> =
-        shown_parameters(run).into_iter().map(|layer| (layer.name.as_str(), layer.grad_norms())).collect();
+    let layers = gradient_norms(run);
     if layers.is_empty() {
         return canvas::say_empty(canvas, "The trace has no gradients.");
     }
@@ -155,9 +175,7 @@ pub fn activations(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
         "Activation scale by depth",
         "The input's end is at the top. Healthy layers stay within a decade or so of 1.",
     )?;
-    let flow = Flow::of(run);
-    let scales = |module: &str| Some(flow.of_module(module)?.sites(Kind::Output).next()?.scales());
-    let layers: Vec<_> = flow.leaves.iter().filter_map(|module| Some((*module, scales(module)?))).collect();
+    let layers = output_scales(run);
     if layers.is_empty() {
         return canvas::say_empty(canvas, "The trace has no activations.");
     }

@@ -7,13 +7,14 @@ use plotters::prelude::*;
 
 use super::canvas::{ALARM, ALARM_WASH, Canvas, LABEL};
 use super::timeline::Timeline;
-use crate::finding::{Finding, Severity};
+use crate::finding::Finding;
 use crate::run::{Run, parent};
+use crate::words::listed;
 
 pub struct Marks<'a> {
     non_finite: BTreeSet<u64>,
-    /// The warnings and errors that are causes.
-    leading: Vec<&'a Finding>,
+    /// What began at which step: the warnings and errors that are causes, or a difference.
+    flags: Vec<(&'static str, u64)>,
     places: HashSet<&'a str>,
 }
 
@@ -21,18 +22,24 @@ impl<'a> Marks<'a> {
     pub fn new(run: &Run, findings: &'a [Finding]) -> Self {
         let losses = run.loss.iter().filter(|(_, loss)| !loss.is_finite()).map(|(step, _)| step);
         let gradients = run.parameters.iter().flat_map(|parameter| &parameter.grads).filter(|point| !point.is_finite());
-        let leading: Vec<_> = findings
-            .iter()
-            .filter(|finding| finding.severity > Severity::Note && finding.caused_by.is_none())
-            .collect();
+        let leading = findings.iter().filter(|finding| finding.is_leading());
         let places = leading
-            .iter()
+            .clone()
             .flat_map(|finding| &finding.places)
             .flat_map(|place| [place.as_str(), place.strip_suffix(".weight").unwrap_or(place)]);
         Self {
             non_finite: losses.chain(gradients.map(|point| point.step)).collect(),
             places: places.collect(),
-            leading,
+            flags: leading.map(|finding| (finding.rule, finding.first_step)).collect(),
+        }
+    }
+
+    /// Those of the second of two runs, with the step and the name at which it parts from the first.
+    pub fn of_parting(run: &Run, parting: Option<(u64, &'a str)>) -> Self {
+        Self {
+            flags: parting.map(|(step, _)| ("the first difference", step)).into_iter().collect(),
+            places: parting.map(|(_, name)| name).into_iter().collect(),
+            ..Self::new(run, &[])
         }
     }
 
@@ -42,7 +49,7 @@ impl<'a> Marks<'a> {
     }
 
     pub fn rules(&self) -> String {
-        self.leading.iter().map(|finding| finding.rule).collect::<Vec<_>>().join(", ")
+        listed(self.flags.iter().map(|(what, _)| what))
     }
 
     pub fn legend(&self) -> Option<(String, RGBColor)> {
@@ -64,15 +71,15 @@ impl<'a> Marks<'a> {
     /// Goes over the data: a dashed line where each finding began.
     pub fn flag(&self, canvas: &Canvas, timeline: &Timeline, with_labels: bool) -> Result<()> {
         let mut taken = 0;
-        for finding in &self.leading {
-            let x = timeline.steps.pixel(finding.first_step as f64);
+        for &(what, step) in &self.flags {
+            let x = timeline.steps.pixel(step as f64);
             for y in (timeline.top..timeline.bottom).step_by(10) {
                 let end = (y + 6).min(timeline.bottom);
                 // The white rim shows it on any colour.
                 canvas.draw(&Rectangle::new([(x - 1, y), (x + 3, end)], WHITE.filled()))?;
                 canvas.draw(&Rectangle::new([(x, y), (x + 2, end)], ALARM.filled()))?;
             }
-            let label = format!("{}, from step {}", finding.rule, finding.first_step);
+            let label = format!("{what}, from step {step}");
             let width = LABEL.width(&label);
             let left = x.min(timeline.steps.to - width).max(taken);
             if with_labels && left + width <= timeline.steps.to {

@@ -8,22 +8,23 @@ mod depth;
 mod heat_map;
 mod loss;
 mod marks;
+mod overlay;
 mod timeline;
 mod updates;
 
-use std::collections::{BTreeMap, HashSet};
-use std::fmt::Display;
-use std::fs;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use strum::IntoEnumIterator;
 
 use crate::finding::Finding;
-use crate::rules;
 use crate::run::Run;
+use crate::{guard, rules};
 use canvas::Canvas;
 use marks::Marks;
+pub use overlay::draw_both;
 
 type Draw = fn(&Run, &Marks, &Canvas) -> Result<()>;
 
@@ -52,37 +53,64 @@ impl Plot {
     }
 }
 
+/// A plot as a PNG.
+pub struct Picture {
+    /// A plot's or a rule's, and never a name from a trace.
+    pub name: String,
+    pub png: Vec<u8>,
+}
+
+impl Picture {
+    pub fn file_name(&self) -> String {
+        format!("{}.png", self.name)
+    }
+}
+
+type Sketch<'a> = (String, Box<dyn Fn(&Canvas) -> Result<()> + Send + 'a>);
+
+fn paint_all(sketches: Vec<Sketch>) -> Result<Vec<Picture>> {
+    std::thread::scope(|scope| {
+        let paint = |(name, draw): Sketch| {
+            let png = guard::caught(|| canvas::paint(draw)).with_context(|| format!("drawing {name} broke off"))?;
+            Ok(Picture { name, png: png? })
+        };
+        let painting: Vec<_> = sketches.into_iter().map(|sketch| scope.spawn(move || paint(sketch))).collect();
+        painting.into_iter().map(|thread| thread.join().ok().context("drawing broke off")?).collect()
+    })
+}
+
 /// Draws every plot, and points each cause to the one that shows its evidence. One that lacks its
 /// data says so, so that no stale picture stays behind.
-pub fn draw_all(run: &Run, findings: &mut [Finding], folder: &Path) -> Result<Vec<PathBuf>> {
-    fs::create_dir_all(folder)?;
-    let file = |name: &dyn Display| folder.join(format!("{name}.png"));
-    for rule in rules::ALL {
-        fs::remove_file(file(&rule.id)).ok();
-    }
-    let mut charts: BTreeMap<&str, &Finding> = BTreeMap::new();
-    for finding in findings.iter().filter(|finding| finding.caused_by.is_none() && finding.chart.is_some()) {
-        charts.entry(finding.rule).or_insert(finding);
+pub fn draw_all(run: &Run, findings: &mut [Finding]) -> Result<Vec<Picture>> {
+    let mut charted = HashSet::new();
+    for finding in findings.iter_mut().filter(|finding| finding.caused_by.is_none()) {
+        let has_own = finding.chart.is_some() && charted.insert(finding.rule);
+        finding.picture = if has_own {
+            Some(finding.rule.into())
+        } else {
+            rules::by_id(finding.rule).map(|rule| rule.plot.to_string())
+        };
     }
     let marks = &Marks::new(run, findings);
-    let paint = |path: PathBuf, draw: &dyn Fn(&Canvas) -> Result<()>| canvas::paint(&path, draw).map(|()| path);
-    let paths = std::thread::scope(|scope| {
-        let own = charts.iter().map(|(rule, finding)| {
-            scope.spawn(move || paint(file(rule), &|canvas| chart::draw(run, finding, marks, canvas)))
+    let own =
+        findings.iter().filter(|finding| finding.picture.as_deref() == Some(finding.rule)).map(|finding| -> Sketch {
+            (finding.rule.into(), Box::new(move |canvas| chart::draw(run, finding, marks, canvas)))
         });
-        let usual =
-            Plot::iter().map(|plot| scope.spawn(move || paint(file(&plot), &|canvas| plot.draw()(run, marks, canvas))));
-        let drawing: Vec<_> = own.chain(usual).collect();
-        drawing
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|_| anyhow::bail!("a plot could not be drawn")))
-            .collect::<Result<_>>()
-    })?;
-    let mut shown = HashSet::new();
-    for finding in findings.iter_mut().filter(|finding| finding.caused_by.is_none()) {
-        let has_own = finding.chart.is_some() && shown.insert(finding.rule);
-        finding.plot =
-            if has_own { Some(file(&finding.rule)) } else { rules::by_id(finding.rule).map(|rule| file(&rule.plot)) };
+    let usual = Plot::iter()
+        .map(|plot| -> Sketch { (plot.to_string(), Box::new(move |canvas| plot.draw()(run, marks, canvas))) });
+    paint_all(own.chain(usual).collect())
+}
+
+/// Writes the pictures into a folder, and returns their files.
+pub fn save(pictures: &[Picture], folder: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::create_dir_all(folder)?;
+    // An earlier report's evidence would pass for this one's.
+    for rule in rules::ALL {
+        fs::remove_file(folder.join(format!("{}.png", rule.id))).ok();
     }
-    Ok(paths)
+    let save = |picture: &Picture| {
+        let path = folder.join(picture.file_name());
+        fs::write(&path, &picture.png).map(|()| path)
+    };
+    pictures.iter().map(save).collect()
 }

@@ -32,7 +32,11 @@ fn thinned(points: &[(i32, i32)]) -> Vec<(i32, i32)> {
 impl Timeline {
     /// One that fills the page.
     pub fn of(run: &Run) -> Self {
-        Self { steps: Axis::steps(run.first_step(), run.last_step(), (LEFT, WIDTH - MARGIN)), top: TOP, bottom: BOTTOM }
+        Self::between(run.first_step(), run.last_step())
+    }
+
+    pub fn between(first: u64, last: u64) -> Self {
+        Self { steps: Axis::steps(first, last, (LEFT, WIDTH - MARGIN)), top: TOP, bottom: BOTTOM }
     }
 
     pub fn height(&self) -> (i32, i32) {

@@ -1,13 +1,31 @@
-//! One renderer for each format of the report.
+//! One renderer for each format of each command. Each makes the names from a trace inert in its format.
 
+mod bundle;
+mod comparison;
 pub mod explanation;
+mod html;
+pub mod listing;
+mod markdown;
 mod overview;
+mod recovery;
+mod table;
 mod text;
+mod verdict;
 
-pub use text::text;
+pub use bundle::{readme, shared};
+pub use comparison::comparison;
+pub use html::html;
+pub use markdown::markdown;
+pub use recovery::recovery;
+pub use text::{text, wrote};
 
-use crate::report::Report;
+use crate::words::printable;
 
-pub fn json(report: &Report) -> serde_json::Result<String> {
-    Ok(serde_json::to_string_pretty(report)? + "\n")
+/// serde leaves some of the letters that a terminal acts on as they are.
+pub fn json(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    let inert = |letter: char| match letter.to_string() {
+        plain if letter.is_ascii() && letter != '\x7f' || printable(&plain) == plain => plain,
+        _ => format!("\\u{:04x}", u32::from(letter)),
+    };
+    Ok(serde_json::to_string_pretty(value)?.chars().map(inert).collect::<String>() + "\n")
 }

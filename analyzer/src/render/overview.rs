@@ -4,6 +4,7 @@ use traintape_schemas::detail::Reason;
 
 use crate::summary::{Ends, Summary};
 use crate::words::{Count, Num, counted, listed, module};
+use crate::write::LEFT_OUT;
 
 fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))
@@ -21,6 +22,7 @@ fn ending(run: &Summary) -> String {
         (Reason::Exception, Some(exception), Some(name)) => format!("; ended by {exception} in {}", module(name)),
         (Reason::Exception, Some(exception), None) => format!("; ended by {exception}"),
         (Reason::Exit, ..) => "; ended by a call to exit".into(),
+        (Reason::Signal, ..) => format!("; ended by {}", end.signal.as_deref().unwrap_or("a signal")),
         _ => String::new(),
     }
 }
@@ -60,13 +62,21 @@ pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
     lines.extend(run.thinned_from.map(|step| {
         ("thinned", format!("from step {step} on, the trace has tensors for ever fewer steps, to stay within max_size"))
     }));
-    lines.extend(run.unseen.iter().map(|unseen| ("not observed", unseen.reason.clone())));
+    let label = |signal: &str| if signal == LEFT_OUT { LEFT_OUT } else { "not observed" };
+    lines.extend(run.unseen.iter().map(|unseen| (label(&unseen.signal), unseen.reason.clone())));
     lines.extend(run.skipped.iter().map(|part| ("skipped", part.clone())));
-    if let Some(end) = run.end.as_ref().filter(|end| end.dropped_rows > 0) {
+    if run.dropped_rows > 0 {
         lines.push((
             "lost",
-            format!("{} that the disk or the device did not deliver", counted(end.dropped_rows as usize, "row")),
+            format!("{} that the disk or the device did not deliver", counted(run.dropped_rows as usize, "row")),
         ));
     }
     lines
+}
+
+/// What recorded the run and what read it, for readers who have neither at hand.
+pub fn provenance(run: &Summary) -> Vec<(&'static str, String)> {
+    let versions: Vec<_> = run.versions.iter().map(|(library, version)| format!("{library} {version}")).collect();
+    let recorded = (!versions.is_empty()).then(|| ("recorded with", versions.join(", ")));
+    recorded.into_iter().chain([("analyzed with", format!("traintape {}", env!("CARGO_PKG_VERSION")))]).collect()
 }

@@ -1,17 +1,20 @@
 //! The report for a terminal.
 
+use std::path::{Path, PathBuf};
+
 use anstyle::{AnsiColor, Style};
 
 use super::overview::overview;
+use super::verdict::Verdict;
 use crate::finding::{Finding, Severity};
 use crate::report::Report;
 use crate::words::{counted, printable};
 
-const BOLD: Style = Style::new().bold();
-const FAINT: Style = Style::new().dimmed();
-const GOOD: Style = AnsiColor::Green.on_default().bold();
+pub const BOLD: Style = Style::new().bold();
+pub const FAINT: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 
-fn title(finding: &Finding) -> String {
+pub fn title(finding: &Finding) -> String {
     let colour = match finding.severity {
         Severity::Error => AnsiColor::Red,
         Severity::Warning => AnsiColor::Yellow,
@@ -21,19 +24,26 @@ fn title(finding: &Finding) -> String {
     format!("{style}{}[{}]{style:#}: {}", finding.severity, finding.rule, printable(&finding.message[0]))
 }
 
-/// The first line, which answers the question that the reader came with.
-fn verdict(report: &Report) -> String {
-    match report.findings.first().filter(|finding| finding.severity > Severity::Note) {
-        Some(cause) => title(cause),
-        None if report.run.steps == 0 => format!("{BOLD}nothing to judge{BOLD:#}: the trace holds no training step"),
-        None if report.not_checked.len() * 2 > report.rules => {
-            format!("{BOLD}no fault found{BOLD:#}, but most rules could not be checked")
-        }
-        None => format!(
-            "{GOOD}no fault found{GOOD:#} in {}",
-            counted((report.run.steps - report.run.first_step) as usize, "step")
-        ),
+fn first_line(report: &Report) -> String {
+    match Verdict::of(report) {
+        Verdict::Fault(cause) => title(cause),
+        Verdict::Unsure(words, rest) => format!("{BOLD}{words}{BOLD:#}{rest}"),
+        Verdict::Healthy(words, rest) => format!("{GOOD}{words}{GOOD:#}{rest}"),
     }
+}
+
+/// A line of a summary.
+pub fn labelled(label: &str, value: &str) -> String {
+    format!("  {FAINT}{label:15}{FAINT:#}{}", printable(value))
+}
+
+pub fn wrote(what: &str, path: &Path) -> String {
+    format!("wrote {what} to {}\n", printable(&path.display().to_string()))
+}
+
+pub fn wrote_plots(plots: &[PathBuf]) -> String {
+    let folder = plots.first().and_then(|plot| plot.parent());
+    folder.map(|folder| format!("\n{}", wrote(&counted(plots.len(), "plot"), &folder.join("")))).unwrap_or_default()
 }
 
 fn finding_lines(finding: &Finding) -> Vec<String> {
@@ -50,19 +60,11 @@ fn finding_lines(finding: &Finding) -> Vec<String> {
 }
 
 pub fn text(report: &Report) -> String {
-    let mut lines = vec![verdict(report), String::new()];
-    lines.extend(
-        overview(&report.run).iter().map(|(label, value)| format!("  {FAINT}{label:15}{FAINT:#}{}", printable(value))),
-    );
+    let mut lines = vec![first_line(report), String::new()];
+    lines.extend(overview(&report.run).iter().map(|(label, value)| labelled(label, value)));
     lines.extend(report.findings.iter().flat_map(finding_lines));
 
-    let mut by_reason: Vec<(&str, Vec<&str>)> = Vec::new();
-    for skipped in &report.not_checked {
-        match by_reason.iter_mut().find(|(reason, _)| *reason == skipped.reason) {
-            Some((_, rules)) => rules.push(skipped.rule),
-            None => by_reason.push((&skipped.reason, vec![skipped.rule])),
-        }
-    }
+    let by_reason = report.unchecked();
     if !by_reason.is_empty() {
         lines.extend([String::new(), format!("{FAINT}not checked:{FAINT:#}")]);
         lines.extend(
@@ -71,9 +73,5 @@ pub fn text(report: &Report) -> String {
                 .map(|(reason, rules)| format!("  {FAINT}{}: {}{FAINT:#}", rules.join(", "), printable(reason))),
         );
     }
-    if let Some(folder) = report.plots.first().and_then(|plot| plot.parent()) {
-        let folder = printable(&folder.join("").display().to_string());
-        lines.extend([String::new(), format!("wrote {} to {folder}", counted(report.plots.len(), "plot"))]);
-    }
-    lines.join("\n") + "\n"
+    lines.join("\n") + "\n" + &wrote_plots(&report.plots)
 }

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +61,16 @@ def _analyzer() -> str:
 def _run(*arguments: str) -> str:
     plain = os.environ | {"NO_COLOR": "1"}  # A notebook's kernel asks programs for colour.
     done = subprocess.run([_analyzer(), *arguments], capture_output=True, encoding="utf-8", env=plain, check=False)
+    complaint = done.stderr.strip().removeprefix("analyze: ")
     if done.returncode not in (0, 1):
-        raise ValueError(done.stderr.strip().removeprefix("analyze: "))
+        raise ValueError(complaint)
+    if complaint:  # As of plots that could not be written.
+        warnings.warn(complaint, stacklevel=3)
     return done.stdout
 
 
 def analyze(path: str | os.PathLike[str] = _tape.DEFAULT_PATH, *, plots: bool = True) -> Report:
-    """Analyzes a trace, or a folder of rank files. It may still be being recorded.
+    """Analyzes a trace, a folder of rank files, or a zip of them. It may still be being recorded.
 
     Args:
         path: The trace.

@@ -1,0 +1,108 @@
+//! `analyze TRACE...`
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+
+use super::FOUND;
+use super::output::{self, Plots, complain, print};
+use super::values::{self, RuleId};
+use crate::finding::Severity;
+use crate::report::Report;
+use crate::rules::Rule;
+use crate::words::counted;
+use crate::write::Draft;
+use crate::{load, plot, render};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Markdown,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FailOn {
+    Error,
+    Warning,
+}
+
+/// `--html trace.rank*.parquet`, with the page's name forgotten, must not cost a trace.
+fn page(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let is_trace = ["parquet", "zip"].iter().any(|extension| values::has_extension(&path, extension));
+    if is_trace { Err("that is a trace's name; give the page's, as in --html report.html") } else { Ok(path) }
+}
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A run's trace, its ranks' or pieces' traces, their folder, or a zip of them
+    #[arg(required = true, value_name = "TRACE")]
+    traces: Vec<PathBuf>,
+    /// How to print the report
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    format: Format,
+    #[command(flatten)]
+    plots: Plots,
+    /// Also write one page that works offline, with the findings, the plots and a table of layers
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(page))]
+    html: Option<PathBuf>,
+    /// Leave a rule out; may be repeated, or list several with commas
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
+    ignore: Vec<&'static str>,
+    /// Apply only this rule; may be repeated, or list several with commas
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
+    only: Vec<&'static str>,
+    /// Report only on these steps, both ends included; either may be left out
+    #[arg(long, value_name = "A..B", value_parser = values::steps)]
+    steps: Option<RangeInclusive<u64>>,
+    /// The least severity that gives exit status 1
+    #[arg(long, value_enum, default_value_t = FailOn::Warning)]
+    fail_on: FailOn,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<ExitCode> {
+        let steps = self.steps.unwrap_or(0..=u64::MAX);
+        let job = load::load(&self.traces, &steps, 0)?;
+        let (folder, inputs) = (self.plots.folder(output::beside(&job, "plots")), job.files.clone());
+        let is_wanted =
+            |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
+        // What went before the steps still counts as evidence: a converged run is not a flat one.
+        let is_cut = job.ranks.iter().any(|run| run.first_step() < *steps.start());
+        let shown = is_cut.then(|| load::load(&self.traces, &steps, *steps.start())).transpose()?;
+        let (mut report, run) = Report::of(job, shown, is_wanted);
+
+        let are_wanted = folder.is_some() || self.html.is_some();
+        let pictures = if are_wanted { output::drawn(plot::draw_all(&run, &mut report.findings)) } else { Vec::new() };
+        if let Some(folder) = &folder {
+            report.link_plots(output::save(&pictures, folder));
+        }
+        let mut text = match self.format {
+            Format::Text => render::text(&report),
+            Format::Json => render::json(&report)?,
+            Format::Markdown => render::markdown(&report, &[]),
+        };
+        // The text for an issue holds no local path.
+        if let Some(folder) = folder.filter(|_| self.format == Format::Markdown && !report.plots.is_empty()) {
+            complain(&format!("wrote {} to {}", counted(report.plots.len(), "plot"), folder.display()));
+        }
+        let page = self.html.map(|path| -> Result<()> {
+            Draft::new(&path, &inputs)?.publish_text(&render::html(&report, &run, &pictures))?;
+            if self.format == Format::Text {
+                text += &render::wrote("the page", &path);
+            }
+            Ok(())
+        });
+        print(&text)?;
+        page.transpose()?;
+        let least = match self.fail_on {
+            FailOn::Error => Severity::Error,
+            FailOn::Warning => Severity::Warning,
+        };
+        Ok(if report.has(least) { FOUND.into() } else { ExitCode::SUCCESS })
+    }
+}

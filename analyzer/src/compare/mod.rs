@@ -1,0 +1,102 @@
+//! Holds two runs against each other: where they part, and how they differ.
+
+mod behaviour;
+mod distance;
+mod evidence;
+mod pairs;
+mod parting;
+mod rounding;
+mod setup;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+pub use behaviour::Contrast;
+pub use parting::{Difference, Parting};
+pub use setup::Change;
+
+use crate::finding::{Finding, Severity};
+use crate::report::Report;
+use crate::run::{Job, Run};
+use crate::summary::Summary;
+use crate::words::span;
+
+/// What the two runs are called, in the order of every pair of values here.
+pub const SIDES: [&str; 2] = ["GOOD", "BAD"];
+
+/// What parted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    Structure,
+    InitialWeights,
+    Data,
+    Rate,
+    Computation,
+    /// Rounding errors grew beyond the tolerance.
+    Drift,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    #[serde(flatten)]
+    pub parting: Parting,
+    /// The steps that both runs have.
+    pub first_step: u64,
+    pub last_step: u64,
+    pub changes: Vec<Change>,
+    /// Layers and then scalars, each with the most different first; empty for runs that agree.
+    pub most_different: Vec<Contrast>,
+    /// The warnings and errors of rules that find nothing in the good run.
+    pub new_findings: Vec<Finding>,
+    pub good: Summary,
+    pub bad: Summary,
+    pub plots: Vec<PathBuf>,
+}
+
+/// The ranks that both have; or, given one file of each, those two.
+fn paired_ranks([good, bad]: &[Job; 2]) -> Vec<[&Run; 2]> {
+    let twin = |rank| bad.ranks.iter().find(|run| run.rank == rank);
+    let pairs: Vec<_> = good.ranks.iter().filter_map(|run| Some([run, twin(run.rank)?])).collect();
+    if pairs.is_empty() { vec![[&good.ranks[0], &bad.ranks[0]]] } else { pairs }
+}
+
+impl Comparison {
+    /// `load` reads both runs again, from one step to another. Also returns each job's ranks as one run.
+    pub fn of(
+        jobs: [Job; 2],
+        tolerance: Option<f64>,
+        load: impl Fn(u64, u64) -> Result<[Job; 2]>,
+    ) -> Result<(Self, [Run; 2])> {
+        let ranks = paired_ranks(&jobs);
+        let [good, bad] = ranks[0];
+        let (first_step, last_step) = (good.first_step().max(bad.first_step()), good.last_step().min(bad.last_step()));
+        if first_step > last_step {
+            let [good, bad] = [good, bad].map(|run| span(run.first_step(), run.last_step()));
+            bail!("the runs have no step in common: GOOD has {good}, and BAD {bad}; give runs that overlap");
+        }
+        let changes = setup::changes(&jobs, ranks[0]);
+        let Some(mut parting) = Parting::of(&ranks, tolerance, &changes) else {
+            bail!("the runs have no tensor, batch or loss in common; give two runs of one program");
+        };
+        // A long run is loaded with tensors for some steps only, and the first difference may lie between those.
+        if let Some((first, last)) = parting.unseen_steps().filter(|_| jobs.iter().any(|job| !job.skipped.is_empty())) {
+            parting.look_closer(&paired_ranks(&load(first, last)?));
+        }
+
+        let [(good, good_run), (bad, bad_run)] = jobs.map(|job| Report::of(job, None, |_| true));
+        let runs = [good_run, bad_run];
+        let most_different = match parting.first_difference {
+            Some(_) => behaviour::most_different(&runs, first_step..=last_step),
+            None => Vec::new(),
+        };
+        let is_alarm = |finding: &Finding| finding.severity > Severity::Note;
+        let is_known = |rule| good.findings.iter().any(|known| known.rule == rule && is_alarm(known));
+        let new_findings =
+            bad.findings.into_iter().filter(|finding| is_alarm(finding) && !is_known(finding.rule)).collect();
+        let (good, bad, plots) = (good.run, bad.run, Vec::new());
+        Ok((Self { parting, first_step, last_step, changes, most_different, new_findings, good, bad, plots }, runs))
+    }
+}

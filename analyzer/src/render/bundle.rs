@@ -1,0 +1,75 @@
+//! What a bundle holds and reveals: for whoever made it, and for whoever opens it.
+
+use std::path::Path;
+
+use super::markdown::{inert, markdown};
+use super::text::{BOLD, FAINT};
+use crate::report::Report;
+use crate::share::Shared;
+use crate::words::{Bytes, counted, listed, printable};
+use crate::write::LEFT_OUT;
+
+fn list(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    lines.into_iter().map(|line| format!("  - {}\n", printable(line.as_ref()))).collect()
+}
+
+fn contents(report: &Report, is_anonymized: bool) -> String {
+    let (names, fingerprints) = if is_anonymized {
+        (
+            "the model's structure, shapes and dtypes, and the library's own class names; yours are replaced",
+            "which batches and samples are alike; their fingerprints are re-keyed, so no guess can be tested",
+        )
+    } else {
+        (
+            "the model's structure, shapes and dtypes, and the names of its modules, classes and logged scalars",
+            "a fingerprint of each batch and sample, against which anyone can test a sample that they have",
+        )
+    };
+    let revealed = [
+        names,
+        "the norm, mean, spread and extremes of activations, gradients, weights and batches",
+        "the value of each loss, rate and logged scalar, and the optimizers' settings",
+        fingerprints,
+        "library versions, devices, memory in use, the time that steps took, and how the run ended",
+    ];
+    let left_out: Vec<_> =
+        report.run.unseen.iter().filter(|own| own.signal == LEFT_OUT).map(|own| &own.reason).collect();
+    let left_out = if left_out.is_empty() { String::new() } else { format!("\nLeft out:\n{}", list(left_out)) };
+    format!("The bundle reveals:\n{}It holds no sample, weight, code, host name or path.\n{left_out}", list(revealed))
+}
+
+/// The bundle's `README.txt`.
+pub fn readme(report: &Report, is_anonymized: bool) -> String {
+    format!(
+        "A training run, recorded by traintape and packed by `analyze share`.\n\n\
+         report.html  The report, for a browser. It works offline.\n\
+         report.md    The same as text, with its plots in plots/.\n\
+         *.parquet    The trace: one long table, for pandas, polars or DuckDB.\n\n\
+         `analyze`, `analyze show` and `analyze compare` read the zip as it is.\n\n{}",
+        contents(report, is_anonymized)
+    )
+}
+
+pub fn shared(shared: &Shared, zip: &Path) -> String {
+    let shown = |path: &Path| printable(&path.display().to_string());
+    let (size, traces, plots) = (Bytes(shared.size), counted(shared.traces, "trace"), counted(shared.plots, "plot"));
+    let mut text = format!("{BOLD}wrote {}{BOLD:#}: {size}, with {traces}, the report and {plots}\n", shown(zip));
+    text += &match &shared.key {
+        Some(key) => format!("wrote the key to its names to {}; keep that to yourself\n", shown(key)),
+        None => "its names are your own; --anonymize replaces them\n".into(),
+    };
+    let caveat = shared.original_rules.as_ref().map(|rules| {
+        let found = if rules.is_empty() { "no warning or error".into() } else { listed(rules) };
+        format!("The bundle's findings are not the whole run's, which has {found}.")
+    });
+    text += &format!("\n{}", contents(&shared.report, shared.key.is_some()));
+    text.extend(caveat.iter().map(|caveat| format!("\n{BOLD}{caveat}{BOLD:#} A larger --max-size keeps more.\n")));
+    text += &format!(
+        "\nAttach the zip to the issue, and paste what follows the line.\n{FAINT}{}{FAINT:#}\n",
+        "-".repeat(72)
+    );
+    text += &markdown(&shared.report, &[]);
+    text.extend(caveat.iter().map(|caveat| format!("\n{caveat}\n")));
+    let name = inert(&zip.file_name().unwrap_or_default().to_string_lossy());
+    text + &format!("\nThe trace and the plots are in {name}, which `analyze` reads as it is.\n")
+}

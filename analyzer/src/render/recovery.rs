@@ -1,0 +1,32 @@
+//! What `analyze recover` saved, and what it could not.
+
+use std::path::Path;
+
+use super::text::labelled;
+use crate::recover::Recovery;
+use crate::words::{Bytes, counted, listed, printable, span};
+use crate::write::damage;
+
+pub fn recovery(recovery: &Recovery, output: &Path) -> String {
+    let rows = |count: u64| counted(count as usize, "row");
+    let steps = recovery.steps.first().zip(recovery.steps.last());
+    let steps = steps.map_or("no step".into(), |(first, last)| span(*first, *last));
+    let gaps: Vec<_> = recovery.gaps().map(|(first, last)| span(first, last)).collect();
+    let unfinished = "the run did not end, so its last seconds never reached the file";
+    let losses = [
+        damage(&recovery.lost),
+        (!gaps.is_empty()).then(|| format!("every row of {}", listed(gaps))),
+        (recovery.lost.cut_bytes > 0)
+            .then(|| format!("{} at the end, which were cut off", Bytes(recovery.lost.cut_bytes))),
+        (recovery.dropped_rows > 0)
+            .then(|| format!("{} that the disk or the device did not deliver", rows(recovery.dropped_rows))),
+        (recovery.foreign_rows > 0)
+            .then(|| format!("{} of kinds that this version does not know", rows(recovery.foreign_rows))),
+    ];
+    let mut lines =
+        vec![format!("recovered {}, of {steps}, to {}", rows(recovery.rows), printable(&output.display().to_string()))];
+    lines.extend(losses.iter().flatten().map(|loss| labelled("lost", loss)));
+    lines.extend((lines.len() == 1).then(|| labelled("lost", "nothing that was written")));
+    lines.extend((recovery.was_journal && !recovery.has_ended).then(|| labelled("end", unfinished)));
+    lines.join("\n") + "\n"
+}

@@ -1,0 +1,7 @@
+//! The files that commands write.
+
+mod draft;
+mod trace;
+
+pub use draft::Draft;
+pub use trace::{LEFT_OUT, TraceCopy, damage};
