@@ -1,5 +1,6 @@
 """Real training processes of both front ends, which a test steers a line at a time."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -67,7 +68,8 @@ class Puppet:
         return self.status
 
     def begin(self, command):
-        self._process.stdin.write(f"{command}\n")
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(f"{command}\n")
 
     def fault(self, word=None, number=0):
         if word is None:

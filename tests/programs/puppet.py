@@ -130,6 +130,8 @@ def obey(folder):
 
 Run().train(1)  # The optimizer's imports take as long again.
 while folder := STDIN.readline().decode().strip():
+    if not os.path.isabs(folder):
+        continue  # A command for a child that died first.
     if not (child := os.fork()):
         obey(folder)
         break
