@@ -111,7 +111,10 @@ fn main() -> Result<(), traintape::Error> {
     let batches = (0..30).map(|step| {
         let images = Tensor::randn([32, 64], (Kind::Float, Device::Cpu));
         let labels = images.narrow(1, 0, 10).argmax(1, false);
-        (images * if step == 20 { f64::NAN } else { 1.0 }, labels)
+        if step == 20 {
+            _ = images.get(3).get(20).fill_(f64::NAN);
+        }
+        (images, labels)
     });
     EXAMPLE
     assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("/libtorch.so"), "CUDA is not linked");
