@@ -46,6 +46,7 @@ def test_a_killed_runs_rows_become_plain_parquet(live, path):
     text, rows, output = recovered(path, journal)
     assert_frame_equal(rows, whole.head(len(rows)))
     assert f"recovered {len(rows):,} rows, of steps 0 to 11" in text and "did not end" in text
+    assert "nothing that was written" in text
     assert report(output)["run"] == report(path)["run"] and not report(output)["run"]["complete"]
 
 

@@ -163,7 +163,7 @@ mod tests {
     #[test]
     fn near_numbers_get_the_digits_that_tell_them_apart() {
         assert_eq!(told_apart([2.5, 1.0]), ["2.5", "1"]);
-        assert_eq!(told_apart([2.302_585, 2.302_611]), ["2.302585", "2.302611"]);
+        assert_eq!(told_apart([2.402_585, 2.402_611]), ["2.402585", "2.402611"]);
         assert_eq!(told_apart([1.000_2e-9, 1e-9]), ["1.00020e-9", "1.00000e-9"]);
         assert_eq!(told_apart([0.0, f64::NAN]), ["0", "NaN"]);
     }

@@ -100,3 +100,36 @@ impl Comparison {
         Ok((Self { parting, first_step, last_step, changes, most_different, new_findings, good, bad, plots }, runs))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sample run twice. In the second, an update changes at step 41, and so the loss from step 42 on.
+    fn jobs(first: u64, last: u64, has_tensors: impl Fn(u64) -> bool) -> [Job; 2] {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../samples/traces/healthy.parquet").into();
+        let traces = crate::load::Traces::open(&[path]).unwrap();
+        let mut jobs = [(); 2].map(|()| traces.load(&(first..=last), first).unwrap());
+        let bad = &mut jobs[1].ranks[0];
+        bad.loss.0.iter_mut().filter(|(step, _)| *step >= 42).for_each(|(_, loss)| *loss *= 1.5);
+        bad.parameters[0].updates.iter_mut().filter(|point| point.step == 41).for_each(|point| point.l2 *= 2.0);
+        for job in &mut jobs {
+            let run = &mut job.ranks[0];
+            let of_parameters =
+                run.parameters.iter_mut().flat_map(|own| [&mut own.weights, &mut own.grads, &mut own.updates]);
+            for points in run.sites.iter_mut().map(|site| &mut site.points).chain(of_parameters) {
+                points.retain(|point| has_tensors(point.step));
+            }
+            job.skipped.push("the tensors of most steps".into());
+        }
+        jobs
+    }
+
+    #[test]
+    fn a_long_run_is_read_again_around_its_first_difference() {
+        let sparse = jobs(0, 50, |step| step % 10 == 0);
+        let (comparison, _) = Comparison::of(sparse, None, |first, last| Ok(jobs(first, last, |_| true))).unwrap();
+        let first = comparison.parting.first_difference.unwrap();
+        assert_eq!((first.step, first.kind, first.name.as_str()), (41, "update", "encoder.0.weight"));
+    }
+}

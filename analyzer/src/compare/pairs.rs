@@ -62,7 +62,7 @@ impl Pair<'_> {
 }
 
 /// The items of each step that both lists have.
-fn by_step<'a, T>([good, bad]: [&'a [T]; 2], step: fn(&T) -> u64) -> impl Iterator<Item = [&'a [T]; 2]> {
+fn by_step<T>([good, bad]: [&[T]; 2], step: fn(&T) -> u64) -> impl Iterator<Item = [&[T]; 2]> {
     good.chunk_by(move |left, right| step(left) == step(right)).filter_map(move |own| {
         let later = &bad[bad.partition_point(|other| step(other) < step(&own[0]))..];
         let theirs = &later[..later.iter().take_while(|other| step(other) == step(&own[0])).count()];

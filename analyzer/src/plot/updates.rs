@@ -9,6 +9,7 @@ use super::depth::shown_parameters;
 use super::marks::Marks;
 use super::timeline::Timeline;
 use crate::run::{Run, Series, median};
+use crate::words::counted;
 
 const USUAL: [f64; 2] = [1e-4, 1e-2];
 const USUAL_WASH: RGBColor = RGBColor(228, 243, 232);
@@ -51,7 +52,7 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
         let typical = Series::combining(layers.iter().flat_map(|(_, ratios)| ratios.iter()), |all| {
             median(all.iter().copied()).unwrap_or(0.0)
         });
-        named.push((format!("median of {} layers", layers.len()), typical, INK));
+        named.push((format!("median of {}", counted(layers.len(), "layer")), typical, INK));
         for (which, (name, ratios), colour) in
             [("fastest", &layers[layers.len() - 1], PALETTE[1]), ("slowest", &layers[0], PALETTE[0])]
         {

@@ -133,7 +133,7 @@ pub fn comparison(comparison: &Comparison) -> String {
     lines.extend(comparison.changes.iter().take(MOST_CHANGES).map(change_line));
     match comparison.changes.len() {
         0 => lines.push(labelled("set-up", "the same structure, settings and versions")),
-        ..=MOST_CHANGES => {}
+        1..=MOST_CHANGES => {}
         all => lines
             .push(labelled("", &format!("and {} more; --format json lists all", Count((all - MOST_CHANGES) as u64)))),
     }

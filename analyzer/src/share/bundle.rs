@@ -76,9 +76,13 @@ pub struct Bundle {
     pub report: Report,
 }
 
-/// Each picture is there twice, as a file and in the page. In a small bundle, they leave half to the traces.
+/// Each picture is there twice, as a file and in the page, and together they must leave half to the traces.
+fn take_too_much(pictures: &[Picture], max_size: u64) -> bool {
+    4 * pictures.iter().map(|picture| picture.png.len() as u64).sum::<u64>() > max_size
+}
+
 fn within_room(mut pictures: Vec<Picture>, report: &Report, max_size: u64) -> Vec<Picture> {
-    if 4 * pictures.iter().map(|picture| picture.png.len() as u64).sum::<u64>() > max_size {
+    if take_too_much(&pictures, max_size) {
         let foremost = report.findings.first().and_then(|finding| finding.picture.clone());
         let foremost = foremost.unwrap_or(Plot::Loss.to_string());
         pictures.retain(|picture| picture.name == foremost);
@@ -111,10 +115,11 @@ impl Bundle {
         let (mut report, run) = Report::of(load::load(&copies.files, &(0..=u64::MAX), 0)?, None, |_| true);
         let pictures = plot::draw_all(&run, &mut report.findings).unwrap_or_default();
         let pictures = within_room(pictures, &report, request.max_size);
+        let in_page = if take_too_much(&pictures, request.max_size) { &[] } else { &pictures[..] };
         let texts = [
             ("README.txt", render::readme(&report, request.anonymize)),
             ("report.md", render::markdown(&report, &pictures)),
-            ("report.html", render::html(&report, &run, &pictures)),
+            ("report.html", render::html(&report, &run, in_page)),
         ];
         let size = zip(draft.file(), copies, texts, &pictures).with_context(|| draft.failure())?;
         Ok(Self { zip: draft, size, traces: copies.files.len(), plots: pictures.len(), report })

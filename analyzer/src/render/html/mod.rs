@@ -107,10 +107,11 @@ fn plots(report: &Report, pictures: &[Picture]) -> String {
         let (words, png) = (name.replace('-', " "), BASE64_STANDARD.encode(png));
         format!("<img id=\"plot-{name}\" alt=\"Plot: {words}\" src=\"data:image/png;base64,{png}\">\n")
     };
-    format!(
-        "<section id=\"plots\">\n<h2>Plots</h2>\n{}</section>\n",
-        pictures.into_iter().map(image).collect::<String>()
-    )
+    let mut images: String = pictures.into_iter().map(image).collect();
+    if images.is_empty() {
+        images += "<p>This page has none; <code>analyze</code> draws them from the trace.</p>\n";
+    }
+    format!("<section id=\"plots\">\n<h2>Plots</h2>\n{images}</section>\n")
 }
 
 fn row((layer, number): (&Layer, u64)) -> String {
