@@ -1,5 +1,7 @@
 """`analyze recover`"""
 
+import io
+import itertools
 import shutil
 import struct
 
@@ -16,7 +18,7 @@ HEALTHY = ROOT / "samples" / "traces" / "healthy.parquet"
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
-    """A journal as a kill would leave it, the places at which its frames begin, and the closed trace's rows."""
+    """A journal as a kill would leave it, its frames' rows by where they begin, and the closed trace's rows."""
     path, model = tmp_path_factory.mktemp("live") / "trace.parquet", mlp()
     optimizer = torch.optim.Adam(model.parameters())
     with traintape.record(model, optimizer, path, strict=True):
@@ -27,7 +29,8 @@ def live(tmp_path_factory):
     starts = [8]
     while starts[-1] < len(journal):
         starts.append(starts[-1] + 16 + struct.unpack_from("<I", journal, starts[-1])[0])
-    return journal, starts, pl.read_parquet(path)
+    frames = {at: pl.read_parquet(io.BytesIO(journal[at + 16 : end])) for at, end in itertools.pairwise(starts)}
+    return journal, frames, pl.read_parquet(path)
 
 
 def recovered(path, content):
@@ -51,19 +54,19 @@ def test_a_killed_runs_rows_become_plain_parquet(live, path):
 
 
 def test_a_frame_that_was_cut_off_is_counted(live, path):
-    journal, starts, whole = live
-    text, rows, _ = recovered(path, journal[: starts[-2] + 500])
-    assert_frame_equal(rows, whole.head(len(rows)))
-    assert rows["step"].max() < 11 and "500 bytes at the end" in text
+    journal, frames, _ = live
+    text, rows, _ = recovered(path, journal[: max(frames) + 500])
+    assert_frame_equal(rows, pl.concat(list(frames.values())[:-1]))
+    assert "500 bytes at the end" in text
 
 
 def test_a_damaged_frame_costs_its_steps_and_the_copy_says_so(live, path):
-    journal, starts, whole = live
-    damaged = bytearray(journal)
-    for start in starts[1:-2]:
-        damaged[start + 100] ^= 1
+    journal, frames, _ = live
+    damaged, hit = bytearray(journal), [at for at, rows in frames.items() if 5 in rows["step"] or 6 in rows["step"]]
+    for at in hit:
+        damaged[at + 100] ^= 1
     text, rows, output = recovered(path, bytes(damaged))
-    assert_frame_equal(rows, whole.filter(pl.col("order").is_in(rows["order"].implode())))
+    assert_frame_equal(rows, pl.concat(rows for at, rows in frames.items() if at not in hit))
     missing = sorted(set(range(12)) - set(rows["step"]))
     assert f"every row of steps {missing[0]} to {missing[-1]}" in text and "which were damaged" in text
     assert "which were damaged" in analyze(output, "--no-plots").stdout

@@ -4,6 +4,7 @@ import csv
 import html.parser
 import io
 import json
+import re
 import zipfile
 
 import polars as pl
@@ -43,10 +44,9 @@ def test_no_command_sends_a_terminal_anything_to_act_on(trace, tmp_path):
     for command in commands:
         # With colours forced on, nothing strips escapes on their way out.
         done = analyze(*command, env={"CLICOLOR_FORCE": "1"})
-        plain = done.stdout.replace("\x1b[0m", "").replace("\x1b[1m", "").replace("\x1b[2m", "").replace("\x1b[31m", "")
-        assert "u{1b}[2J" in plain.replace("u001b", "u{1b}").replace("\\[", "[") and not ACTIVE & set(
-            plain + done.stderr
-        ), command
+        plain = re.sub(r"\x1b\[\d+m", "", done.stdout)
+        assert re.search(r"1b}?\\?\[2J", plain), command
+        assert not ACTIVE & set(plain + done.stderr), command
         assert "\n# c" not in plain
 
 
