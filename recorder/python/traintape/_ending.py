@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TextIO
 
 from traintape import _native
 
@@ -53,9 +53,11 @@ def set_handler(set_signal: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 def say(line: str) -> None:
     """In one write, so that ranks' lines do not run into each other. On a full disk, text that was
     left in the stream's buffer would change the exit status."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        if sys.stderr is sys.__stderr__:
-            sys.stderr.flush()
-            os.write(sys.stderr.fileno(), f"{line}\n".encode(sys.stderr.encoding, "backslashreplace"))
+    stream: TextIO = sys.stderr
+    is_redirected = stream is not sys.__stderr__
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, or closed.
+        if is_redirected:
+            stream.write(f"{line}\n")
         else:
-            sys.stderr.write(f"{line}\n")
+            stream.flush()
+            os.write(stream.fileno(), f"{line}\n".encode(stream.encoding, "backslashreplace"))
