@@ -27,8 +27,8 @@ def train(path):
 
 train(sys.argv[1])
 Meter.fused_on = ("cpu",)
-for reader in ("read", "read_samples", "read_update"):
-    setattr(_native, reader, lambda *_: None)
+_native.read = _native.read_samples = lambda _: None
+_native.read_all = _native.read_updates = lambda tensors, *_: [None] * len(tensors)
 for name in ("reduce_one", "reduce_many", "fingerprint"):
     getattr(kernels, name).add_pre_run_hook(lambda *_, name=name, **__: launches.update([name]))
 train(sys.argv[2])

@@ -1,9 +1,10 @@
 //! Rows that describe a module, tensor or optimizer: written once, and again upon a change.
 
-use std::collections::HashMap;
 
 use traintape_schemas::detail::{self, Holding, Layout};
 use traintape_schemas::{Kind, Role, Row, Text};
+
+use crate::{HashMap};
 
 /// Calls of a module from this one on share a description, so that memory stays bounded in a loop.
 const LAST_DISTINCT_CALL: u32 = 8;

@@ -4,6 +4,7 @@
 //! words. A sum can be taken in any order and in parallel, as a streaming hash cannot. A sample's
 //! words are the bits of its elements; a tensor's words are the fingerprints of its samples.
 
+use crate::kernel::parallel::{Parts, part_length};
 use crate::kernel::{Element, HostTensor, Isa, Job, with_element};
 
 /// The step between positions: 2^64 divided by the golden ratio.
@@ -57,11 +58,21 @@ impl<E: Element> Job for AddRun<'_, E> {
 pub fn of_samples(tensor: &HostTensor, isa: Isa) -> Vec<u64> {
     let mut sums = vec![0; tensor.shape().next().unwrap_or(1)];
     let sample_size = tensor.shape().skip(1).product();
-    let mut start = 0;
-    with_element!(tensor.dtype(), E => tensor.for_each_run::<E>(|run| {
-        isa.run(AddRun { run, start, sample_size, sums: &mut sums });
-        start += run.len();
-    }));
+    with_element!(tensor.dtype(), E => match tensor.contiguous::<E>() {
+        Some([]) => {}
+        Some(elements) => {
+            let (samples, mut parts) = (part_length(elements.len()).div_ceil(sample_size), Parts::new());
+            parts.add(elements.len(), elements.chunks(samples * sample_size).zip(sums.chunks_mut(samples)));
+            parts.work(|(run, sums)| isa.run(AddRun { run, start: 0, sample_size, sums })).for_each(drop);
+        }
+        None => {
+            let mut start = 0;
+            tensor.for_each_run::<E>(|run| {
+                isa.run(AddRun { run, start, sample_size, sums: &mut sums });
+                start += run.len();
+            });
+        }
+    });
     sums
 }
 

@@ -4,12 +4,12 @@
 //! backward follows, and which optimizer will step shows last. So rows are held until the step
 //! ends. Rows held for too long go out on a best guess, since a hung run may be killed at any time.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
 
-use crate::Pass;
+use crate::{HashMap, HashSet, Pass};
 use crate::event::{Ending, Event, Observation, with_value};
 use crate::losses::Losses;
 use crate::outcome::Outcomes;
@@ -58,8 +58,8 @@ impl Ledger {
             step_is_used: false,
             stepped: Vec::new(),
             losses: Losses::default(),
-            logged: HashMap::new(),
-            training_loaders: HashSet::new(),
+            logged: HashMap::default(),
+            training_loaders: HashSet::default(),
             ages: Ages::default(),
             outcomes: Outcomes::default(),
             lost_rows: 0,
@@ -72,7 +72,11 @@ impl Ledger {
     }
 
     pub fn push(&mut self, event: Event) {
-        self.waiting.push_back((event, Instant::now()));
+        if self.waiting.is_empty() && event.is_settled() {
+            self.apply(event, Instant::now());
+        } else {
+            self.waiting.push_back((event, Instant::now()));
+        }
         self.advance();
     }
 
@@ -91,7 +95,9 @@ impl Ledger {
         self.advance();
         let stale = self.held.partition_point(|held| held.since.elapsed() > LONGEST_HOLD);
         self.release(stale, None, true);
-        std::mem::take(&mut self.finished)
+        // As many are likely to follow, and growing to that size would copy them over and over.
+        let room = Vec::with_capacity(self.finished.len() + self.finished.len() / 8);
+        std::mem::replace(&mut self.finished, room)
     }
 
     /// Holds nothing back any longer.

@@ -16,6 +16,7 @@ pub mod kernel;
 mod ledger;
 mod lifecycle;
 mod losses;
+mod memory;
 mod moments;
 mod options;
 mod outcome;
@@ -43,3 +44,7 @@ pub use recorder::BatchTensor;
 pub use step::Step;
 pub use summary::{Summary, say};
 pub use writer::run_at;
+
+/// The standard hasher resists attacks, at a cost that each row would pay several times.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+type HashSet<K> = std::collections::HashSet<K, foldhash::fast::RandomState>;

@@ -19,6 +19,13 @@ pub struct Moments {
     pub(crate) max: f64,
 }
 
+/// The library's takes as long as the kernel does for a thousand elements, and is seldom needed.
+#[inline(always)]
+fn hypot(left: f64, right: f64) -> f64 {
+    let square = left * left + right * right;
+    if (1e-280..1e280).contains(&square) { square.sqrt() } else { left.hypot(right) }
+}
+
 impl Moments {
     /// The moments of a single number.
     pub fn of(value: f64) -> Self {
@@ -38,6 +45,7 @@ impl Moments {
     }
 
     /// The moments of both sets of elements together.
+    #[inline]
     pub fn merge(self, other: Self) -> Self {
         let floats = match (self.finite, other.finite) {
             (_, 0) => self,
@@ -45,11 +53,11 @@ impl Moments {
             (left, right) => {
                 let total = (left + right) as f64;
                 let (left, right) = (left as f64 / total, right as f64 / total);
-                let within = (self.std * left.sqrt()).hypot(other.std * right.sqrt());
                 let balance = (left * right).sqrt();
+                let within = hypot(self.std * left.sqrt(), other.std * right.sqrt());
                 Self {
                     mean: self.mean * left + other.mean * right,
-                    std: within.hypot(self.mean * balance - other.mean * balance),
+                    std: hypot(within, self.mean * balance - other.mean * balance),
                     mean_abs: self.mean_abs * left + other.mean_abs * right,
                     min: self.min.min(other.min),
                     max: self.max.max(other.max),
@@ -115,7 +123,7 @@ impl Moments {
         // Equal elements have exactly their own mean and no spread, whatever the sums rounded to.
         let (mean, std) = if self.min == self.max { (self.min, 0.0) } else { (self.mean, self.std) };
         Stats {
-            l2: mean.hypot(std) * (self.finite as f64).sqrt(),
+            l2: hypot(mean, std) * (self.finite as f64).sqrt(),
             mean,
             std,
             min: self.min,

@@ -1,8 +1,10 @@
 //! What a step came to, for a front end that acts on it while training goes on.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use traintape_schemas::{Kind, Phase, Row, Text, name};
+
+use crate::{HashMap};
 
 /// A step whose numbers have all arrived.
 #[derive(Clone, Debug, Default)]

@@ -1,10 +1,11 @@
 //! Where one forward pass ends and the next begins, and what a pass was for.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use traintape_schemas::detail::{self, Loader};
 use traintape_schemas::{Kind, Phase, Row, Text, name};
+
+use crate::{HashMap, HashSet};
 
 /// What a front end knows at an outermost module call.
 #[derive(Clone, Copy, Debug)]

@@ -44,10 +44,22 @@ impl Reading {
         Self::on_host(tensor, kernel::measure(tensor, Isa::Best))
     }
 
-    /// Measures a weight and its update in host memory, as [`kernel::measure_update`] does.
-    pub fn of_update(weight: &HostTensor, snapshot: &mut [u8]) -> Option<(Self, Self)> {
-        let (now, change) = kernel::measure_update(weight, snapshot, Isa::Best)?;
-        Some((Self::on_host(weight, now), Self::on_host(weight, change)))
+    /// Measures those of the tensors that are in host memory, with the threads woken once.
+    pub fn of_tensors(tensors: &[Option<HostTensor>]) -> Vec<Option<Self>> {
+        let mut moments = kernel::measure_all(tensors.iter().flatten(), Isa::Best).into_iter();
+        tensors.iter().map(|tensor| Some(Self::on_host(tensor.as_ref()?, moments.next()?))).collect()
+    }
+
+    /// Likewise for weights and their updates, as [`kernel::measure_updates`] does.
+    pub fn of_updates(weights: Vec<Option<(HostTensor, &mut [u8])>>) -> Vec<Option<(Self, Self)>> {
+        let (weights, snapshots): (Vec<_>, Vec<_>) = weights.into_iter().map(Option::unzip).unzip();
+        let pairs = weights.iter().flatten().zip(snapshots.into_iter().flatten().map(|snapshot| &mut *snapshot));
+        let mut moments = kernel::measure_updates(pairs, Isa::Best).into_iter();
+        let both = |weight: &Option<HostTensor>| {
+            let (weight, (now, change)) = (weight.as_ref()?, moments.next()??);
+            Some((Self::on_host(weight, now), Self::on_host(weight, change)))
+        };
+        weights.iter().map(both).collect()
     }
 
     /// A plain number.

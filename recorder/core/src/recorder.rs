@@ -30,10 +30,6 @@ fn unreserved(scalar: &str) -> Text {
     }
 }
 
-fn resident_bytes() -> Option<f64> {
-    memory_stats::memory_stats().map(|memory| memory.physical_mem as f64)
-}
-
 impl Recorder {
     /// Describes a module.
     pub fn module(&self, name: &Text, module: &detail::Module) {
@@ -227,11 +223,11 @@ impl Recorder {
 
     /// Ends a step. False if it hung on changed weights, and they are known not to have changed.
     pub fn end_step(&self, mut step: Step) -> bool {
-        if let Some(bytes) = resident_bytes().filter(|_| step.is_detailed()) {
+        let mut state = self.state();
+        if let Some(bytes) = step.is_detailed().then(|| state.memory.resident_bytes()).flatten() {
             step.signal(name::MEMORY, Reading::of_number(bytes));
         }
         let Step { optimizer, ending, observations, checks, layouts, plan } = step;
-        let mut state = self.state();
         if ending.happened() == Some(false) {
             return false;
         }

@@ -1,6 +1,5 @@
 //! What a recorder keeps behind its lock.
 
-use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use traintape_schemas::detail::{Holding, Layout};
@@ -9,11 +8,12 @@ use traintape_schemas::{Kind, Role, Row, Text};
 use crate::descriptions::Descriptions;
 use crate::event::{Event, Observation, Source};
 use crate::ledger::Ledger;
+use crate::memory::Memory;
 use crate::pass::Passes;
 use crate::schedule::Schedule;
 use crate::units::Rectified;
 use crate::writer::Writer;
-use crate::{Options, Pass, Reading};
+use crate::{HashSet, Options, Pass, Reading};
 
 /// At this many finished rows, they go to the writer without waiting for it to come for them.
 const HANDOVER_ROWS: usize = 16_384;
@@ -31,6 +31,7 @@ pub(crate) struct State {
     pub passes: Passes,
     pub schedule: Schedule,
     pub rectified: Rectified,
+    pub memory: Memory,
     descriptions: Descriptions,
     /// The loss scale of the backward pass under way.
     pub scale: Option<Reading>,
@@ -47,10 +48,11 @@ impl State {
             passes: Passes::default(),
             schedule: Schedule::new(options.every, options.start_step),
             rectified: Rectified::default(),
+            memory: Memory::default(),
             descriptions: Descriptions::default(),
             scale: None,
             reached_a_pass: false,
-            reached_sites: HashSet::new(),
+            reached_sites: HashSet::default(),
             sink: Sink::Waiting(Vec::new()),
         };
         state.ledger.outcomes.are_wanted = options.outcomes;

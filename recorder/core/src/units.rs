@@ -1,10 +1,9 @@
 //! Which units of a rectified activation are ever on.
 
-use std::collections::HashMap;
 
 use traintape_schemas::Text;
 
-use crate::Reading;
+use crate::{HashMap, Reading};
 
 /// A unit counts as off once it has been so in this many calls in a row, or in all calls so far.
 /// One batch would not do: a small one leaves most units of a healthy layer off.

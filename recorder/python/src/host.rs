@@ -85,7 +85,7 @@ impl<'py> Located<'py> {
     pub fn as_snapshot_of(&mut self, weight: &Self) -> Option<&mut [u8]> {
         let alike = (self.dtype, &self.shape, &self.strides) == (weight.dtype, &weight.shape, &weight.strides);
         let apart = self.bytes > 0 && self.address.abs_diff(weight.address) >= self.bytes;
-        // SAFETY: as in `view`; and the only other live view, the weight's, does not overlap it.
+        // SAFETY: as in `view`; and a snapshot is the recorder's own copy, which no other view overlaps.
         (alike && apart).then(|| unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) })
     }
 }

@@ -5,6 +5,7 @@
 mod host;
 mod lifecycle;
 mod measure;
+mod outline;
 mod recorder;
 
 use pyo3::prelude::*;
@@ -17,10 +18,13 @@ mod _native {
     use super::lifecycle::{catch_signals, run_at};
     #[pymodule_export]
     use super::measure::{
-        Manifest, Reading, Samples, hash_states, read, read_classes, read_number, read_samples, read_units, read_update,
+        Manifest, Reading, Samples, hash_states, read, read_all, read_classes, read_number, read_samples, read_units,
+        read_updates,
     };
     #[pymodule_export]
-    use super::recorder::{Pass, Recorder, Site, Step};
+    use super::outline::outline;
+    #[pymodule_export]
+    use super::recorder::{Pass, Recorder, Roster, Site, Step};
 
     #[pymodule_export]
     const CHUNK: usize = device::CHUNK;

@@ -79,10 +79,22 @@ pub fn hash_states(states: Vec<Bound<'_, PyAny>>) -> u64 {
 }
 
 #[pyfunction]
-pub fn read_update(weight: &Bound<'_, PyAny>, snapshot: &Bound<'_, PyAny>) -> Option<(Reading, Reading)> {
-    let (weight, mut snapshot) = (Located::new(weight)?, Located::new(snapshot)?);
-    let (now, change) = core::Reading::of_update(&weight.view()?, snapshot.as_snapshot_of(&weight)?)?;
-    Some((Reading(now), Reading(change)))
+pub fn read_all(tensors: Vec<Bound<'_, PyAny>>) -> Vec<Option<Reading>> {
+    let located: Vec<_> = tensors.iter().map(Located::new).collect();
+    let views: Vec<_> = located.iter().map(|tensor| tensor.as_ref()?.view()).collect();
+    core::Reading::of_tensors(&views).into_iter().map(|reading| reading.map(Reading)).collect()
+}
+
+#[pyfunction]
+pub fn read_updates(weights: Vec<Bound<'_, PyAny>>, snapshots: Vec<Bound<'_, PyAny>>) -> Vec<Option<(Reading, Reading)>> {
+    let locate = |(weight, snapshot)| Some((Located::new(weight)?, Located::new(snapshot)?));
+    let mut located: Vec<_> = weights.iter().zip(&snapshots).map(locate).collect();
+    let views = located.iter_mut().map(|pair| {
+        let (weight, snapshot) = pair.as_mut()?;
+        Some((weight.view()?, snapshot.as_snapshot_of(weight)?))
+    });
+    let readings = core::Reading::of_updates(views.collect()).into_iter();
+    readings.map(|both| both.map(|(now, change)| (Reading(now), Reading(change)))).collect()
 }
 
 #[pyclass]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use serde::de::DeserializeOwned;
 use traintape_core as core;
 use traintape_schemas::detail::{Criterion, Holding, Loader};
@@ -77,6 +78,18 @@ impl Pass {
 #[pyclass(frozen)]
 pub struct Site(core::Site);
 
+/// Parameters' names, and how they are held.
+#[pyclass(frozen)]
+pub struct Roster(Vec<(Text, Holding)>);
+
+#[pymethods]
+impl Roster {
+    #[new]
+    fn new(parameters: Vec<(String, Held)>) -> Self {
+        Self(parameters.into_iter().map(|(name, held)| (name.into(), holding(held))).collect())
+    }
+}
+
 /// Empty once it has been ended.
 #[pyclass]
 pub struct Step(Option<core::Step>);
@@ -103,16 +116,39 @@ impl Step {
         Ok(self.open()?.prepares_next())
     }
 
-    fn gradient(&mut self, name: &str, reading: Option<Reading>, scale: Option<Reading>) -> PyResult<()> {
-        self.open().map(|step| step.gradient(&name.into(), inner(reading), inner(scale)))
+    /// A gradient that is there and has no reading gets no row, since a missing one is a fault.
+    fn gradients(
+        &mut self,
+        roster: &Roster,
+        gradients: Vec<Bound<'_, PyAny>>,
+        readings: Vec<Option<Reading>>,
+        scale: Option<Reading>,
+    ) -> PyResult<()> {
+        let (step, scale) = (self.open()?, inner(scale));
+        for (((name, _), gradient), reading) in roster.0.iter().zip(gradients).zip(readings) {
+            if gradient.is_none() || reading.is_some() {
+                step.gradient(name, inner(reading), scale.clone());
+            }
+        }
+        Ok(())
     }
 
-    fn weight(&mut self, name: &str, held: Held, weight: Reading, update: Option<Reading>) -> PyResult<()> {
-        self.open().map(|step| step.weight(&name.into(), holding(held), weight.0, inner(update)))
+    fn weights(&mut self, roster: &Roster, readings: Vec<(Option<Reading>, Option<Reading>)>) -> PyResult<()> {
+        let step = self.open()?;
+        for ((name, holding), (weight, update)) in roster.0.iter().zip(readings) {
+            if let Some(weight) = weight {
+                step.weight(name, holding.clone(), weight.0, inner(update));
+            }
+        }
+        Ok(())
     }
 
-    fn buffer(&mut self, name: &str, reading: Reading) -> PyResult<()> {
-        self.open().map(|step| step.buffer(&name.into(), reading.0))
+    fn buffers(&mut self, names: Vec<PyBackedStr>, readings: Vec<Option<Reading>>) -> PyResult<()> {
+        let step = self.open()?;
+        for (name, reading) in names.iter().zip(readings) {
+            reading.into_iter().for_each(|reading| step.buffer(&Text::from(&**name), reading.0));
+        }
+        Ok(())
     }
 
     fn rate(&mut self, group: u32, reading: Reading) -> PyResult<()> {
@@ -245,8 +281,8 @@ impl Recorder {
         self.0.generator(pass.map(|pass| &pass.0), fingerprint);
     }
 
-    fn gradient_norm(&self, moment: &str, optimizer: &str, readings: Vec<Reading>) {
-        self.0.gradient_norm(moment, &optimizer.into(), readings.into_iter().map(|reading| reading.0).collect());
+    fn gradient_norm(&self, moment: &str, optimizer: &str, readings: Vec<Option<Reading>>) {
+        self.0.gradient_norm(moment, &optimizer.into(), readings.into_iter().filter_map(inner).collect());
     }
 
     fn criterion(

@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +98,8 @@ class Models:
         self.layers: dict[int, Layer] = {}
         #: The library, if any, that keeps the parameters out of sight.
         self.hidden_by: str | None = None
+        #: Called when a module dies, for whoever holds on to its tensors or to its address.
+        self.on_death: Callable[[], None] = lambda: None
 
     def selects(self, name: str) -> bool:
         if name not in self._selected:
@@ -124,6 +126,9 @@ class Models:
 
     def is_any_selected(self) -> bool:
         return any(map(self.selects, [*self.scan().parameters, *(layer.name for layer in self.layers.values())]))
+
+    def roots(self) -> list[Module | None]:
+        return [root() for root in self._roots.values()]
 
     def is_empty(self) -> bool:
         return not self._roots
@@ -168,8 +173,13 @@ class Models:
 
     def _register(self, module: Module, name: str, is_selected: bool) -> Layer:
         key, layers = id(module), self.layers
+
+        def forget(_: object) -> None:
+            layers.pop(key, None)
+            self.on_death()
+
         layers[key] = Layer(
-            weakref.ref(module, lambda _: layers.pop(key, None)),
+            weakref.ref(module, forget),
             name,
             is_selected,
             has_modes(module),

@@ -14,6 +14,7 @@ from traintape._models import unique
 
 # A group's entries that are not settings, or that schedulers change at every step.
 _NOT_SETTINGS = {"params", "param_names", "lr"}
+_NUMBERS = (Tensor, int, float)
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -26,7 +27,7 @@ def inner_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Known:
     optimizer: weakref.ref[Optimizer]
     name: str
@@ -71,8 +72,11 @@ class Optimizers:
         self.describe(optimizer, everyone[key])
         return everyone[key]
 
+    def all(self) -> list[Known]:
+        return list(self._known.values())
+
     def live(self) -> list[tuple[str, Optimizer]]:
-        return [(known.name, found) for known in list(self._known.values()) if (found := known.optimizer())]
+        return [(known.name, found) for known in self.all() if (found := known.optimizer())]
 
     def forget(self) -> None:
         self._known.clear()
@@ -92,13 +96,17 @@ class Optimizers:
             self._settings[known.name] = groups
             self._core.optimizer(known.name, json.dumps({"class": type(optimizer).__name__, "groups": groups}))
 
+    def by_claim(self, first: Known | None) -> list[Known]:
+        """A tensor that several hold goes to the last of these: to `first`, or else to whoever stepped last."""
+        everyone = self.all()
+        if len(everyone) > 1:
+            everyone.sort(key=lambda known: (known is first, -1 if known.last_step is None else known.last_step))
+        return everyone
+
     def places(self, first: Known | None) -> dict[int, Place]:
-        """Where each tensor is held, by its id: in `first`, or else by whoever stepped last."""
+        """Where each tensor is held, by its id."""
         found: dict[int, Place] = {}
-        by_claim = sorted(
-            self._known.values(), key=lambda known: (known is first, -1 if known.last_step is None else known.last_step)
-        )
-        for known in by_claim:
+        for known in self.by_claim(first):
             if (optimizer := known.optimizer()) is not None:
                 for number, group in enumerate(optimizer.param_groups):
                     for position, tensor in enumerate(group["params"]):
@@ -116,16 +124,18 @@ def _held_ids(optimizer: Optimizer) -> set[int]:
 
 def age_of_state(optimizer: Optimizer, known: Known) -> Tensor | float | None:
     """The steps that an optimizer's state has seen; None if it keeps no state."""
-    state = next(
-        (state for state in optimizer.state.values() if any(item is not None for item in state.values())), None
-    )
-    if state is None:
-        return None
-    own = state.get("step")
-    return own if isinstance(own, Tensor | int | float) else known.steps
+    for state in optimizer.state.values():
+        if isinstance(own := state.get("step"), _NUMBERS):
+            return own
+        if any(item is not None for item in state.values()):
+            return known.steps
+    return None
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return len(value) <= 4 and all(isinstance(item, int | float) and math.isfinite(item) for item in value)
-    return value is None or isinstance(value, bool | int) or (isinstance(value, float) and math.isfinite(value))
+    if value is None or isinstance(value, int):
+        return True
+    if isinstance(value, float):
+        return math.isfinite(value)
+    is_short = isinstance(value, tuple | list) and len(value) <= 4
+    return is_short and all(isinstance(item, int | float) and math.isfinite(item) for item in value)

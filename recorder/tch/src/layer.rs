@@ -108,8 +108,6 @@ impl<M: ModuleT> ModuleT for LayerT<M> {
 }
 
 /// Records whatever passes through it as an output, from [`Recorder::tap`](crate::Recorder::tap).
-///
-/// Use only what it returns from then on: the gradient is that of the result's uses.
 #[derive(Clone, Debug)]
 pub struct Tap(Named);
 

@@ -25,6 +25,7 @@
 mod batch;
 mod checks;
 mod layer;
+mod libtorch;
 mod losses;
 mod measure;
 mod optimizer;

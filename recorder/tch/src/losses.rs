@@ -4,7 +4,8 @@ use tch::{Reduction, TchError, Tensor};
 use traintape_schemas::{detail, name};
 
 use crate::Recorder;
-use crate::session::{State, is_grad_enabled};
+use crate::libtorch::is_grad_enabled;
+use crate::session::State;
 
 /// The target that tch's classification losses ignore.
 const IGNORED: i64 = -100;
@@ -43,7 +44,7 @@ impl Recorder {
         let session = &self.session;
         let is_over_classes = ["cross_entropy", "nll_loss"].contains(&function) && target.kind() == tch::Kind::Int64;
         let observe = |state: &mut State| -> Result<(), TchError> {
-            let pass = session.pass_of_loss(state, is_grad_enabled()?)?;
+            let pass = session.pass_of_loss(state, is_grad_enabled())?;
             let how = detail::Criterion {
                 reduction: Some(format!("{reduction:?}").to_lowercase()),
                 ignore_index: is_over_classes.then_some(IGNORED),

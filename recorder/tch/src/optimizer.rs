@@ -13,7 +13,6 @@ use traintape_schemas::{Text, detail, name};
 
 use crate::layer::class_name;
 use crate::session::Session;
-use crate::variables::Variables;
 
 /// The fields of a configuration, which tch shows through `Debug` alone.
 fn settings(config: &impl Debug) -> BTreeMap<String, Value> {
@@ -72,7 +71,9 @@ impl Optimizer {
 
     /// Clears the gradients, runs the backward pass and steps.
     pub fn backward_step(&mut self, loss: &Tensor) {
-        self.backward_and(loss, |_| {});
+        self.zero_grad();
+        self.backward(loss);
+        self.take_step(true);
     }
 
     /// Like [`backward_step`](Self::backward_step), clamping each gradient element to `max`.
@@ -118,6 +119,10 @@ impl Optimizer {
 
     /// Updates the weights, and ends a step of the trace.
     pub fn step(&mut self) {
+        self.take_step(false);
+    }
+
+    fn take_step(&mut self, are_gradients_untouched: bool) {
         let core = &self.session.core;
         let mut step = core.begin_step(Some(&self.name));
         self.steps = self.steps.map(|steps| steps + 1);
@@ -134,7 +139,7 @@ impl Optimizer {
                 step.rate(group, Reading::of_number(*self.group_rates.get(&(group as usize)).unwrap_or(&self.rate)));
             }
             state.variables.introduce(core, &mut state.meter, &variables)?;
-            Variables::gradients(&mut step, &mut state.meter, &variables)?;
+            state.variables.gradients(&mut step, &mut state.meter, &variables, are_gradients_untouched)?;
             Ok(variables)
         });
         self.inner.step();

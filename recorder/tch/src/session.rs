@@ -1,24 +1,26 @@
 //! What a recorder shares with its layers and optimizers.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use tch::{Device, Kind, TchError, Tensor};
+use tch::{TchError, Tensor};
 use traintape_core::{self as core, Backward, BatchTensor, Component, Entry, Pass, Reading, Site};
 use traintape_schemas::detail::{End, Probe, Reason, Unseen};
-use traintape_schemas::{self as schemas, Text, name};
+use traintape_schemas::{Kind, Text, name};
 
 use crate::batch::Batches;
+use crate::libtorch::is_grad_enabled;
 use crate::measure::Meter;
 use crate::taps::{self, Taps};
 use crate::variables::Variables;
 
 type Result<T> = std::result::Result<T, TchError>;
 
-/// A term of the coming loss, and the leaf that will hold its weight.
+/// A term of the coming loss.
 struct Term {
     name: Text,
     value: Reading,
-    leaf: Option<Tensor>,
+    /// Filled by the backward pass; `None` for a constant.
+    weight: Option<Arc<OnceLock<Reading>>>,
 }
 
 /// A layer's call, between its input and its output.
@@ -45,7 +47,7 @@ pub(crate) struct State {
     pub has_seen_criterion: bool,
     /// The next backward pass is to say which variables it reaches.
     pub is_probing: bool,
-    taps: Taps,
+    pub taps: Taps,
     batches: Batches,
     declared: Option<[Vec<BatchTensor>; 2]>,
     is_told_of_batches: bool,
@@ -55,11 +57,6 @@ pub(crate) struct State {
     has_begun: bool,
     has_warned: bool,
     is_closed: bool,
-}
-
-/// tch has no getter for the gradient mode, so an op has to show it.
-pub(crate) fn is_grad_enabled() -> Result<bool> {
-    Ok(Tensor::f_zeros([0], (Kind::Float, Device::Cpu))?.f_set_requires_grad(true)?.f_neg()?.requires_grad())
 }
 
 pub(crate) struct Session {
@@ -101,7 +98,7 @@ impl Session {
     }
 
     pub fn declare_batch(&self, state: &mut State, inputs: &[&Tensor], targets: &[&Tensor]) -> Result<()> {
-        let training = is_grad_enabled()?;
+        let training = is_grad_enabled();
         let mut measure = |part, tensors| state.batches.measure(&mut state.meter, part, tensors, training);
         state.declared = Some([measure(name::INPUTS, inputs)?, measure(name::TARGETS, targets)?]);
         state.is_told_of_batches = true;
@@ -119,7 +116,7 @@ impl Session {
 
     /// The pass of an outermost call.
     fn enter(&self, state: &mut State, layer: &Text, input: Option<&Tensor>, training: bool) -> Result<Pass> {
-        let differentiable = is_grad_enabled()?;
+        let differentiable = is_grad_enabled();
         if differentiable && !std::mem::replace(&mut state.has_begun, true) {
             let variables = state.variables.select(&self.core, None);
             state.variables.introduce(&self.core, &mut state.meter, &variables)?;
@@ -155,62 +152,61 @@ impl Session {
         Ok(Call { pass, name: layer.clone(), number })
     }
 
-    fn measure(
-        &self,
+    /// Records a call's tensor. Returns the one to use in its place, which it does only where it
+    /// `may_replace` it, and only for a leaf.
+    fn at_side(
+        self: &Arc<Self>,
         state: &mut State,
-        call: &Call,
-        side: schemas::Kind,
+        (call, side): (&Call, Kind),
         tensor: &Tensor,
         unit_axis: Option<i64>,
-    ) -> Result<Option<Site>> {
+        may_replace: bool,
+    ) -> Result<Option<Tensor>> {
         let Some(number) = call.number else { return Ok(None) };
         let site = Site { pass: call.pass.clone(), side, name: call.name.clone(), call: number, index: 0 };
-        let reading = state.meter.tensor(tensor)?;
-        self.core.activation(&site, reading.clone());
-        if let Some(axis) =
-            unit_axis.filter(|_| tensor.requires_grad() && tensor.dim() > 1 && self.core.is_rectified(&site, &reading))
-        {
-            let axis = axis.rem_euclid(tensor.dim() as i64) as usize;
-            self.core.units(&site, state.meter.units(tensor, axis)?, tensor.size()[axis] as usize);
-        }
-        Ok(Some(site))
+        let stand_in = if may_replace { taps::stand_in(tensor)? } else { None };
+        self.record(state, site, stand_in.as_ref().unwrap_or(tensor), unit_axis)?;
+        Ok(stand_in)
     }
 
     /// Returns the tensor to use in the input's place, if any.
     ///
-    /// A tap sums the gradients of the layer's uses of its input before those of any other use.
+    /// A stand-in sums the gradients of the layer's uses of its input before those of any other use.
     /// That order would change bits, unless the layer is one of tch's own, which have a `unit_axis`.
     pub fn input(
-        &self,
+        self: &Arc<Self>,
         state: &mut State,
         call: &Call,
         input: &Tensor,
         unit_axis: Option<i64>,
     ) -> Result<Option<Tensor>> {
-        let reads_once = unit_axis.is_some();
-        match self.measure(state, call, schemas::Kind::Input, input, unit_axis)? {
-            Some(site) if !state.taps.share(input, &site) && reads_once => state.taps.tap(input, site),
-            _ => Ok(None),
-        }
+        self.at_side(state, (call, Kind::Input), input, unit_axis, unit_axis.is_some())
     }
 
     /// Returns the tensor to use in the output's place, if any. `is_new` is false where the layer
     /// returned its input, which may have other uses.
-    pub fn end_call(&self, state: &mut State, call: &Call, output: &Tensor, is_new: bool) -> Result<Option<Tensor>> {
+    pub fn end_call(
+        self: &Arc<Self>,
+        state: &mut State,
+        call: &Call,
+        output: &Tensor,
+        is_new: bool,
+    ) -> Result<Option<Tensor>> {
         state.stack.pop();
-        match self.measure(state, call, schemas::Kind::Output, output, None)? {
-            Some(site) if !state.taps.share(output, &site) && is_new => state.taps.tap(output, site),
-            _ => Ok(None),
-        }
+        self.at_side(state, (call, Kind::Output), output, None, is_new)
     }
 
-    pub fn term(&self, state: &mut State, name: &str, term: &Tensor) -> Result<Option<Tensor>> {
-        if !is_grad_enabled()? {
+    /// Returns an alias, so that other uses of the term add nothing to its weight.
+    pub fn term(self: &Arc<Self>, state: &mut State, name: &str, term: &Tensor) -> Result<Option<Tensor>> {
+        if !is_grad_enabled() {
             return Ok(None);
         }
-        let (sum, leaf) = taps::with_leaf(term)?.unzip();
-        state.terms.push(Term { name: name.into(), value: state.meter.tensor(term)?, leaf });
-        Ok(sum)
+        let (alias, weight) = (term.f_alias()?, term.requires_grad().then(Arc::<OnceLock<_>>::default));
+        if let Some(weight) = weight.clone() {
+            self.listen(&alias, move |_, reading| _ = weight.set(reading))?;
+        }
+        state.terms.push(Term { name: name.into(), value: state.meter.tensor(term)?, weight });
+        Ok(Some(alias))
     }
 
     pub fn evaluation_loss(&self, state: &mut State, loss: &Tensor) -> Result<()> {
@@ -229,30 +225,24 @@ impl Session {
         self.pass_of_loss(state, true)?;
         self.core.begin_backward(Backward { roots: vec![state.meter.tensor(loss)?], ..Backward::default() });
         state.has_gradients = true;
+        state.taps.begin_backward();
         state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_BEFORE)
     }
 
     pub fn end_backward(&self, state: &mut State) -> Result<()> {
-        for (tapped, gradient) in state.taps.take_reached() {
-            let reading = state.meter.tensor(&gradient)?;
-            tapped.sites.iter().rev().for_each(|site| self.core.gradient(site, reading.clone()));
-        }
-        let mut components = Vec::new();
-        for Term { name, value, leaf } in std::mem::take(&mut state.terms) {
-            // A term that this backward pass did not reach is no part of its loss.
-            let weight = match leaf.as_ref().map(taps::gradient) {
-                Some(None) => continue,
-                weight => weight.flatten().map(|weight| state.meter.tensor(&weight)).transpose()?,
-            };
-            components.push(Component { name, value: Some(value), gradient: weight });
-        }
-        self.core.end_backward(components);
+        let tapped = state.taps.end_backward();
+        // A term that this backward pass did not reach is no part of its loss.
+        let reached = |Term { name, value, weight }| {
+            let gradient = weight.map_or(Some(None), |weight| weight.get().cloned().map(Some))?;
+            Some(Component { name, value: Some(value), gradient })
+        };
+        self.core.end_backward(state.terms.drain(..).filter_map(reached).collect());
         if std::mem::take(&mut state.is_probing) {
             let culprits = state.variables.without_gradient(&self.core);
             self.core
                 .probe("differentiable", &Probe { passed: Some(culprits.is_empty()), culprits, notes: Vec::new() });
         }
-        state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_AFTER)
+        state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_AFTER).and(tapped)
     }
 
     /// The panicking thread may hold the lock.
@@ -275,7 +265,8 @@ impl Session {
             if state.has_gradients {
                 let mut step = self.core.begin_step(None);
                 step.unfinished();
-                Variables::gradients(&mut step, &mut state.meter, &state.variables.select(&self.core, None))?;
+                let variables = state.variables.select(&self.core, None);
+                state.variables.gradients(&mut step, &mut state.meter, &variables, false)?;
                 self.core.end_step(step);
             }
             Ok(())

@@ -1,67 +1,107 @@
-//! Gradients at activations. tch has no hooks, so a leaf of zeros is added to the activation,
-//! and the ordinary backward pass leaves the gradient on that leaf.
+//! A layer's tensors: their statistics, their units, and the hooks that take their gradients.
+
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::{TchError, Tensor};
-use traintape_core::{Pass, Site};
+use traintape_core::{Reading, Site};
 
-/// Passes that may still await a backward. Older ones are given up, so that evaluating without
-/// `no_grad` does not pile up leaves.
-const MOST_OPEN_PASSES: u64 = 64;
+use crate::libtorch;
+use crate::session::{Session, State};
 
-/// The tensor plus a leaf, and that leaf. `None` if no gradient can reach the tensor, or if the sum
-/// is laid out otherwise, which could send it to other kernels and change the result's bits.
-pub(crate) fn with_leaf(tensor: &Tensor) -> Result<Option<(Tensor, Tensor)>, TchError> {
-    if !tensor.requires_grad() || tensor.is_sparse() {
-        return Ok(None);
-    }
-    // Negative zero, since adding it changes no number, not even a zero's sign. Expanded, so that
-    // it takes no memory.
-    let zero = Tensor::f_full([0; 0], -0.0, (tensor.kind(), tensor.device()))?;
-    let leaf = zero.f_expand(tensor.size(), false)?.f_detach()?.f_set_requires_grad(true)?;
-    let sum = tensor.f_add(&leaf)?;
-    Ok((sum.requires_grad() && sum.stride() == tensor.stride()).then_some((sum, leaf)))
-}
+type Result<T> = std::result::Result<T, TchError>;
 
 /// The gradient that has reached a leaf, if any has.
 pub(crate) fn gradient(leaf: &Tensor) -> Option<Tensor> {
     Some(leaf.grad()).filter(Tensor::defined)
 }
 
-pub(crate) struct Tapped {
-    pub leaf: Tensor,
-    pub pass: Pass,
-    pub sites: Vec<Site>,
+/// A tensor to go on with in a leaf's place. A leaf outlives its graph, so hooks would pile up on it.
+pub(crate) fn stand_in(tensor: &Tensor) -> Result<Option<Tensor>> {
+    let is_needed = tensor.requires_grad() && tensor.is_leaf() && !tensor.is_sparse() && libtorch::is_grad_enabled();
+    is_needed.then(|| tensor.f_alias()).transpose()
+}
+
+/// The tensor that was recorded last. It is often the next layer's input, and is measured once.
+struct Last {
+    tensor: Tensor,
+    version: Option<u64>,
+    pass: u64,
+    reading: Reading,
+    /// All the sites that it fills, if it is hooked.
+    sites: Option<Arc<Mutex<Vec<Site>>>>,
+}
+
+impl Last {
+    fn is(&self, tensor: &Tensor, site: &Site) -> bool {
+        let is_unchanged = self.version.is_some() && self.version == libtorch::version(tensor);
+        libtorch::identity(&self.tensor) == libtorch::identity(tensor) && is_unchanged && self.pass == site.pass.id()
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Taps {
-    open: Vec<Tapped>,
-    /// What the last tap returned, which is often the next layer's input.
-    last: Option<Tensor>,
+    last: Option<Last>,
+    /// False outside the backward passes that the recorder is told of.
+    is_listening: bool,
+    /// A hook has nobody to return it to.
+    failure: Option<TchError>,
 }
 
 impl Taps {
-    /// The tensor to go on with, or `None` if it cannot be tapped.
-    pub fn tap(&mut self, tensor: &Tensor, site: Site) -> Result<Option<Tensor>, TchError> {
-        let Some((sum, leaf)) = with_leaf(tensor)? else { return Ok(None) };
-        let stale = self.open.partition_point(|tapped| tapped.pass.id() + MOST_OPEN_PASSES < site.pass.id());
-        self.open.drain(..stale);
-        self.open.push(Tapped { leaf, pass: site.pass.clone(), sites: vec![site] });
-        self.last = Some(sum.shallow_clone());
-        Ok(Some(sum))
+    pub fn begin_backward(&mut self) {
+        (self.last, self.is_listening) = (None, true);
     }
 
-    /// Adds the site to the last tap, if that tap made this very tensor.
-    pub fn share(&mut self, tensor: &Tensor, site: &Site) -> bool {
-        let is_last = |last: &Tensor| tensor.requires_grad() && crate::batch::is_same_view(last, tensor);
-        let shared = self.open.last_mut().filter(|_| self.last.as_ref().is_some_and(is_last));
-        shared.map(|tapped| tapped.sites.push(site.clone())).is_some()
+    pub fn end_backward(&mut self) -> Result<()> {
+        self.is_listening = false;
+        self.failure.take().map_or(Ok(()), Err)
+    }
+}
+
+impl Session {
+    /// Hands `take` a reading of the gradient at a computed tensor, in each recorded backward pass.
+    pub fn listen(
+        self: &Arc<Self>,
+        tensor: &Tensor,
+        take: impl Fn(&Self, Reading) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let session = Arc::downgrade(self);
+        libtorch::on_gradient(tensor, move |gradient| {
+            let Some(session) = session.upgrade() else { return };
+            let mut state = session.state();
+            match state.taps.is_listening.then(|| state.meter.tensor(gradient)) {
+                Some(Ok(reading)) => take(&session, reading),
+                Some(Err(error)) => state.taps.failure = Some(error),
+                None => {}
+            }
+        })
     }
 
-    /// The taps that a backward pass has reached, with their gradients, last layer first.
-    pub fn take_reached(&mut self) -> Vec<(Tapped, Tensor)> {
-        self.last = None;
-        let reached: Vec<_> = self.open.extract_if(.., |tapped| gradient(&tapped.leaf).is_some()).collect();
-        reached.into_iter().rev().filter_map(|tapped| gradient(&tapped.leaf).map(|found| (tapped, found))).collect()
+    /// Records the tensor at a site. `unit_axis` is the axis that runs over units, where that is known.
+    pub fn record(self: &Arc<Self>, state: &mut State, site: Site, tensor: &Tensor, unit_axis: Option<i64>) -> Result<()> {
+        let (reading, mut sites) = match state.taps.last.take().filter(|last| last.is(tensor, &site)) {
+            Some(last) => (last.reading, last.sites),
+            None => (state.meter.tensor(tensor)?, None),
+        };
+        self.core.activation(&site, reading.clone());
+        if let Some(axis) =
+            unit_axis.filter(|_| tensor.requires_grad() && tensor.dim() > 1 && self.core.is_rectified(&site, &reading))
+        {
+            let axis = axis.rem_euclid(tensor.dim() as i64) as usize;
+            self.core.units(&site, state.meter.units(tensor, axis)?, tensor.size()[axis] as usize);
+        }
+        if sites.is_none() && tensor.requires_grad() && !tensor.is_leaf() && libtorch::is_grad_enabled() {
+            let filled = sites.insert(Arc::default()).clone();
+            self.listen(tensor, move |session, reading| {
+                let filled = filled.lock().unwrap_or_else(PoisonError::into_inner);
+                filled.iter().rev().for_each(|site| session.core.gradient(site, reading.clone()));
+            })?;
+        }
+        let (version, pass) = (libtorch::version(tensor), site.pass.id());
+        if let Some(sites) = &sites {
+            sites.lock().unwrap_or_else(PoisonError::into_inner).push(site);
+        }
+        state.taps.last = Some(Last { tensor: tensor.shallow_clone(), version, pass, reading, sites });
+        Ok(())
     }
 }

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::nn::{self, VarStore};
 use tch::{TchError, Tensor};
-use traintape_core::{Recorder, Step};
+use traintape_core::{Reading, Recorder, Step};
 use traintape_schemas::Text;
 use traintape_schemas::detail::Holding;
 
+use crate::libtorch::identity;
 use crate::measure::{Meter, Snapshot};
 use crate::taps::gradient;
 
@@ -30,6 +31,18 @@ pub(crate) struct Variables {
     stores: Vec<Store>,
     snapshots: HashMap<Text, Snapshot>,
     introduced: HashSet<Text>,
+    /// The gradients as they were last measured, by each variable's identity.
+    gradients: HashMap<usize, Reading>,
+}
+
+/// The readings of those variables' gradients that there are, by each variable's identity.
+fn measure_gradients<'a>(
+    meter: &mut Meter,
+    variables: impl Iterator<Item = &'a Tensor>,
+) -> Result<Vec<(usize, Reading)>, TchError> {
+    let (owners, gradients): (Vec<_>, Vec<_>) =
+        variables.filter_map(|variable| Some((identity(variable), gradient(variable)?))).unzip();
+    Ok(owners.into_iter().zip(meter.tensors(&Vec::from_iter(&gradients))?).collect())
 }
 
 impl Variables {
@@ -111,16 +124,14 @@ impl Variables {
     }
 
     /// Each optimizer's gradients together, which shows what is carried over, thrown away or clipped.
-    pub fn gradient_norms(&self, core: &Recorder, meter: &mut Meter, moment: &str) -> Result<(), TchError> {
+    pub fn gradient_norms(&mut self, core: &Recorder, meter: &mut Meter, moment: &str) -> Result<(), TchError> {
+        self.gradients.clear();
         for store in &self.stores {
             let Some(optimizer) = &store.optimizer else { continue };
             let variables = store.variables.lock().unwrap_or_else(PoisonError::into_inner);
-            let gradients = variables.trainable_variables.iter().filter_map(|variable| gradient(&variable.tensor));
-            core.gradient_norm(
-                moment,
-                optimizer,
-                gradients.map(|found| meter.tensor(&found)).collect::<Result<_, _>>()?,
-            );
+            let found = measure_gradients(meter, variables.trainable_variables.iter().map(|own| &own.tensor))?;
+            core.gradient_norm(moment, optimizer, found.iter().map(|(_, reading)| reading.clone()).collect());
+            self.gradients.extend(found);
         }
         Ok(())
     }
@@ -140,26 +151,48 @@ impl Variables {
         Ok(())
     }
 
-    pub fn gradients(step: &mut Step, meter: &mut Meter, variables: &[Variable]) -> Result<(), TchError> {
-        for variable in variables.iter().filter(|variable| variable.holding.is_some()) {
-            let reading = gradient(&variable.tensor).map(|found| meter.tensor(&found)).transpose()?;
-            step.gradient(&variable.name, reading, None);
+    /// Gradients that `are_untouched` since the backward pass keep the readings that it ended with.
+    pub fn gradients(
+        &mut self,
+        step: &mut Step,
+        meter: &mut Meter,
+        variables: &[Variable],
+        are_untouched: bool,
+    ) -> Result<(), TchError> {
+        if !are_untouched {
+            self.gradients.clear();
+        }
+        let parameters = || variables.iter().filter(|variable| variable.holding.is_some());
+        let unknown = parameters().map(|own| &own.tensor).filter(|own| !self.gradients.contains_key(&identity(own)));
+        self.gradients.extend(measure_gradients(meter, unknown)?);
+        for Variable { name, tensor, .. } in parameters() {
+            step.gradient(name, self.gradients.get(&identity(tensor)).cloned(), None);
         }
         Ok(())
     }
 
     pub fn weights(&mut self, step: &mut Step, meter: &mut Meter, variables: &[Variable]) -> Result<(), TchError> {
+        let mut snapshots: HashMap<_, _> = self.snapshots.iter_mut().collect();
+        let (mut followed, mut others, mut is_followed) = (Vec::new(), Vec::new(), Vec::new());
         for Variable { name, tensor, holding } in variables {
-            let snapshot = self.snapshots.get_mut(name);
-            match (step.is_detailed(), holding, snapshot) {
-                (false, _, Some(snapshot)) if step.prepares_next() => snapshot.refresh(tensor)?,
-                (false, ..) => {}
-                (true, None, _) => step.buffer(name, meter.tensor(tensor)?),
-                (true, Some(holding), None) => step.weight(name, holding.clone(), meter.tensor(tensor)?, None),
-                (true, Some(holding), Some(snapshot)) => {
-                    let (weight, update) = meter.update(tensor, snapshot)?;
-                    step.weight(name, holding.clone(), weight, Some(update));
-                }
+            let snapshot = snapshots.remove(name).filter(|_| holding.is_some());
+            is_followed.push(snapshot.is_some());
+            match snapshot {
+                Some(snapshot) => followed.push((tensor, snapshot)),
+                None => others.push(tensor),
+            }
+        }
+        if !step.is_detailed() {
+            followed.retain(|_| step.prepares_next());
+            return followed.into_iter().try_for_each(|(tensor, snapshot)| snapshot.refresh(tensor));
+        }
+        let mut followed = meter.updates(followed)?.into_iter().map(|(weight, update)| (weight, Some(update)));
+        let mut others = meter.tensors(&others)?.into_iter().map(|reading| (reading, None));
+        for (Variable { name, holding, .. }, is_followed) in variables.iter().zip(is_followed) {
+            match (if is_followed { followed.next() } else { others.next() }, holding) {
+                (Some((weight, update)), Some(holding)) => step.weight(name, holding.clone(), weight, update),
+                (Some((buffer, _)), None) => step.buffer(name, buffer),
+                (None, _) => {}
             }
         }
         Ok(())

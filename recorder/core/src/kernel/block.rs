@@ -102,9 +102,14 @@ fn in_double_precision<F: Float>(block: &[F]) -> Moments {
 pub(super) fn block_moments<S: Simd, F: Float, const MAGNITUDES: bool>(simd: S, block: &[F]) -> Moments {
     // No closure, which would be compiled without the processor's wider instructions.
     let Some(singles) = F::as_singles(block) else { return in_double_precision(block) };
-    match quick::moments::<S, MAGNITUDES>(simd, singles) {
-        Some((moments, [])) => moments,
-        Some((moments, rest)) => moments.merge(in_double_precision(rest)),
-        None => in_double_precision(block),
+    completed(quick::moments::<S, MAGNITUDES>(simd, singles), singles)
+}
+
+/// The moments of a block, given those of as many of its first elements as [`quick`] could take.
+#[inline(always)]
+pub(super) fn completed(first: Moments, block: &[f32]) -> Moments {
+    match &block[first.finite as usize..] {
+        [] => first,
+        rest => first.merge(in_double_precision(rest)),
     }
 }

@@ -53,7 +53,7 @@ impl DType {
 }
 
 /// `f32` or `f64`: what every element is widened to.
-pub(crate) trait Float: Copy + Default + PartialOrd + Sub<Output = Self> + Into<f64> {
+pub(crate) trait Float: Pod + Default + PartialOrd + Sub<Output = Self> + Into<f64> {
     fn as_singles(block: &[Self]) -> Option<&[f32]>;
 }
 

@@ -1,8 +1,8 @@
 //! What a tensor holds by unit and by class.
 
-use std::collections::HashMap;
 
 use super::{Element, HostTensor, Isa, Job, with_element};
+use crate::{HashMap};
 
 struct MarkOn<'a, E> {
     elements: &'a [E],
@@ -33,10 +33,9 @@ impl<E: Element> Job for MarkOn<'_, E> {
 /// is empty, or has gaps or overlaps in memory.
 pub fn units_on(tensor: &HostTensor, axis: usize, isa: Isa) -> Option<Vec<u8>> {
     let (units, stride) = tensor.axis(axis)?;
-    let (dense, 1) = tensor.in_memory_order() else { return None };
-    let mut on = vec![0; units];
+    let (bytes, mut on) = (tensor.dense().filter(|bytes| !bytes.is_empty())?, vec![0; units]);
     with_element!(tensor.dtype(), E => {
-        let elements = dense.contiguous::<E>().filter(|elements| !elements.is_empty())?;
+        let elements: &[E] = bytemuck::cast_slice(bytes);
         isa.run(MarkOn { elements, inner: if units == 1 { elements.len() } else { stride }, on: &mut on });
     });
     Some(on)
@@ -48,7 +47,7 @@ pub fn tally_classes(targets: &HostTensor, ignored: Option<i64>) -> Option<[f64;
     if targets.dtype() != super::DType::Int64 {
         return None;
     }
-    let mut counts = HashMap::<i64, u64>::new();
+    let mut counts = HashMap::<i64, u64>::default();
     targets.for_each_run::<i64>(|run| {
         for same in run.chunk_by(|left, right| left == right).filter(|same| Some(same[0]) != ignored) {
             *counts.entry(same[0]).or_default() += same.len() as u64;

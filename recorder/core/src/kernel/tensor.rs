@@ -44,6 +44,23 @@ impl<'a> HostTensor<'a> {
         self.axes.iter().map(|axis| axis.size)
     }
 
+    pub(crate) fn numel(&self) -> usize {
+        self.shape().fold(1, usize::saturating_mul)
+    }
+
+    /// Its memory, if the elements fill that in whatever order, without gaps or overlaps.
+    pub(super) fn dense(&self) -> Option<&'a [u8]> {
+        let is_dense = self.bytes.len() / self.dtype.size() == self.numel()
+            && (self.is_contiguous() || matches!(self.in_memory_order(), (sorted, 1) if sorted.is_contiguous()));
+        is_dense.then_some(self.bytes)
+    }
+
+    fn is_contiguous(&self) -> bool {
+        let mut inner = self.axes.iter().rev().filter(|axis| axis.size > 1);
+        self.bytes.is_empty()
+            || inner.try_fold(1, |stride, axis| (axis.stride == stride).then(|| stride * axis.size)).is_some()
+    }
+
     /// A hash of the bytes that it spans, for a tensor that is known to lie on the host in one piece.
     pub fn hash_of_memory(&self) -> u64 {
         xxhash_rust::xxh3::xxh3_64(self.bytes)
@@ -63,13 +80,8 @@ impl<'a> HostTensor<'a> {
     }
 
     /// The elements, if they lie in memory one after the other in logical order.
-    pub(super) fn contiguous<E: Element>(&self) -> Option<&'a [E]> {
-        if self.bytes.is_empty() {
-            return Some(&[]);
-        }
-        let mut inner = self.axes.iter().rev().filter(|axis| axis.size > 1);
-        inner.try_fold(1, |stride, axis| (axis.stride == stride).then(|| stride * axis.size))?;
-        Some(bytemuck::cast_slice(self.bytes))
+    pub(crate) fn contiguous<E: Element>(&self) -> Option<&'a [E]> {
+        self.is_contiguous().then(|| if self.bytes.is_empty() { &[] } else { bytemuck::cast_slice(self.bytes) })
     }
 
     /// Visits all elements in logical order: at once if they are contiguous, or else gathered

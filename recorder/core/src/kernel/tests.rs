@@ -102,7 +102,7 @@ fn an_update_is_measured_and_the_snapshot_refreshed() {
     for isa in BOTH {
         let mut snapshot = old.clone();
         let tensor = vector(&new, DType::Float32);
-        let (weight, update) = measure_update(&tensor, bytemuck::cast_slice_mut(&mut snapshot), isa).unwrap();
+        let (weight, update) = measure_updates([(&tensor, bytemuck::cast_slice_mut(&mut snapshot))], isa)[0].unwrap();
         assert_matches_reference(weight.stats(), &widened(&new));
         assert_matches_reference(update.stats(), &change);
         let mean_abs = change.iter().map(|x| x.abs()).sum::<f64>() / change.len() as f64;

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -124,10 +124,12 @@ class Meter:
     def tensor(self, tensor: Tensor) -> Reading | None:
         return _native.read(tensor) or self._reduce(local(tensor))
 
-    def tensors(self, tensors: Sequence[Tensor]) -> list[Reading | None]:
+    def tensors(self, tensors: Sequence[Tensor | None]) -> list[Reading | None]:
         """Like `tensor` for each, with one launch for all those of a device and a dtype."""
-        readings = [_native.read(tensor) for tensor in tensors]
-        if rest := {at: local(tensors[at]) for at, reading in enumerate(readings) if reading is None}:
+        readings = _native.read_all(tensors)
+        if None in readings and (
+            rest := {at: local(own) for at, own in enumerate(tensors) if own is not None and readings[at] is None}
+        ):
             with _torch.unobserved():
                 for group in self._groups(rest):
                     members = [rest.pop(at) for at in group]
@@ -192,12 +194,14 @@ class Meter:
 
     def updates(self, weights: Sequence[Tensor], snapshots: Sequence[Tensor]) -> list[Both]:
         """Each weight and its change since its snapshot, which becomes a copy of it."""
-        found: list[Both | None] = [_native.read_update(*pair) for pair in zip(weights, snapshots, strict=True)]
+        found: list[Both | None] = list(_native.read_updates(weights, snapshots))
+        if None not in found:
+            return cast(list[Both], found)
         rest = {at: local(weights[at]) for at, both in enumerate(found) if both is None}
         if alike := {
             at: weight
             for at, weight in rest.items()
-            if weight.layout == torch.strided and weight.stride() == snapshots[at].stride()
+            if fits(snapshots[at], weight) and weight.layout == torch.strided and weight.stride() == snapshots[at].stride()
         }:
             with _torch.unobserved():
                 for group in self._groups(alike):
@@ -208,8 +212,10 @@ class Meter:
         return [both or self._update(rest[at], snapshots[at]) for at, both in enumerate(found)]
 
     def _update(self, weight: Tensor, snapshot: Tensor) -> Both:
-        if both := _native.read_update(weight, snapshot):
+        if both := _native.read_updates([weight], [snapshot])[0]:
             return both
+        if not fits(snapshot, weight):
+            return self.tensor(weight), None
         with _torch.unobserved():
             if _has_no_values(weight):
                 return None, None

@@ -14,7 +14,8 @@ from traintape import _native, _torch
 from traintape._native import Reading, Step
 from traintape._observe import Context
 from traintape._observe.outcomes import Outcomes
-from traintape._observe.parameters import Gradients, Parameters, Selection
+from traintape._observe.parameters import Gradients, Parameters
+from traintape._observe.selection import Selection, Selections
 from traintape._optimizers import Known, age_of_state, held_by, inner_optimizer
 from traintape._patches import Undo, wrap
 
@@ -35,7 +36,8 @@ class _Stepping:
 class Steps:
     def __init__(self, context: Context, outcomes: Outcomes) -> None:
         self._context, self._outcomes = context, outcomes
-        self._parameters = Parameters(context)
+        self._selections = Selections(context)
+        self._parameters = Parameters(context, self._selections)
         self._stepping: _Stepping | None = None
         #: The optimizers that have stepped since the last backward pass.
         self._stepped: set[str] = set()
@@ -83,10 +85,11 @@ class Steps:
             self._context.on_training()
         if differentiable and not self._has_begun:
             self._has_begun = True
-            self._parameters.introduce(self._parameters.everything())
+            self._parameters.introduce(self._selections.everything())
 
     def models_changed(self, from_scratch: bool) -> None:
         self._has_begun = False
+        self._selections.forget()
         if from_scratch:
             self._parameters.release()
 
@@ -98,10 +101,10 @@ class Steps:
         self._stepped.clear()
         self._parameters.gradient_norms("grad_after")
         if not self._context.optimizers and self._context.models.hidden_by is None:
-            self._last_selection = selection = self._parameters.everything()
+            self._last_selection = selection = self._selections.everything()
             self._parameters.introduce(selection)
             self._by_hand = self._context.core.begin_step(None)
-            self._parameters.gradients(self._by_hand, selection.parameters, scale, returned)
+            self._parameters.gradients(self._by_hand, selection, scale, returned)
 
     def end_step(self) -> None:
         """The user says that a step is over."""
@@ -112,14 +115,14 @@ class Steps:
         if step is None:
             step = self._context.core.begin_step(None)
             if self._has_gradients:
-                self._parameters.gradients(step, self._parameters.everything().parameters, self._scale)
+                self._parameters.gradients(step, self._selections.everything(), self._scale)
         self._end_by_hand(step, only_if_changed=False)
 
     def _end_by_hand(self, step: Step, only_if_changed: bool) -> None:
         self._by_hand = None
-        selection, last, self._last_selection = self._parameters.everything(), self._last_selection, None
+        selection, last, self._last_selection = self._selections.everything(), self._last_selection, None
         selection = last if last is not None and not selection.parameters else selection
-        updates = self._parameters.weights(step, selection, measure=only_if_changed)
+        updates = [update for _, update in self._parameters.weights(step, selection, only_if_changed) if update]
         # Without snapshots a change cannot be seen, and each backward pass counts as a step.
         if only_if_changed and updates:
             step.only_if_changed(updates)
@@ -136,11 +139,11 @@ class Steps:
         """Keeps the step that the run ended in."""
         self._outcomes.is_closing = True
         self.before_pass(differentiable=False)
-        self._parameters.introduce(self._parameters.everything())
+        self._parameters.introduce(self._selections.everything())
         if self._has_gradients:
             step = self._context.core.begin_step(None)
             step.unfinished()
-            self._parameters.gradients(step, self._parameters.everything().parameters, self._scale)
+            self._parameters.gradients(step, self._selections.everything(), self._scale)
             self._finish(step)
 
     def _recognise(self, optimizer: Optimizer) -> Known | None:
@@ -193,7 +196,7 @@ class Steps:
         opens_step = not self._stepped or stepping.known.name in self._stepped
         if opens_step:
             self._stepped.clear()
-        stepping.selection = selection = self._parameters.of_optimizer(stepping.known, with_the_rest=opens_step)
+        stepping.selection = selection = self._selections.of_optimizer(stepping.known, with_the_rest=opens_step)
         self._context.optimizers.describe(optimizer, stepping.known)
         for number, group in enumerate(optimizer.param_groups):
             if group.get("lr") is not None and (rate := meter.number(group["lr"])):
@@ -209,11 +212,14 @@ class Steps:
             step.skipped_if(flag)
         self._parameters.introduce(selection)
         own_scale = None if still_scaled is None else meter.number(still_scaled)
+        if own_scale is self._scale:
+            self._parameters.gradients(step, selection, own_scale)
+            return selection
         # A scaler unscales only the gradients that the optimizer holds.
         for is_own, parameters in itertools.groupby(
-            selection.parameters, lambda parameter: parameter.is_in(stepping.known)
+            selection.parameters, lambda own: own.place is not None and own.place.known is stepping.known
         ):
-            self._parameters.gradients(step, list(parameters), own_scale if is_own else self._scale)
+            self._parameters.gradients(step, Selection(list(parameters)), own_scale if is_own else self._scale)
         return selection
 
     def _after_step(self, optimizer: Optimizer) -> None:

@@ -1,4 +1,4 @@
-//! Reads a CPU tensor's memory in place. All of this crate's `unsafe` is here.
+//! Reads a CPU tensor's memory in place.
 #![allow(unsafe_code)]
 
 use tch::{Device, Kind, Tensor};

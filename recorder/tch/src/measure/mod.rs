@@ -71,6 +71,12 @@ impl Meter {
             .add(parts, |manifest| manifest.expect_moments(layout(tensor), values.numel(), precision))
     }
 
+    /// Like [`tensor`](Self::tensor) for each, with the threads woken once.
+    pub fn tensors(&mut self, tensors: &[&Tensor]) -> Result<Vec<Reading>, TchError> {
+        let on_host = Reading::of_tensors(&tensors.iter().map(|tensor| self.on_host(tensor)).collect::<Vec<_>>());
+        on_host.into_iter().zip(tensors).map(|(reading, tensor)| reading.map_or_else(|| self.tensor(tensor), Ok)).collect()
+    }
+
     pub fn samples(&mut self, tensor: &Tensor) -> Result<Samples, TchError> {
         if let Some(view) = self.on_host(tensor) {
             return Ok(Samples::of_tensor(&view));
@@ -98,11 +104,14 @@ impl Meter {
         }
     }
 
-    /// The weight and its change since `snapshot`, which becomes a copy of it.
-    pub fn update(&mut self, weight: &Tensor, snapshot: &mut Snapshot) -> Result<(Reading, Reading), TchError> {
-        if let Some(both) = self.on_host(weight).and_then(|view| Reading::of_update(&view, snapshot.bytes(weight)?)) {
-            return Ok(both);
-        }
+    /// Each weight and its change since its snapshot, which becomes a copy of it.
+    pub fn updates(&mut self, mut weights: Vec<(&Tensor, &mut Snapshot)>) -> Result<Vec<(Reading, Reading)>, TchError> {
+        let views = weights.iter_mut().map(|(weight, snapshot)| self.on_host(weight).zip(snapshot.bytes(weight)));
+        let on_host = Reading::of_updates(views.collect()).into_iter().zip(weights);
+        on_host.map(|(both, (weight, snapshot))| both.map_or_else(|| self.update(weight, snapshot), Ok)).collect()
+    }
+
+    fn update(&mut self, weight: &Tensor, snapshot: &mut Snapshot) -> Result<(Reading, Reading), TchError> {
         let change =
             snapshot.change(weight, if weight.is_complex() { weight.kind() } else { reduce::working_kind(weight) })?;
         snapshot.refresh(weight)?;
