@@ -26,7 +26,7 @@ def train(path):
 
 
 train(sys.argv[1])
-Meter.fused_on = ("cpu",)
+Meter.fused_on, Meter.reads_in_place = ("cpu",), False
 _native.read = _native.read_samples = lambda _: None
 _native.read_all = _native.read_updates = lambda tensors, *_: [None] * len(tensors)
 for name in ("reduce_one", "reduce_many", "fingerprint"):

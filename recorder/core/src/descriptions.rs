@@ -1,10 +1,9 @@
 //! Rows that describe a module, tensor or optimizer: written once, and again upon a change.
 
-
 use traintape_schemas::detail::{self, Holding, Layout};
 use traintape_schemas::{Kind, Role, Row, Text};
 
-use crate::{HashMap};
+use crate::HashMap;
 
 /// Calls of a module from this one on share a description, so that memory stays bounded in a loop.
 const LAST_DISTINCT_CALL: u32 = 8;

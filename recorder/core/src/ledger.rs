@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
 
-use crate::{HashMap, HashSet, Pass};
 use crate::event::{Ending, Event, Observation, with_value};
 use crate::losses::Losses;
 use crate::outcome::Outcomes;
 use crate::units::Ages;
+use crate::{HashMap, HashSet, Pass};
 
 /// With the writer's own interval, this keeps what a kill loses under five seconds.
 const LONGEST_HOLD: Duration = Duration::from_secs(2);

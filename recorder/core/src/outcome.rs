@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use traintape_schemas::{Kind, Phase, Row, Text, name};
 
-use crate::{HashMap};
+use crate::HashMap;
 
 /// A step whose numbers have all arrived.
 #[derive(Clone, Debug, Default)]

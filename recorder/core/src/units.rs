@@ -1,6 +1,5 @@
 //! Which units of a rectified activation are ever on.
 
-
 use traintape_schemas::Text;
 
 use crate::{HashMap, Reading};

@@ -4,6 +4,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
 use strum::IntoEnumIterator;
 use traintape_core::kernel::{DType, HostTensor, byte_span};
 
@@ -11,6 +12,7 @@ use traintape_core::kernel::{DType, HostTensor, byte_span};
 struct Torch {
     plain_types: [Py<PyAny>; 2],
     strided: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
 }
 
@@ -23,10 +25,25 @@ impl Torch {
             Ok(Self {
                 plain_types: [torch.getattr("Tensor")?.unbind(), torch.getattr("nn")?.getattr("Parameter")?.unbind()],
                 strided: torch.getattr("strided")?.unbind(),
+                is_grad_enabled: torch.getattr("is_grad_enabled")?.unbind(),
                 dtypes: DType::iter().filter_map(known).collect(),
             })
         })
     }
+}
+
+/// Whether it is a tensor or a parameter, and of no subclass.
+pub fn is_plain_tensor(object: &Bound<'_, PyAny>) -> bool {
+    Torch::get(object.py()).is_ok_and(|torch| torch.plain_types.iter().any(|plain| object.get_type().is(plain)))
+}
+
+pub fn is_grad_enabled(py: Python<'_>) -> PyResult<bool> {
+    Torch::get(py)?.is_grad_enabled.bind(py).call0()?.is_truthy()
+}
+
+/// By position, which is much quicker than the general way to read a sequence.
+fn sizes(tuple: Bound<'_, PyAny>) -> Option<Vec<usize>> {
+    tuple.cast::<PyTuple>().ok()?.iter_borrowed().map(|size| size.extract().ok()).collect()
 }
 
 /// A plain, strided CPU tensor whose elements all lie within its storage.
@@ -47,7 +64,7 @@ impl<'py> Located<'py> {
         let torch = Torch::get(py).ok()?;
         let attribute = |name| tensor.getattr(name).ok();
         let call = |name| tensor.call_method0(name).ok();
-        let is_plain = torch.plain_types.iter().any(|plain| tensor.get_type().is(plain))
+        let is_plain = is_plain_tensor(tensor)
             && attribute(intern!(py, "is_cpu"))?.is_truthy().ok()?
             && attribute(intern!(py, "layout"))?.is(&torch.strided)
             && !attribute(intern!(py, "is_nested"))?.is_truthy().ok()?
@@ -57,8 +74,8 @@ impl<'py> Located<'py> {
         }
         let dtype = attribute(intern!(py, "dtype"))?;
         let dtype = torch.dtypes.iter().find(|(known, _)| dtype.is(known))?.1;
-        let shape: Vec<usize> = attribute(intern!(py, "shape"))?.extract().ok()?;
-        let strides: Vec<usize> = call(intern!(py, "stride"))?.extract().ok()?;
+        let shape = sizes(attribute(intern!(py, "shape"))?)?;
+        let strides = sizes(call(intern!(py, "stride"))?)?;
         let address: usize = call(intern!(py, "data_ptr"))?.extract().ok()?;
         let offset: usize = call(intern!(py, "storage_offset"))?.extract().ok()?;
         let storage = call(intern!(py, "untyped_storage"))?;

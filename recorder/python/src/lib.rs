@@ -2,6 +2,8 @@
 //!
 //! It links no libtorch. CPU tensors are read by pointer, so one wheel serves every PyTorch.
 
+mod activations;
+mod calls;
 mod host;
 mod lifecycle;
 mod measure;
@@ -15,6 +17,10 @@ mod _native {
     use traintape_core::{device, fingerprint};
 
     #[pymodule_export]
+    use super::activations::{Activations, Tap};
+    #[pymodule_export]
+    use super::calls::{Call, Calls, Traits};
+    #[pymodule_export]
     use super::lifecycle::{catch_signals, run_at};
     #[pymodule_export]
     use super::measure::{
@@ -24,7 +30,7 @@ mod _native {
     #[pymodule_export]
     use super::outline::outline;
     #[pymodule_export]
-    use super::recorder::{Pass, Recorder, Roster, Site, Step};
+    use super::recorder::{Pass, Recorder, Roster, Step};
 
     #[pymodule_export]
     const CHUNK: usize = device::CHUNK;

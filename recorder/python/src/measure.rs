@@ -86,7 +86,10 @@ pub fn read_all(tensors: Vec<Bound<'_, PyAny>>) -> Vec<Option<Reading>> {
 }
 
 #[pyfunction]
-pub fn read_updates(weights: Vec<Bound<'_, PyAny>>, snapshots: Vec<Bound<'_, PyAny>>) -> Vec<Option<(Reading, Reading)>> {
+pub fn read_updates(
+    weights: Vec<Bound<'_, PyAny>>,
+    snapshots: Vec<Bound<'_, PyAny>>,
+) -> Vec<Option<(Reading, Reading)>> {
     let locate = |(weight, snapshot)| Some((Located::new(weight)?, Located::new(snapshot)?));
     let mut located: Vec<_> = weights.iter().zip(&snapshots).map(locate).collect();
     let views = located.iter_mut().map(|pair| {

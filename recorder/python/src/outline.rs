@@ -24,7 +24,8 @@ impl Outline {
         let py = tensor.py();
         self.object(tensor);
         if is_parameter && !tensor.is_none() && self.seen.insert(tensor.as_ptr().addr()) {
-            for name in [intern!(py, "requires_grad"), intern!(py, "dtype"), intern!(py, "device"), intern!(py, "shape")]
+            for name in
+                [intern!(py, "requires_grad"), intern!(py, "dtype"), intern!(py, "device"), intern!(py, "shape")]
             {
                 tensor.getattr(name)?.hash()?.hash(&mut self.hasher);
             }
@@ -33,7 +34,11 @@ impl Outline {
     }
 
     /// The values of one of a module's dicts.
-    fn entries<'py>(&mut self, module: &Bound<'py, PyAny>, name: &Bound<'py, PyString>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    fn entries<'py>(
+        &mut self,
+        module: &Bound<'py, PyAny>,
+        name: &Bound<'py, PyString>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let entries = module.getattr(name)?.cast_into::<PyDict>()?;
         entries.len().hash(&mut self.hasher);
         entries.iter().map(|(key, value)| key.hash().map(|key| key.hash(&mut self.hasher)).map(|()| value)).collect()

@@ -9,7 +9,7 @@ use pyo3::pybacked::PyBackedStr;
 use serde::de::DeserializeOwned;
 use traintape_core as core;
 use traintape_schemas::detail::{Criterion, Holding, Loader};
-use traintape_schemas::{Kind, Role, Text};
+use traintape_schemas::{Role, Text};
 
 use crate::measure::{Reading, Samples};
 
@@ -43,7 +43,7 @@ fn refusal(error: core::Error) -> PyErr {
 }
 
 #[pyclass(frozen)]
-pub struct Pass(core::Pass);
+pub struct Pass(pub core::Pass);
 
 #[pymethods]
 impl Pass {
@@ -62,10 +62,6 @@ impl Pass {
         self.0.is_differentiable()
     }
 
-    fn count_call(&self, module: &str, recomputed: bool) -> u32 {
-        self.0.count_call(&module.into(), recomputed)
-    }
-
     fn set_loader(&self, id: u32, epoch: u64, batches: Option<u64>, batch_size: Option<u64>) {
         self.0.set_loader(Loader { id, epoch, batches, batch_size });
     }
@@ -74,9 +70,6 @@ impl Pass {
         self.0.note_mode(&module.into(), training, is_alone);
     }
 }
-
-#[pyclass(frozen)]
-pub struct Site(core::Site);
 
 /// Parameters' names, and how they are held.
 #[pyclass(frozen)]
@@ -173,7 +166,7 @@ impl Step {
 }
 
 #[pyclass(frozen)]
-pub struct Recorder(core::Recorder);
+pub struct Recorder(pub core::Recorder);
 
 #[pymethods]
 impl Recorder {
@@ -254,25 +247,6 @@ impl Recorder {
         self.0.batch(&pass.0, part, tensors.into_iter().map(tensor).collect());
     }
 
-    /// `place` is whether it is an output, the call's number and the tensor's index.
-    fn activation(&self, pass: &Pass, name: &str, place: (bool, u32, u32), reading: Option<Reading>) -> Site {
-        let (is_output, call, index) = place;
-        let side = if is_output { Kind::Output } else { Kind::Input };
-        let site = core::Site { pass: pass.0.clone(), side, name: name.into(), call, index };
-        if let Some(reading) = reading {
-            self.0.activation(&site, reading.0);
-        }
-        Site(site)
-    }
-
-    fn is_rectified(&self, site: &Site, input: Reading) -> bool {
-        self.0.is_rectified(&site.0, &input.0)
-    }
-
-    fn units(&self, site: &Site, on: Samples, count: usize) {
-        self.0.units(&site.0, on.0, count);
-    }
-
     fn signal(&self, pass: &Pass, name: &str, reading: Reading) {
         self.0.signal(&pass.0, name, reading.0);
     }
@@ -304,15 +278,6 @@ impl Recorder {
     fn begin_backward(&self, roots: Vec<Reading>, scale: Option<Reading>, roots_are_scaled: bool, is_repeat: bool) {
         let roots = roots.into_iter().map(|root| root.0).collect();
         self.0.begin_backward(core::Backward { roots, scale: inner(scale), roots_are_scaled, is_repeat });
-    }
-
-    /// The gradient of a tensor that fills these sites.
-    fn gradient(&self, pass: &Pass, sites: Vec<PyRef<Site>>, reading: Option<Reading>) {
-        self.0.reach(&pass.0);
-        // A tensor is first one module's output and then the next one's input.
-        for (site, reading) in sites.iter().rev().zip(reading.iter().cycle()) {
-            self.0.gradient(&site.0, reading.0.clone());
-        }
     }
 
     fn end_backward(&self, components: Vec<(String, Option<Reading>, Option<Reading>)>) {

@@ -51,6 +51,22 @@ class Guard:
 
         return guarded
 
+    def native(self, quick: Callable[..., object], rest: Callable[..., None] | None = None) -> Callable[..., None]:
+        """Guards a native hook, which the compiler cannot take up. `rest` takes the calls that it declines."""
+
+        def guarded(*args: Any) -> None:
+            if _torch.is_compiling() or not self.active or _pauses:
+                return
+            try:
+                if quick(*args) or rest is None:
+                    return
+            except Exception as error:
+                self.fail(quick.__qualname__, error)
+                return
+            self.run(rest, *args)
+
+        return guarded
+
     def run(self, observe: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R | None:
         if not self.active or _pauses:
             return None

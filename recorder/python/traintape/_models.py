@@ -60,6 +60,7 @@ def has_modes(module: Module) -> bool:
 
 
 def _unit_axis(module: Module) -> int | None:
+    """The axis of its input that runs over units, where its class tells."""
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.modules.conv._ConvTransposeNd):
         return -1 - len(module.kernel_size)
     if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
@@ -75,8 +76,8 @@ class Layer:
     is_selected: bool
     has_modes: bool
     is_compiled: bool
-    #: The axis of its input that runs over units, where its class tells.
-    unit_axis: int | None
+    #: All that and more, for the native hooks.
+    traits: _native.Traits
     described_as_training: bool | None = None
 
 
@@ -178,14 +179,8 @@ class Models:
             layers.pop(key, None)
             self.on_death()
 
-        layers[key] = Layer(
-            weakref.ref(module, forget),
-            name,
-            is_selected,
-            has_modes(module),
-            is_compiled(module),
-            _unit_axis(module),
-        )
+        facts = (name, is_selected, has_modes(module), is_compiled(module))
+        layers[key] = Layer(weakref.ref(module, forget), *facts, _native.Traits(*facts, _unit_axis(module)))
         return layers[key]
 
     def identify(self, module: Module, caller: Layer | None) -> Layer | None:

@@ -2,8 +2,9 @@
 
 import json
 import math
+import operator
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from traintape import _native
 from traintape._models import unique
 
 # A group's entries that are not settings, or that schedulers change at every step.
-_NOT_SETTINGS = {"params", "param_names", "lr"}
+_NOT_SETTINGS = dict.fromkeys(("params", "param_names", "lr"))
 _NUMBERS = (Tensor, int, float)
 
 
@@ -35,6 +36,8 @@ class Known:
     last_step: int | None = None
     #: The steps that this very object has taken since it last had no state.
     steps: int = 0
+    #: The very objects that its groups held when it was last described.
+    settings: list[Any] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -88,6 +91,11 @@ class Optimizers:
         self.steps += 1
 
     def describe(self, optimizer: Optimizer, known: Known) -> None:
+        values = [value for group in optimizer.param_groups for value in {**group, **_NOT_SETTINGS}.values()]
+        if len(values) == len(known.settings) and all(map(operator.is_, values, known.settings)):
+            return
+        # A list can change and stay the same object.
+        known.settings = [] if any(isinstance(value, list) for value in values) else values
         groups = [
             {key: value for key, value in group.items() if key not in _NOT_SETTINGS and _is_plain(value)}
             for group in optimizer.param_groups

@@ -34,12 +34,13 @@ def _private(path: str, fallback: Any, signal: str) -> Any:
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 _is_tracing = find("torch", "_C._is_tracing") or find("torch", "jit.is_tracing")
 _is_transforming = _private("_C._are_functorch_transforms_active", lambda: False, "torch.func transforms")
-_graph_task_id = _private("_C._current_graph_task_id", lambda: -1, "checkpoint recomputations")
+graph_task_id = _private("_C._current_graph_task_id", lambda: -1, "checkpoint recomputations")
 _without_modes = _private("utils._python_dispatch._disable_current_modes", contextlib.nullcontext, "dispatch modes")
 _without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext, "tensor subclasses")
 _without_autocast = _private("_C._DisableAutocast", contextlib.nullcontext, "tensors under autocast")
 
 _dispatch_mode = find("torch", "_C._get_dispatch_mode") or (lambda _: None)
+_count_dispatch_modes = find("torch", "_C._len_torch_dispatch_stack") or (lambda: 1)
 _FX = sys.modules.get("torch.fx._symbolic_trace")
 _FAKE = find("torch", "_C._TorchDispatchModeKey.FAKE")
 
@@ -52,19 +53,23 @@ set_frame_callback: Callable[[Any], Any] = _private(
 )
 
 
+#: Each gives something false unless tensors are traced, transformed or watched by a mode.
+ODDITIES: list[Callable[[], object]] = [_is_tracing, _is_transforming, _count_dispatch_modes]
+
+
 def is_symbolic() -> bool:
     """Whether tensors are being traced or transformed, so that they are not the run's own."""
     return bool(
         getattr(_FX, "_is_fx_tracing_flag", False)
         or _is_tracing()
         or _is_transforming()
-        or _dispatch_mode(_FAKE) is not None
+        or (_count_dispatch_modes() and _dispatch_mode(_FAKE) is not None)
     )
 
 
 def is_in_backward() -> bool:
     """A module that is called now is being recomputed for a checkpoint."""
-    return bool(_graph_task_id() != -1)
+    return bool(graph_task_id() != -1)
 
 
 @contextlib.contextmanager
@@ -73,7 +78,8 @@ def unobserved() -> Iterator[None]:
 
     Selective checkpointing replays ops by their count, so one more would change gradients.
     """
-    with torch.no_grad(), _without_modes(), _without_overrides(), _without_autocast():
+    without_modes = _without_modes() if _count_dispatch_modes() else contextlib.nullcontext()
+    with torch.no_grad(), without_modes, _without_overrides(), _without_autocast():
         yield
 
 

@@ -78,7 +78,13 @@ impl Session {
     }
 
     /// Records the tensor at a site. `unit_axis` is the axis that runs over units, where that is known.
-    pub fn record(self: &Arc<Self>, state: &mut State, site: Site, tensor: &Tensor, unit_axis: Option<i64>) -> Result<()> {
+    pub fn record(
+        self: &Arc<Self>,
+        state: &mut State,
+        site: Site,
+        tensor: &Tensor,
+        unit_axis: Option<i64>,
+    ) -> Result<()> {
         let (reading, mut sites) = match state.taps.last.take().filter(|last| last.is(tensor, &site)) {
             Some(last) => (last.reading, last.sites),
             None => (state.meter.tensor(tensor)?, None),

@@ -113,10 +113,12 @@ impl<P: Send, R: Send> Parts<P, R> {
     pub fn add(&mut self, elements: usize, parts: impl ExactSizeIterator<Item = P>) -> usize {
         let count = parts.len();
         self.elements += elements;
-        self.slots.extend(parts.enumerate().map(|(at, part)| Slot {
-            place: at as f32 / count as f32,
-            progress: Mutex::new(Progress::Waiting(part)),
-        }));
+        self.slots.extend(
+            parts.enumerate().map(|(at, part)| Slot {
+                place: at as f32 / count as f32,
+                progress: Mutex::new(Progress::Waiting(part)),
+            }),
+        );
         count
     }
 

@@ -1,8 +1,7 @@
 //! What a tensor holds by unit and by class.
 
-
 use super::{Element, HostTensor, Isa, Job, with_element};
-use crate::{HashMap};
+use crate::HashMap;
 
 struct MarkOn<'a, E> {
     elements: &'a [E],

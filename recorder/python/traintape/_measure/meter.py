@@ -86,6 +86,8 @@ class Meter:
 
     #: The kinds of device on which Triton is tried.
     fused_on: tuple[str, ...] = ("cuda",)
+    #: False lets the CPU stand in for such a device.
+    reads_in_place = True
 
     def __init__(self) -> None:
         self._outboxes: dict[torch.device, Outbox] = {}
@@ -201,7 +203,9 @@ class Meter:
         if alike := {
             at: weight
             for at, weight in rest.items()
-            if fits(snapshots[at], weight) and weight.layout == torch.strided and weight.stride() == snapshots[at].stride()
+            if fits(snapshots[at], weight)
+            and weight.layout == torch.strided
+            and weight.stride() == snapshots[at].stride()
         }:
             with _torch.unobserved():
                 for group in self._groups(alike):

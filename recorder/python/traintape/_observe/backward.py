@@ -13,7 +13,7 @@ from traintape._native import Pass, Reading, read_number
 from traintape._nested import tensors_in
 from traintape._observe import COMPILED, Context
 from traintape._observe.batches import Batches
-from traintape._observe.components import Components, Term, is_scalar, release, scalings
+from traintape._observe.components import Components, Term, release, scalings
 from traintape._observe.extras import Extras
 from traintape._observe.parameters import Gradients
 from traintape._observe.steps import Steps
@@ -44,7 +44,7 @@ class Backward:
         self._context, self._taps, self._batches = context, taps, batches
         self._components, self._steps, self._extras = components, steps, extras
         self._key = f"traintape scale {id(self)}"
-        self._is_running = self._has_run = False
+        self._is_running = self._has_run = self._has_scaled = False
 
     def install(self) -> list[Undo]:
         return [
@@ -60,7 +60,7 @@ class Backward:
         return scaled
 
     def _mark_scaled(self, scaler: Any, losses: Any, scaled: Any) -> None:
-        meter = self._context.meter
+        meter, self._has_scaled = self._context.meter, True
         factor = getattr(scaler, "_scale", None)
         if factor is None:
             self._context.guard.unseen("loss scale", "this PyTorch's GradScaler hides its scale")
@@ -105,12 +105,14 @@ class Backward:
         if running is None:
             return engine(*args, **kwargs)
         result = None
-        self._is_running = self._taps.is_listening = True
+        self._is_running = True
+        self._taps.activations.listen(True)
         try:
             result = engine(*args, **kwargs)
             return result
         finally:
-            self._is_running = self._taps.is_listening = False
+            self._is_running = False
+            self._taps.activations.listen(False)
             guard.run(self._end, running, inputs, result)
 
     def _begin(self, given: Any) -> _Running | None:
@@ -134,16 +136,20 @@ class Backward:
             self._has_run = True
             self._read_first_graph(pass_, roots)
 
-        marks = [self._find_mark(root) for root in roots]
-        scale = next((mark.scale for mark, _ in marks if mark is not None), None)
-        if all(is_on_root for _, is_on_root in marks):
-            readings, are_scaled = [mark.loss for mark, _ in marks if mark is not None], False
-        else:
-            measured = [context.meter.tensor(root) for root in roots]
-            readings, are_scaled = [reading for reading in measured if reading], scale is not None
+        readings, scale, are_scaled = self._read_roots(roots)
         context.core.begin_backward(readings, scale, are_scaled, self._steps.is_repeating)
         self._steps.before_backward()
-        return _Running(scale, self._components.find(roots[0]) if len(roots) == 1 and is_scalar(roots[0]) else [])
+        return _Running(scale, self._components.find(roots[0]) if len(roots) == 1 else [])
+
+    def _read_roots(self, roots: list[Tensor]) -> tuple[list[Reading], Reading | None, bool]:
+        """Their readings, the loss scale, and whether the readings carry that."""
+        scale = None
+        if self._has_scaled:
+            marks = [self._find_mark(root) for root in roots]
+            scale = next((mark.scale for mark, _ in marks if mark is not None), None)
+            if all(is_on_root for _, is_on_root in marks):
+                return [mark.loss for mark, _ in marks if mark is not None], scale, False
+        return [reading for root in roots if (reading := self._context.meter.tensor(root))], scale, scale is not None
 
     def _read_first_graph(self, pass_: Pass, roots: list[Tensor]) -> None:
         if any(type(node).__name__ == "CompiledFunctionBackward" for node in nodes_of(roots)):

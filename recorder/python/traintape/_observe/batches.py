@@ -182,10 +182,11 @@ class Batches:
             return self._latest_loader.waiting.popleft()
         return self._current
 
-    def begin_pass(self, pass_: Pass, inputs: list[Tensor], keywords: dict[str, Any] | None = None) -> None:
+    def begin_pass(self, pass_: Pass, inputs: list[Tensor], keywords: dict[str, Any] | None = None) -> Reading | None:
+        """Returns the first input's reading, if it has taken one."""
         self._training_thread = threading.get_ident()
         with self._lock:
-            self._current = loaded = self._take(inputs)
+            self._current = loaded = self._take(inputs) if self._latest_loader else None
         if loaded is not None and loaded.source is not None:
             pass_.set_loader(*loaded.source)
         self._without_targets = None
@@ -193,13 +194,15 @@ class Batches:
         self._outcomes.keep(pass_, inputs=keywords or inputs, batch=loaded.contents if loaded else None)
         if self._is_told:
             self._write_declared(pass_)
-            return
+            return None
         is_loaded = loaded is not None and bool(loaded.leaves)
         given = _split(keywords) if keywords else (inputs, [])
         leaves = loaded.leaves if loaded is not None and is_loaded else self._measure(*given, mark=True)
         self._write(pass_, leaves)
         if not any(leaf.is_target for leaf in leaves):
             self._without_targets = (pass_.id, is_loaded)
+        is_first = not is_loaded and leaves and inputs and leaves[0].tensor() is inputs[0]
+        return leaves[0].measured[0] if is_first else None
 
     def after_loss(self, pass_: Pass, target: Any) -> None:
         self._current = None
@@ -224,7 +227,8 @@ class Batches:
 
     def _write(self, pass_: Pass, leaves: list[_Leaf]) -> None:
         for part, is_target in (("inputs", False), ("targets", True)):
-            self._context.core.batch(pass_, part, [leaf.measured for leaf in leaves if leaf.is_target == is_target])
+            if measured := [leaf.measured for leaf in leaves if leaf.is_target == is_target]:
+                self._context.core.batch(pass_, part, measured)
 
 
 def _length(iterator: Any) -> int | None:

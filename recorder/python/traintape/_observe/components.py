@@ -80,14 +80,15 @@ def scalings(node: Node) -> Iterator[Node]:
     """The node, and those beneath it for as long as each merely scales or shifts the next."""
     while True:
         yield node
-        operands = _operands(node)
-        if len(operands) != 1 or len(node.next_functions) > 2 or not _kind(node).startswith(_SCALINGS):
+        if not _kind(node).startswith(_SCALINGS) or len(operands := _operands(node)) != 1:
+            return
+        if len(node.next_functions) > 2:
             return
         node = operands[0]
 
 
 def _summands(node: Node) -> list[Node]:
-    operands = _operands(node)
+    operands = _operands(node) if _kind(node).startswith(_SUMS + _REDUCTIONS) else []
     if _kind(node).startswith(_REDUCTIONS) and operands and _kind(operands[0]).startswith("StackBackward"):
         return _operands(operands[0])
     return operands if _kind(node).startswith(_SUMS) and len(operands) > 1 else []
@@ -140,6 +141,8 @@ class Components:
         *_, top = scalings(root.grad_fn)
         if _summands(top):
             self._name_variables()
+        elif not constants:
+            return []
         try:
             self._budget = _MOST_TERMS
             found = self._terms(root.grad_fn, is_root=True)

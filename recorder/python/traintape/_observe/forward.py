@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from torch.nn import Module
 
 from traintape import _torch
 from traintape._models import Layer, unwrapped, wrapped_by
-from traintape._native import Pass
+from traintape._native import Call, Calls, Pass, Tap
 from traintape._nested import tensors_in
 from traintape._observe import COMPILED, Context, global_hooks
-from traintape._observe.activations import Activations
 from traintape._observe.batches import Batches
 from traintape._observe.extras import Extras
 from traintape._observe.losses import Losses
@@ -24,34 +22,34 @@ from traintape._observe.taps import Taps
 from traintape._patches import Undo, wrap
 
 
-@dataclass(slots=True)
-class _Call:
-    module: Module
-    layer: Layer
-    pass_: Pass
-    #: Which call of the layer this is in its pass; None if its tensors are not recorded.
-    number: int | None
-    inputs: int
-    is_recomputed: bool
-    awaits_batch: bool
-    has_inner_calls: bool = False
-
-
 class Forward:
     def __init__(
         self, context: Context, taps: Taps, batches: Batches, losses: Losses, steps: Steps, extras: Extras
     ) -> None:
         self._context, self._taps, self._batches = context, taps, batches
         self._losses, self._steps, self._extras = losses, steps, extras
-        self._stacks: dict[int, list[_Call]] = {}
-        self._activations = Activations(context, taps)
+        self._stacks: dict[int, list[Call]] = {}
+        self._calls = Calls(
+            taps.activations,
+            self._stacks,
+            context.models.layers,
+            threading.get_ident,
+            _torch.ODDITIES,
+            _torch.graph_task_id,
+        )
+        #: The passes whose outermost call has shown no input so far.
+        self._without_batch: set[int] = set()
         self._latest: Pass | None = None
         self._raised: tuple[int, str] | None = None
 
     def install(self) -> list[Undo]:
         guard = self._context.guard
+        before = guard.native(self._calls.begin_inner, self._before_call)
+        # The probe looks for a model within its wrappers, which is an inner call.
+        is_probing = self._extras.probe.is_due
+        after = guard.native(self._end_unless_probing if is_probing else self._calls.end_inner, self._after_call)
         undo: list[Undo] = [
-            *global_hooks.register(guard, self._before_call, self._after_call),
+            *global_hooks.register(guard, before, after),
             self._taps.release,
             *(wrap(torch.nn.functional, name, self._dropout) for name in ("dropout", "dropout2d")),
         ]
@@ -105,23 +103,10 @@ class Forward:
             pass_ = repeated
         else:
             pass_, begins = self._enter(module, layer, inputs)
-        if begins and inputs:
-            self._batches.begin_pass(pass_, inputs)
-
-        stands_in = caller is not None and caller.layer.is_compiled and caller.layer.name == layer.name
-        is_recorded = layer.is_selected and pass_.is_detailed and not stands_in
-        number = pass_.count_call(layer.name, is_recomputed) if is_recorded else None
-        call = _Call(module, layer, pass_, number, len(inputs), is_recomputed, begins and not inputs)
-        stack.append(call)
-        if caller is not None:
-            caller.has_inner_calls = True
-        if layer.has_modes and not is_recomputed:
-            pass_.note_mode(
-                layer.name, module.training, caller is not None and caller.module.training != module.training
-            )
-        if is_recorded:
-            # Now, since an in-place layer overwrites its input.
-            self._record(call, inputs, is_output=False)
+        known = self._batches.begin_pass(pass_, inputs) if begins and inputs else None
+        if begins and not inputs:
+            self._without_batch.add(pass_.id)
+        self._calls.begin(module, layer, pass_, inputs, is_recomputed, known)
 
     def _enter(self, module: Module, layer: Layer, inputs: list[Tensor]) -> tuple[Pass, bool]:
         differentiable = torch.is_grad_enabled()
@@ -131,6 +116,9 @@ class Forward:
         if begins and differentiable:
             self._extras.generators.sample(self._latest)
         return self._latest, begins
+
+    def _end_unless_probing(self, *hook_arguments: Any) -> bool:
+        return not self._extras.probe.is_due and self._calls.end_inner(*hook_arguments)
 
     def _after_call(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
         # After an exception PyTorch leaves the keyword arguments out.
@@ -146,23 +134,24 @@ class Forward:
             self._raised = (id(error), call.layer.name)
 
         keyword_inputs = tensors_in(kwargs) if kwargs else []
-        if call.awaits_batch:
+        if not stack and call.pass_.id in self._without_batch:
+            self._without_batch.remove(call.pass_.id)
             self._batches.begin_pass(call.pass_, keyword_inputs, kwargs)
         if call.number is not None:
             if keyword_inputs:
-                self._record(call, keyword_inputs, is_output=False, first_index=call.inputs)
-            self._record(call, tensors_in(output), is_output=True)
+                self._calls.record(call, keyword_inputs, are_outputs=False)
+            self._calls.record(call, tensors_in(output), are_outputs=True)
         elif not stack:
             for tensor in tensors_in(output):
                 if tensor.requires_grad:
-                    self._taps.attach(tensor, call.pass_)
+                    self._taps.attach(tensor, Tap(call.pass_))
         if not call.is_recomputed and not (stack and isinstance(output, Tensor)):
             self._losses.after_call(call.pass_, output, is_outermost=not stack)
         if not call.has_inner_calls and not call.is_recomputed and call.layer.is_compiled:
             self._after_compiled(call)
         if not stack:
             # Between outermost calls, the program may change a tensor behind autograd's back.
-            self._activations.forget()
+            self._taps.activations.forget()
         probe = self._extras.probe
         if (
             probe.is_due
@@ -172,15 +161,9 @@ class Forward:
         ):
             probe.after_call(unwrapped(module), call.layer.name, (args, kwargs), self._batches.batch_size)
 
-    def _after_compiled(self, call: _Call) -> None:
+    def _after_compiled(self, call: Call) -> None:
         self._context.guard.unseen("activations", COMPILED)
         for outer in call.module.modules():
             for inner in outer.children():
                 if (layer := self._context.models.layers.get(id(inner))) is not None and layer.has_modes:
                     call.pass_.note_mode(layer.name, inner.training, outer.training != inner.training)
-
-    def _record(self, call: _Call, tensors: list[Tensor], is_output: bool, first_index: int = 0) -> None:
-        for index, tensor in enumerate(tensors, first_index):
-            self._activations.record(
-                call.pass_, call.layer, (is_output, call.number or 0, index), tensor, call.is_recomputed
-            )

@@ -50,7 +50,7 @@ def register(guard: Guard, before: Callable[..., None], after: Callable[..., Non
         keywords["with_kwargs"] = True
     else:
         guard.unseen("keyword inputs", "this PyTorch does not show keyword arguments to global hooks")
-    handles = [register_module_forward_pre_hook(guard(before)), register_module_forward_hook(guard(after), **keywords)]
+    handles = [register_module_forward_pre_hook(before), register_module_forward_hook(after, **keywords)]
     # The handle forgets this entry, which would count as a global hook for ever after.
     with_keywords = _torch.find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs") or {}
     return [

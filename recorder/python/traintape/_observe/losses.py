@@ -113,6 +113,8 @@ class Losses:
             self._components.name_entries(output)
 
     def after_call(self, pass_: Pass, output: Any, is_outermost: bool) -> None:
+        if isinstance(output, Tensor) and output.dim() > 1:
+            return
         self._components.name_entries(output)
         if is_outermost:
             self._returned_by_module(pass_, "model", output, None)

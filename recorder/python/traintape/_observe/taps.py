@@ -1,27 +1,18 @@
-"""Hooks that take the gradient at a module's inputs and outputs.
+"""The Python half of recording activations: hooks that take their gradients, and tensors on devices.
 
-They sit on tensors and their autograd nodes. A module's own backward hooks would change gradient
+The hooks sit on tensors and their autograd nodes. A module's own backward hooks would change gradient
 bits, and raise on in-place layers.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from traintape import _torch
-from traintape._native import Pass, Site
+from traintape import _native, _torch
+from traintape._native import Reading, Samples, Tap
 from traintape._observe import Context
-
-
-@dataclass(slots=True)
-class Tap:
-    """All the sites that one tensor fills, so that its gradient is measured once."""
-
-    pass_: Pass
-    sites: list[Site] = field(default_factory=list)
 
 
 class _ViewWatch:
@@ -38,44 +29,49 @@ class _ViewWatch:
 
 
 class Taps:
+    """The native half calls `measure`, `units` and `attach` from outside any guard."""
+
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self._take = context.guard(self._take_gradient)
+        self._guard, self._meter = context.guard, context.meter
+        self.activations = _native.Activations(context.core, self, context.meter.reads_in_place)
+        self._take = context.guard.native(self.activations.take)
         self._on_leaves: list[RemovableHandle] = []
         self._leaves_were_used = False
-        #: False outside the program's own backward passes, as in a gradient penalty's.
-        self.is_listening = False
+        self.measure: Callable[[Tensor], Reading | None] = functools.partial(self._guard.run, self._meter.tensor)
+        self.units = functools.partial(self._guard.run, self._units)
+        self.attach = functools.partial(self._guard.run, self._attach)
+        #: Makes the hook for a tap, on the node that has its tensor as the output with a given number.
+        self.hook = functools.partial(functools.partial, self._take)
 
-    def attach(self, tensor: Tensor, pass_: Pass) -> Tap:
-        tap, take = Tap(pass_), self._take
+    def _units(self, tensor: Tensor, axis: int) -> tuple[Samples, int] | None:
+        """Which units are on, and how many there are."""
+        if tensor.is_nested:
+            return None
+        base = tensor._base
+        if base is not None and (tensor.dim(), base.dim() > 3, base.numel()) == (2, True, tensor.numel()):
+            tensor, axis = base, 1  # Flattened feature maps, whose units are their channels.
+        on = self._meter.units(tensor, axis % tensor.dim())
+        return on and (on, tensor.shape[axis])
+
+    def _attach(self, tensor: Tensor, tap: Tap) -> None:
         if tensor.grad_fn is None:
             self._attach_to_leaf(tensor, tap)
-            return tap
-        base, number = tensor._base, tensor.output_nr
+            return
+        base, at_node = tensor._base, self.hook(tap, tensor.output_nr)
         if base is None or base.grad_fn is None or base.numel() != tensor.numel() or type(tensor) is not Tensor:
-            tensor.grad_fn.register_prehook(lambda gradients: take(tap, gradients, number))
-            return tap
+            tensor.grad_fn.register_prehook(at_node)
+            return
         # Changing a view in place reroutes its gradient past its node, to the base's.
-        watch, base_number = _ViewWatch(tensor), base.output_nr
-        tensor.grad_fn.register_prehook(lambda gradients: None if watch.has_changed() else take(tap, gradients, number))
-        base.grad_fn.register_prehook(
-            lambda gradients: take(tap, gradients, base_number) if watch.has_changed() else None
-        )
-        return tap
+        watch, at_base = _ViewWatch(tensor), self.hook(tap, base.output_nr)
+        tensor.grad_fn.register_prehook(lambda gradients: None if watch.has_changed() else at_node(gradients))
+        base.grad_fn.register_prehook(lambda gradients: at_base(gradients) if watch.has_changed() else None)
 
     def _attach_to_leaf(self, leaf: Tensor, tap: Tap) -> None:
         """A leaf outlives its graph, so its hooks must be taken off, or they would pile up."""
         if self._leaves_were_used and not _torch.is_in_backward():
             self.release()
-        hook = unserializable_hook(lambda gradient: self._take(tap, (gradient,), 0))
+        hook = unserializable_hook(lambda gradient: self._take(tap, 0, (gradient,)))
         self._on_leaves.append(leaf.register_hook(hook))
-
-    def _take_gradient(self, tap: Tap, gradients: Sequence[Any], number: int) -> None:
-        if not self.is_listening or gradients[number] is None:
-            return
-        gradient = gradients[number]
-        reading = self._context.meter.tensor(gradient) if tap.sites else None
-        self._context.core.gradient(tap.pass_, tap.sites, reading)
 
     def after_backward(self) -> None:
         self._leaves_were_used = True

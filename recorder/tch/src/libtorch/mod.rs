@@ -42,7 +42,8 @@ pub(crate) fn version(tensor: &Tensor) -> Option<u64> {
 pub(crate) fn on_gradient(tensor: &Tensor, listener: impl Fn(&Tensor) + Send + Sync + 'static) -> Result<(), TchError> {
     unsafe extern "C" fn call(listener: *mut c_void, gradient: *const C_tensor) {
         // SAFETY: the listener has not been released, and the gradient lives for the whole call.
-        let (listener, gradient) = unsafe { (&*listener.cast::<Listener>(), Tensor::clone_from_ptr(gradient.cast_mut())) };
+        let (listener, gradient) =
+            unsafe { (&*listener.cast::<Listener>(), Tensor::clone_from_ptr(gradient.cast_mut())) };
         // A panic must not cross into C++.
         panic::catch_unwind(AssertUnwindSafe(|| listener(&gradient))).ok();
     }

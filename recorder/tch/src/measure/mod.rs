@@ -74,7 +74,11 @@ impl Meter {
     /// Like [`tensor`](Self::tensor) for each, with the threads woken once.
     pub fn tensors(&mut self, tensors: &[&Tensor]) -> Result<Vec<Reading>, TchError> {
         let on_host = Reading::of_tensors(&tensors.iter().map(|tensor| self.on_host(tensor)).collect::<Vec<_>>());
-        on_host.into_iter().zip(tensors).map(|(reading, tensor)| reading.map_or_else(|| self.tensor(tensor), Ok)).collect()
+        on_host
+            .into_iter()
+            .zip(tensors)
+            .map(|(reading, tensor)| reading.map_or_else(|| self.tensor(tensor), Ok))
+            .collect()
     }
 
     pub fn samples(&mut self, tensor: &Tensor) -> Result<Samples, TchError> {

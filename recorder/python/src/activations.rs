@@ -1,0 +1,178 @@
+//! A module call's tensors: their statistics, their units, and the taps for their gradients.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+use pyo3::types::PyWeakrefReference;
+use pyo3::{PyTraverseError, PyVisit, intern};
+use traintape_core::{self as core, Site};
+use traintape_schemas::Kind;
+
+use crate::host::{is_grad_enabled, is_plain_tensor};
+use crate::measure::{Reading, Samples};
+use crate::recorder::{Pass, Recorder};
+
+/// No lock is held while Python runs, since that may let another thread in.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// All the sites that one tensor fills, so that its gradient is measured once.
+#[pyclass(frozen)]
+pub struct Tap {
+    pass: core::Pass,
+    sites: Mutex<Vec<Site>>,
+}
+
+#[pymethods]
+impl Tap {
+    #[new]
+    fn new(pass: &Pass) -> Self {
+        Self::of(&pass.0)
+    }
+}
+
+impl Tap {
+    fn of(pass: &core::Pass) -> Self {
+        Self { pass: pass.clone(), sites: Mutex::default() }
+    }
+}
+
+/// The tensor that was recorded last. It is often the next module's input, and is measured once.
+struct Last {
+    tensor: Py<PyWeakrefReference>,
+    version: i64,
+    pass: u64,
+    reading: Option<core::Reading>,
+    tap: Option<Py<Tap>>,
+}
+
+/// Inference tensors keep no version, and so are measured each time.
+fn version(tensor: &Bound<'_, PyAny>, requires_grad: bool) -> PyResult<Option<i64>> {
+    let py = tensor.py();
+    if !requires_grad && tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
+        return Ok(None);
+    }
+    Ok(tensor.getattr(intern!(py, "_version")).and_then(|version| version.extract()).ok())
+}
+
+/// A tensor at a site.
+pub struct Sighting<'a, 'py> {
+    pub tensor: &'a Bound<'py, PyAny>,
+    pub site: Site,
+    /// The axis that runs over units, where the module's class tells.
+    pub unit_axis: Option<i64>,
+    /// A checkpoint's recomputation is tapped, and not measured again.
+    pub is_recomputed: bool,
+    /// Its reading, if the caller has just taken one.
+    pub known: Option<core::Reading>,
+}
+
+#[pyclass(frozen)]
+pub struct Activations {
+    core: Py<Recorder>,
+    /// The Python half, for devices, leaves and views.
+    helper: Py<PyAny>,
+    reads_in_place: bool,
+    last: Mutex<Option<Last>>,
+    is_listening: AtomicBool,
+}
+
+impl Activations {
+    fn measure(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<core::Reading>> {
+        let reading = match self.reads_in_place.then(|| crate::measure::read(tensor)).flatten() {
+            None => {
+                self.helper.bind(tensor.py()).call_method1(intern!(tensor.py(), "measure"), (tensor,))?.extract()?
+            }
+            in_place => in_place,
+        };
+        Ok(reading.map(|reading: Reading| reading.0))
+    }
+
+    fn attach(&self, tensor: &Bound<'_, PyAny>, pass: &core::Pass) -> PyResult<Py<Tap>> {
+        let py = tensor.py();
+        let tap = Py::new(py, Tap::of(pass))?;
+        let (helper, node) = (self.helper.bind(py), tensor.getattr(intern!(py, "grad_fn"))?);
+        if is_plain_tensor(tensor) && !node.is_none() && tensor.getattr(intern!(py, "_base"))?.is_none() {
+            let hook = helper.call_method1(intern!(py, "hook"), (&tap, tensor.getattr(intern!(py, "output_nr"))?))?;
+            node.call_method1(intern!(py, "register_prehook"), (hook,))?;
+        } else {
+            helper.call_method1(intern!(py, "attach"), (tensor, &tap))?;
+        }
+        Ok(tap)
+    }
+
+    pub fn record(&self, sighting: Sighting) -> PyResult<()> {
+        let Sighting { tensor, site, unit_axis, is_recomputed, known } = sighting;
+        let (py, core, pass) = (tensor.py(), &self.core.get().0, site.pass.id());
+        let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+        let (version, last) = (version(tensor, requires_grad)?, lock(&self.last).take());
+        let is_it = |last: &Last| {
+            (Some(last.version), last.pass) == (version, pass)
+                && last.tensor.bind(py).upgrade().is_some_and(|last| last.is(tensor))
+        };
+        let (link, mut reading, mut tap) = match last.filter(is_it) {
+            Some(last) => (last.tensor, last.reading, last.tap),
+            None => (PyWeakrefReference::new(tensor)?.unbind(), known, None),
+        };
+        if reading.is_none() && !is_recomputed {
+            reading = self.measure(tensor)?;
+        }
+        if let Some(reading) = &reading {
+            core.activation(&site, reading.clone());
+            let axis = unit_axis.filter(|_| requires_grad && site.side == Kind::Input);
+            if let Some(axis) = axis.filter(|_| core.is_rectified(&site, reading)) {
+                let units = self.helper.bind(py).call_method1(intern!(py, "units"), (tensor, axis))?;
+                if let Some((on, count)) = units.extract::<Option<(Samples, usize)>>()? {
+                    core.units(&site, on.0, count);
+                }
+            }
+        }
+        if requires_grad && is_grad_enabled(py)? {
+            let attached = tap.take().map_or_else(|| self.attach(tensor, &site.pass), Ok)?;
+            lock(&attached.get().sites).push(site);
+            tap = Some(attached);
+        }
+        let last = version.map(|version| Last { tensor: link, version, pass, reading, tap });
+        let _replaced = std::mem::replace(&mut *lock(&self.last), last);
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl Activations {
+    #[new]
+    fn new(core: Py<Recorder>, helper: Py<PyAny>, reads_in_place: bool) -> Self {
+        Self { core, helper, reads_in_place, last: Mutex::default(), is_listening: AtomicBool::new(false) }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.helper)
+    }
+
+    /// The next tensor is measured, even if it seems to be the last one.
+    fn forget(&self) {
+        let _forgotten = lock(&self.last).take();
+    }
+
+    /// Gradients are taken only in the program's own backward passes, and not in a gradient penalty's.
+    fn listen(&self, is_listening: bool) {
+        self.is_listening.store(is_listening, Relaxed);
+    }
+
+    /// Takes the gradient of a node's output with this number.
+    fn take(&self, tap: &Tap, number: usize, gradients: &Bound<'_, PyAny>) -> PyResult<()> {
+        let gradient = gradients.get_item(number)?;
+        if gradient.is_none() || !self.is_listening.load(Relaxed) {
+            return Ok(());
+        }
+        let (core, has_sites) = (&self.core.get().0, !lock(&tap.sites).is_empty());
+        core.reach(&tap.pass);
+        if let Some(reading) = has_sites.then(|| self.measure(&gradient)).transpose()?.flatten() {
+            // A tensor is first one module's output and then the next one's input.
+            lock(&tap.sites).iter().rev().for_each(|site| core.gradient(site, reading.clone()));
+        }
+        Ok(())
+    }
+}

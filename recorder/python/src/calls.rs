@@ -1,0 +1,232 @@
+//! Module calls. Most are a known layer's, with plain tensors, within another recorded call. Those
+//! begin and end here alone, since Python runs slowly once a matrix product has emptied the caches.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::{PyTraverseError, PyVisit, intern};
+use traintape_core::Site;
+use traintape_schemas::{Kind, Text};
+
+use crate::activations::{Activations, Sighting};
+use crate::host::is_plain_tensor;
+use crate::measure::Reading;
+use crate::recorder::Pass;
+
+/// What the hooks need to know of a module.
+#[pyclass(frozen)]
+pub struct Traits {
+    name: Text,
+    is_selected: bool,
+    has_modes: bool,
+    is_compiled: bool,
+    unit_axis: Option<i64>,
+}
+
+#[pymethods]
+impl Traits {
+    #[new]
+    fn new(name: &str, is_selected: bool, has_modes: bool, is_compiled: bool, unit_axis: Option<i64>) -> Self {
+        Self { name: name.into(), is_selected, has_modes, is_compiled, unit_axis }
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Call {
+    #[pyo3(get)]
+    module: Py<PyAny>,
+    #[pyo3(get)]
+    layer: Py<PyAny>,
+    traits: Py<Traits>,
+    #[pyo3(get, name = "pass_")]
+    pass: Py<Pass>,
+    /// Which call of the layer this is in its pass; `None` if its tensors are not recorded.
+    #[pyo3(get)]
+    number: Option<u32>,
+    #[pyo3(get)]
+    inputs: usize,
+    #[pyo3(get)]
+    is_recomputed: bool,
+    has_inner_calls: AtomicBool,
+}
+
+#[pymethods]
+impl Call {
+    #[getter]
+    fn has_inner_calls(&self) -> bool {
+        self.has_inner_calls.load(Relaxed)
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Calls {
+    activations: Py<Activations>,
+    /// The calls under way, outermost first, by thread.
+    stacks: Py<PyDict>,
+    /// By each module's address.
+    layers: Py<PyDict>,
+    thread: Py<PyAny>,
+    /// Functions that all give something false while training runs in the ordinary way.
+    oddities: Vec<Py<PyAny>>,
+    graph_task: Py<PyAny>,
+}
+
+fn top<'py>(stack: &Bound<'py, PyList>) -> PyResult<Option<Bound<'py, Call>>> {
+    stack.len().checked_sub(1).map(|last| Ok(stack.get_item(last)?.cast_into()?)).transpose()
+}
+
+fn is_training(module: &Bound<'_, PyAny>) -> PyResult<bool> {
+    module.getattr(intern!(module.py(), "training"))?.is_truthy()
+}
+
+impl Calls {
+    fn stack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        let (stacks, thread) = (self.stacks.bind(py), self.thread.bind(py).call0()?);
+        if let Some(stack) = stacks.get_item(&thread)? {
+            return Ok(stack.cast_into()?);
+        }
+        let stack = PyList::empty(py);
+        stacks.set_item(thread, &stack).map(|()| stack)
+    }
+
+    fn is_ordinary(&self, py: Python<'_>) -> PyResult<bool> {
+        for oddity in &self.oddities {
+            if oddity.bind(py).call0()?.is_truthy()? {
+                return Ok(false);
+            }
+        }
+        Ok(self.graph_task.bind(py).call0()?.extract::<i64>()? == -1)
+    }
+
+    fn sight(
+        &self,
+        call: &Call,
+        side: Kind,
+        index: usize,
+        tensor: &Bound<'_, PyAny>,
+        known: Option<Reading>,
+    ) -> PyResult<()> {
+        let (Some(number), traits) = (call.number, call.traits.get()) else { return Ok(()) };
+        let site = Site {
+            pass: call.pass.get().0.clone(),
+            side,
+            name: traits.name.clone(),
+            call: number,
+            index: index as u32,
+        };
+        let (unit_axis, is_recomputed, known) = (traits.unit_axis, call.is_recomputed, known.map(|known| known.0));
+        self.activations.get().record(Sighting { tensor, site, unit_axis, is_recomputed, known })
+    }
+}
+
+#[pymethods]
+impl Calls {
+    #[new]
+    fn new(
+        activations: Py<Activations>,
+        stacks: Py<PyDict>,
+        layers: Py<PyDict>,
+        thread: Py<PyAny>,
+        oddities: Vec<Py<PyAny>>,
+        graph_task: Py<PyAny>,
+    ) -> Self {
+        Self { activations, stacks, layers, thread, oddities, graph_task }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.activations).and(visit.call(&self.stacks)).and(visit.call(&self.layers))
+    }
+
+    /// Puts a call on this thread's stack, and records its inputs: now, since an in-place layer
+    /// overwrites them. `known` is a reading of the first that has just been taken.
+    fn begin(
+        &self,
+        module: Bound<'_, PyAny>,
+        layer: Bound<'_, PyAny>,
+        pass: Py<Pass>,
+        inputs: Vec<Bound<'_, PyAny>>,
+        is_recomputed: bool,
+        mut known: Option<Reading>,
+    ) -> PyResult<()> {
+        let py = module.py();
+        let (stack, traits) = (self.stack(py)?, layer.getattr(intern!(py, "traits"))?.cast_into::<Traits>()?);
+        let (caller, own, within) = (top(&stack)?, traits.get(), &pass.get().0);
+        let caller = caller.as_ref().map(Bound::get);
+        // A compiled module's wrapper has recorded the call in its place.
+        let is_stood_in_for =
+            caller.map(|caller| caller.traits.get()).is_some_and(|outer| outer.is_compiled && outer.name == own.name);
+        let is_recorded = own.is_selected && within.is_detailed() && !is_stood_in_for;
+        let number = is_recorded.then(|| within.count_call(&own.name, is_recomputed));
+        caller.inspect(|caller| caller.has_inner_calls.store(true, Relaxed));
+        if own.has_modes && !is_recomputed {
+            let training = is_training(&module)?;
+            let outer = caller.map(|caller| is_training(caller.module.bind(py))).transpose()?;
+            within.note_mode(&own.name, training, outer == Some(!training));
+        }
+        let (module, layer, traits) = (module.unbind(), layer.unbind(), traits.unbind());
+        let call = Call {
+            module,
+            layer,
+            traits,
+            pass,
+            number,
+            inputs: inputs.len(),
+            is_recomputed,
+            has_inner_calls: false.into(),
+        };
+        let call = Bound::new(py, call)?;
+        stack.append(&call)?;
+        inputs
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, input)| self.sight(call.get(), Kind::Input, index, input, known.take()))
+    }
+
+    /// Records a call's outputs, or those of its inputs that came by keyword.
+    fn record(&self, call: &Call, tensors: Vec<Bound<'_, PyAny>>, are_outputs: bool) -> PyResult<()> {
+        let (side, first) = if are_outputs { (Kind::Output, 0) } else { (Kind::Input, call.inputs) };
+        tensors.iter().zip(first..).try_for_each(|(tensor, index)| self.sight(call, side, index, tensor, None))
+    }
+
+    /// Begins an ordinary inner call. False for any other.
+    fn begin_inner(&self, module: Bound<'_, PyAny>, arguments: Bound<'_, PyTuple>) -> PyResult<bool> {
+        let py = module.py();
+        let stack = self.stack(py)?;
+        let Some(caller) = top(&stack)? else { return Ok(false) };
+        let Some(layer) = self.layers.bind(py).get_item(module.as_ptr().addr())? else { return Ok(false) };
+        let is_outermost_again = stack.get_item(0)?.cast::<Call>()?.get().module.is(&module);
+        if is_outermost_again
+            || !arguments.iter().all(|argument| is_plain_tensor(&argument))
+            || !self.is_ordinary(py)?
+        {
+            return Ok(false);
+        }
+        let pass = caller.get().pass.clone_ref(py);
+        self.begin(module, layer, pass, arguments.iter().collect(), false, None).map(|()| true)
+    }
+
+    /// Ends an ordinary inner call. False for any other. After an exception there is no `output`,
+    /// and none either where PyTorch shows no `keywords`.
+    #[pyo3(signature = (module, _arguments, keywords, output = None))]
+    fn end_inner(
+        &self,
+        module: &Bound<'_, PyAny>,
+        _arguments: &Bound<'_, PyAny>,
+        keywords: &Bound<'_, PyAny>,
+        output: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<bool> {
+        let stack = self.stack(module.py())?;
+        let (Some(call), Some(output), 2..) = (top(&stack)?, output, stack.len()) else { return Ok(false) };
+        let call = call.get();
+        if !call.module.is(module)
+            || call.traits.get().is_compiled
+            || !is_plain_tensor(output)
+            || keywords.is_truthy()?
+        {
+            return Ok(false);
+        }
+        stack.del_item(stack.len() - 1)?;
+        self.sight(call, Kind::Output, 0, output, None).map(|()| true)
+    }
+}
