@@ -26,6 +26,8 @@ from workloads import WORKLOADS
 # Malloc would otherwise give memory back at random, and fault it in again.
 STEADY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 TURN_SECONDS = 0.05
+# They are far from 1, so one pair will do.
+BASELINES = ("by hand", "wandb")
 
 
 @contextlib.contextmanager
@@ -56,9 +58,10 @@ def worker(command: list[str]) -> Iterator[Callable[[int], float]]:
 def ratio(program: list[str], watcher: str, seconds: float) -> tuple[float, float]:
     """One pair's ratio, and its bare step's seconds."""
     with worker([*program, "bare"]) as bare, worker([*program, watcher]) as watched:
-        bare(3), watched(3)
+        bare(1), watched(1), watched(1)
         steps = max(1, round(TURN_SECONDS / bare(1)))
-        bare(steps), watched(steps)
+        if steps > 1:  # Such short steps take longer to settle.
+            bare(steps), watched(steps)
         turns, until = [], time.monotonic() + seconds
         while time.monotonic() < until:
             turns.append((bare(steps), watched(steps), watched(steps), bare(steps)))
@@ -85,7 +88,9 @@ def main() -> None:
     parser.add_argument("--tch", help="the tch front end's `bench` program")
     options = parser.parse_args()
     pytorch = [sys.executable, str(Path(__file__).with_name("workloads.py"))]
-    columns = {"control": (pytorch, "bare"), **{name: (pytorch, name) for name in ("by hand", "wandb", "traintape")}}
+    columns = {"control": (pytorch, "bare")} | {
+        name: (pytorch, name) for name in (*BASELINES, "idle hooks", "traintape")
+    }
     columns |= {"tch": ([options.tch], "traintape")} if options.tch else {}
     columns = {name: column for name, column in columns.items() if name in (options.columns or columns)}
     print(f"{'workload':12}" + "".join(f"{name:>11}" for name in columns) + f"{'bare step':>12}")
@@ -93,7 +98,8 @@ def main() -> None:
         print(f"{workload:12}", end="", flush=True)
         step = None
         for program, watcher in columns.values():
-            pairs = [ratio([*program, workload], watcher, options.seconds) for _ in range(options.pairs)]
+            count = 1 if watcher in BASELINES else options.pairs
+            pairs = [ratio([*program, workload], watcher, options.seconds) for _ in range(count)]
             step = step or statistics.median(seconds for _, seconds in pairs)
             print(f"{statistics.median(found for found, _ in pairs):11.3f}", end="", flush=True)
         print(f"{1000 * step:9.1f} ms")

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import traintape
 
@@ -97,9 +98,28 @@ def with_wandb(model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -
         yield
 
 
+@contextlib.contextmanager
+def idle_hooks(*_: object) -> Iterator[None]:
+    """What PyTorch itself charges for the hooks that the recorder needs. They do nothing."""
+
+    def nothing(*_: object) -> None:
+        pass
+
+    def after_call(module: nn.Module, _: object, __: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.grad_fn is not None and not module._modules:
+            output.grad_fn.register_prehook(nothing)
+
+    nn.modules.module.register_module_forward_pre_hook(nothing)
+    nn.modules.module.register_module_forward_hook(after_call, with_kwargs=True, always_call=True)
+    register_optimizer_step_pre_hook(nothing)
+    register_optimizer_step_post_hook(nothing)
+    yield
+
+
 WATCHERS = {
     "bare": lambda *_: contextlib.nullcontext(),
     "traintape": traintape.record,
+    "idle hooks": idle_hooks,
     "by hand": by_hand,
     "wandb": with_wandb,
 }

@@ -13,9 +13,10 @@ from traintape._measure import reduce
 from traintape._native import CHUNK
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_RECORD = 10
-_BLOCK = 4096
-_RECORD_BYTES = 4 * _RECORD
+#: The floats in a record, and the elements that one program reduces to one.
+RECORD = 10
+BLOCK = 4096
+_RECORD_BYTES = 4 * RECORD
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
@@ -39,7 +40,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def _blocks(elements: int) -> int:
-    return -(-elements // _BLOCK)
+    return -(-elements // BLOCK)
 
 
 class Fused:
@@ -73,7 +74,7 @@ class Fused:
         too, after all the tensors, and refreshes the snapshots."""
         sizes, copies = [tensor.numel() for tensor in tensors], 2 if snapshots else 1
         blocks = sum(map(_blocks, sizes))
-        records = torch.empty(copies * blocks * _RECORD, dtype=torch.float32, device=self._device)
+        records = torch.empty(copies * blocks * RECORD, dtype=torch.float32, device=self._device)
         with self._on_device():
             if len(tensors) == 1 and not snapshots:
                 _kernels().reduce_one[(blocks,)](tensors[0], sizes[0], records, **_OPTIONS)
@@ -89,7 +90,7 @@ class Fused:
     def merge(self) -> Tensor:
         """One record for each chunk of each tensor so far, as words."""
         chunks, self._chunks = self._chunks, []
-        merged = torch.empty(len(chunks) * _RECORD, dtype=torch.float32, device=self._device)
+        merged = torch.empty(len(chunks) * RECORD, dtype=torch.float32, device=self._device)
         with self._on_device():
             _kernels().merge[(len(chunks),)](self._table(chunks), merged, **_OPTIONS)
         self.buffers = []

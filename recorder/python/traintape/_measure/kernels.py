@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from traintape import _native
+from traintape._measure import fused
 
-BLOCK = tl.constexpr(4096)
-RECORD = tl.constexpr(10)
+BLOCK = tl.constexpr(fused.BLOCK)
+RECORD = tl.constexpr(fused.RECORD)
 #: The columns of a table of tensors: address, snapshot's address, elements, first block.
 COLUMNS = tl.constexpr(4)
 _MERGED_AT_ONCE = tl.constexpr(512)

@@ -1,6 +1,7 @@
 """Gradients, weights, updates and buffers."""
 
 import weakref
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -91,23 +92,21 @@ class Parameters:
                 if parameter.name in self._snapshots:
                     self._take_snapshot(parameter)
             return []
-        tensors, snapshots = selection.tensors, [self._snapshots.get(own.name) for own in selection.parameters]
-        followed = {at: own for at, own in enumerate(snapshots) if own is not None}
-        found = meter.updates([tensors[at] for at in followed], list(followed.values()))
+        is_followed = list(map(self._snapshots.__contains__, selection.names))
+        snapshots = list(map(self._snapshots.__getitem__, compress(selection.names, is_followed)))
+        found = meter.updates(list(compress(selection.tensors, is_followed)), snapshots)
         if is_detailed:
-            step.weights(selection.roster, self._with_the_rest(selection, dict(zip(followed, found, strict=True))))
+            self._steps += 1
+            step.weights(selection.roster, found if all(is_followed) else self._with_the_rest(selection, found))
             if selection.buffers:
                 step.buffers(list(selection.buffers), meter.tensors(list(selection.buffers.values())))
         return found
 
-    def _with_the_rest(self, selection: Selection, found: dict[int, Both]) -> list[Both]:
-        """Adds the weights without a snapshot."""
-        self._steps += 1
-        if len(found) == len(selection.parameters):
-            return list(found.values())
-        parameters = selection.parameters
-        still = self._measure_changed({own.name: own.tensor for at, own in enumerate(parameters) if at not in found})
-        return [found.get(at) or (still[own.name], None) for at, own in enumerate(parameters)]
+    def _with_the_rest(self, selection: Selection, found: list[Both]) -> list[Both]:
+        """Puts the weights without a snapshot among those with one."""
+        others = {own.name: own.tensor for own in selection.parameters if own.name not in self._snapshots}
+        still, followed = self._measure_changed(others), iter(found)
+        return [(still[name], None) if name in still else next(followed) for name in selection.names]
 
     def _measure_changed(self, weights: dict[str, Tensor]) -> dict[str, Reading | None]:
         """A frozen weight keeps its reading for a while, unless PyTorch has noted a change to it."""

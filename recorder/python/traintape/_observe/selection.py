@@ -38,6 +38,10 @@ class Selection:
     is_introduced: bool = False
 
     @functools.cached_property
+    def names(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters]
+
+    @functools.cached_property
     def tensors(self) -> list[Tensor]:
         return [parameter.tensor for parameter in self.parameters]
 
