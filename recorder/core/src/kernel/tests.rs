@@ -112,6 +112,43 @@ fn an_update_is_measured_and_the_snapshot_refreshed() {
 }
 
 #[test]
+fn tensors_that_are_measured_together_keep_their_own_numbers() {
+    let all: Vec<f32> = noise(300_000, 0.5, 1.0).into_iter().map(|x| x as f32).collect();
+    let pieces = [&all[..0], &all[..7], &all[..], &all[3..40_000]];
+    let mut tensors: Vec<_> = pieces.iter().map(|piece| vector(piece, DType::Float32)).collect();
+    tensors.insert(2, HostTensor::new(bytemuck::cast_slice(&all), DType::Float32, &[1000], &[3]).unwrap());
+    let mut expected: Vec<_> = pieces.map(widened).into();
+    expected.insert(2, all.iter().step_by(3).take(1000).map(|&x| x.into()).collect());
+    let mut snapshots: Vec<_> = expected.iter().map(|elements| vec![0f32; elements.len()]).collect();
+    let bytes = snapshots.iter_mut().map(|snapshot| bytemuck::cast_slice_mut(snapshot));
+    let updates = measure_updates(tensors.iter().zip(bytes), Isa::Best);
+    for (at, moments) in measure_all(&tensors, Isa::Best).into_iter().enumerate() {
+        assert_matches_reference(moments.stats(), &expected[at]);
+        // The one with gaps is left to the caller. From zeros, a change is the weight itself.
+        assert_eq!(updates[at].is_none(), at == 2);
+        for (weight, update) in updates[at].iter() {
+            assert_matches_reference(weight.stats(), &expected[at]);
+            assert_matches_reference(update.stats(), &expected[at]);
+        }
+    }
+}
+
+#[test]
+fn an_update_that_is_tiny_or_not_finite_is_measured() {
+    for (old, new) in [(0.0, 1e-25), (1.0, f32::NAN), (f32::INFINITY, 1.0)] {
+        let (mut snapshot, mut weights) = (vec![0f32; 5000], vec![0f32; 5000]);
+        (snapshot[100], weights[100]) = (old, new);
+        let change: Vec<f64> = weights.iter().zip(&snapshot).map(|(new, old)| (new - old).into()).collect();
+        let tensor = vector(&weights, DType::Float32);
+        let (weight, update) =
+            measure_updates([(&tensor, bytemuck::cast_slice_mut(&mut snapshot))], Isa::Best)[0].unwrap();
+        assert_matches_reference(weight.stats(), &widened(&weights));
+        assert_matches_reference(update.stats(), &change);
+        assert_eq!(snapshot[100].to_bits(), new.to_bits());
+    }
+}
+
+#[test]
 fn a_view_beyond_its_memory_is_refused() {
     let memory = [0f32; 6];
     let bytes = bytemuck::cast_slice(&memory);
