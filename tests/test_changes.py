@@ -1,5 +1,6 @@
 """Programs that rebuild parts of their model or optimizer while they run."""
 
+import copy
 import gc
 import weakref
 
@@ -14,7 +15,7 @@ def around(recorded, change, between=()):
     """Three steps, the change, and three more."""
 
     def train(record):
-        model = mlp(*between)
+        model = mlp(*copy.deepcopy(between))
         optimizer = torch.optim.SGD(model[0].parameters(), lr=0.1, momentum=0.5)
         with record(model, optimizer):
             fit(model, optimizer, batches(3))
