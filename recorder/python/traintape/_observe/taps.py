@@ -5,7 +5,6 @@ bits, and raise on in-place layers.
 """
 
 import functools
-from collections.abc import Callable
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
@@ -37,11 +36,17 @@ class Taps:
         self._take = context.guard.native(self.activations.take)
         self._on_leaves: list[RemovableHandle] = []
         self._leaves_were_used = False
-        self.measure: Callable[[Tensor], Reading | None] = functools.partial(self._guard.run, self._meter.tensor)
-        self.units = functools.partial(self._guard.run, self._units)
-        self.attach = functools.partial(self._guard.run, self._attach)
         #: Makes the hook for a tap, on the node that has its tensor as the output with a given number.
         self.hook = functools.partial(functools.partial, self._take)
+
+    def measure(self, tensor: Tensor) -> Reading | None:
+        return self._guard.run(self._meter.tensor, tensor)
+
+    def units(self, tensor: Tensor, axis: int) -> tuple[Samples, int] | None:
+        return self._guard.run(self._units, tensor, axis)
+
+    def attach(self, tensor: Tensor, tap: Tap) -> None:
+        self._guard.run(self._attach, tensor, tap)
 
     def _units(self, tensor: Tensor, axis: int) -> tuple[Samples, int] | None:
         """Which units are on, and how many there are."""
@@ -51,7 +56,7 @@ class Taps:
         if base is not None and (tensor.dim(), base.dim() > 3, base.numel()) == (2, True, tensor.numel()):
             tensor, axis = base, 1  # Flattened feature maps, whose units are their channels.
         on = self._meter.units(tensor, axis % tensor.dim())
-        return on and (on, tensor.shape[axis])
+        return None if on is None else (on, tensor.shape[axis])
 
     def _attach(self, tensor: Tensor, tap: Tap) -> None:
         if tensor.grad_fn is None:
