@@ -151,6 +151,12 @@ def test_rounding_is_no_difference_unless_the_tolerance_is_0(settings, good, pat
     assert first(compare(good, path, "--tolerance", "0")[0])[0] == 0
 
 
+def test_rounding_errors_that_grow_in_a_chaotic_run_are_drift(tmp_path, path):
+    chaotic = {"steps": 300, "optimizer": adamw(0.2), "activation": nn.Tanh}
+    result, lines = compare(train(tmp_path / "good.parquet", **chaotic), train(path, prepare=other_hardware, **chaotic))
+    assert first(result)[1:] == ("scalar", "loss", "drift") and lines[0].startswith("the runs drift apart by rounding")
+
+
 def test_a_tolerance_looks_past_what_is_smaller(good, path):
     train(path, steps=CHANGE_AT + 1, change=between(lambda features: features * 1.001))
     assert compare(good, path, "--tolerance", "5e-4")[0]["first_difference"]["distance"] == pytest.approx(1e-3, 0.01)
