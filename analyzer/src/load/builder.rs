@@ -26,6 +26,8 @@ fn named<'a, T: Default>(map: &'a mut HashMap<String, T>, name: &str) -> &'a mut
     map.get_mut(name).expect("it was just inserted")
 }
 
+/// A step, and an order within it.
+type When = (u64, u64);
 /// A site's kind, call and index, and whether it is of training passes.
 type SiteKey = (Kind, u32, u32, bool);
 /// A scalar's kind, role, name, optimizer and index.
@@ -44,12 +46,12 @@ pub struct Builder {
     passes: BTreeMap<(u64, u64), Pass>,
     steps: Vec<(u64, Step)>,
     stepping: HashMap<String, ()>,
-    modules: HashMap<String, Vec<((u64, u64), detail::Module)>>,
-    optimizers: Vec<((u64, u64), String, detail::Optimizer)>,
+    modules: HashMap<String, Vec<(When, detail::Module)>>,
+    optimizers: Vec<(When, String, detail::Optimizer)>,
     /// The rows that the recorder gave up, by piece.
     dropped: BTreeMap<u64, u64>,
-    last_start: Option<(u64, u64)>,
-    last_end: Option<(u64, u64)>,
+    last_start: Option<When>,
+    last_end: Option<When>,
 }
 
 impl Builder {

@@ -63,10 +63,12 @@ fn training(passes: &[&Pass]) -> Training {
     // How often the latest samples were old ones is the chance that any sample of the set has been seen.
     let late = &were_seen[were_seen.len() - were_seen.len() / 10..];
     let by_returns = late.iter().filter(|was_seen| **was_seen).count() as f64 / late.len().max(1) as f64;
-    let by_loader = passes
-        .first()
-        .and_then(|pass| pass.detail.loader?.batches)
-        .map_or(0.0, |batches| passes.len() as f64 / batches as f64);
+    // A trace that begins in mid-run has only the end of its first epoch, which overlaps with the next.
+    let loader = passes.first().and_then(|pass| pass.detail.loader);
+    let first = passes.iter().take_while(|pass| passes[0].step > 0 && pass.detail.loader == loader).count();
+    let by_loader = loader
+        .and_then(|loader| loader.batches)
+        .map_or(0.0, |batches| first.max(passes.len() - first) as f64 / batches as f64);
     let coverage = if twins == 0 { by_returns.max(by_loader.min(1.0)) } else { by_returns };
     Training { first_steps, coverage, twins: twins as f64 / were_seen.len().max(1) as f64 }
 }

@@ -48,15 +48,13 @@ fn missing_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
     let absent = due.iter().rev().take_while(|point| !point.exists()).count();
     let (before, since) = due.split_at(due.len() - absent);
     let was_regular = before.iter().filter(|point| point.exists()).count() as f64 >= REGULAR * before.len() as f64;
-    // What no optimizer holds is frozen in effect, as a teacher is.
-    let is_meant_to_train = parameter.is_held() || run.optimizers.is_empty();
     let still_runs = || {
         since
             .last()
             .is_some_and(|point| facts.flow().points(parameter.module(), Kind::Output, point.step).next().is_some())
     };
     let is_missing = before.is_empty() || (was_regular && absent >= LEAST_ABSENCE && still_runs());
-    since.first().filter(|_| is_meant_to_train && is_missing).map(|point| point.step)
+    since.first().filter(|_| run.is_meant_to_train(parameter) && is_missing).map(|point| point.step)
 }
 
 /// True only where the trace would have shown a call.
@@ -126,7 +124,16 @@ fn check(facts: &Facts) -> Verdict {
     facts.need_gradients()?;
     let run = facts.run;
     let missing = run.parameters.iter().filter_map(|parameter| Some((parameter, missing_since(facts, parameter)?)));
-    let (idle, cut_off): (Vec<_>, Vec<_>) = missing.partition(|(parameter, _)| is_never_called(facts, parameter));
+    // Where the descriptions were cut away, a frozen parameter is known by having no updates.
+    let has_updates = facts.need_updates().is_ok();
+    let is_frozen = |own: &Parameter| own.holding().is_none() && has_updates && own.updates.is_empty();
+    let missing: Vec<_> = missing.filter(|(parameter, _)| !is_frozen(parameter)).collect();
+    if !missing.is_empty() && !run.optimizers.is_empty() {
+        facts.need_columns(columns::DESCRIPTIONS)?;
+        facts.need_descriptions()?;
+    }
+    let (idle, cut_off): (Vec<_>, Vec<_>) =
+        missing.into_iter().partition(|(parameter, _)| is_never_called(facts, parameter));
     let mut findings =
         Vec::from_iter(cut_off.iter().map(|(_, since)| *since).min().map(|since| cut(facts, &cut_off, since)));
     if !idle.is_empty() {

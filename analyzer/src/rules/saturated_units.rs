@@ -13,7 +13,7 @@ pub const RULE: Rule = Rule {
     id: "saturated-units",
     check,
     scope: Scope::MostRanks,
-    columns: &[columns::NORMS, columns::SIZES, columns::MOMENTS, columns::DESCRIPTIONS],
+    columns: &[columns::VALUES, columns::NORMS, columns::SIZES, columns::MOMENTS, columns::DESCRIPTIONS],
     plot: Plot::ActivationByDepth,
     causes: &[LOSS, STILLNESS],
     causes_in_place: &[],

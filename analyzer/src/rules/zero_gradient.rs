@@ -15,7 +15,7 @@ pub const RULE: Rule = Rule {
     id: "zero-gradient",
     check,
     scope: Scope::MostRanks,
-    columns: &[columns::NORMS],
+    columns: &[columns::NORMS, columns::VALUES],
     plot: Plot::GradientHeatMap,
     causes: &[LOSS, &["lr-too-low"]],
     causes_in_place: &["stalled-weights", "vanishing-gradient"],
@@ -62,7 +62,7 @@ fn check(facts: &Facts) -> Verdict {
     facts.need_gradients()?;
     facts.need_steps(LEAST_STEPS)?;
     let (run, flow) = (facts.run, facts.flow());
-    let trained = || run.parameters.iter().filter(|parameter| parameter.is_held() || run.optimizers.is_empty());
+    let trained = || run.parameters.iter().filter(|parameter| run.is_meant_to_train(parameter));
     let mut zero: Vec<_> = trained()
         .filter(|parameter| parameter.is_trainable_at(run.last_step()))
         .filter_map(|parameter| Some((parameter, zero_since(facts, parameter)?)))

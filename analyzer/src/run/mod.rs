@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
-use traintape_schemas::{Kind, Phase, Role};
+use traintape_schemas::{Kind, Phase, Role, column};
 
 pub use job::Job;
 pub use pass::{BatchTensor, Criterion, Pass};
@@ -167,13 +167,20 @@ impl Run {
         self.optimizers.get(parameter.holding()?.optimizer.as_ref()?)
     }
 
+    /// What no optimizer holds is frozen in effect, as a teacher is. Without a description, that is not known.
+    pub fn is_meant_to_train(&self, parameter: &Parameter) -> bool {
+        parameter.holding().is_none() || parameter.is_held() || self.optimizers.is_empty()
+    }
+
     pub fn class_of(&self, module: &str) -> &str {
         self.modules.get(module).map_or("", |module| &module.class)
     }
 
     /// A tensor's layout when `point` was taken.
     pub fn layout(&self, role: Role, name: &str, call: u32, index: u32, point: &Point) -> Option<&Layout> {
-        let history = self.descriptions.get(&(role, name.to_owned(), index))?;
+        // Without indices, a prediction's description cannot be told from its target's.
+        let is_ambiguous = role == Role::Operand && self.absent_columns.contains(&column::INDEX);
+        let history = self.descriptions.get(&(role, name.to_owned(), index)).filter(|_| !is_ambiguous)?;
         let earlier =
             &history[..history.partition_point(|described| (described.step, described.order) <= point.when())];
         let own = earlier.iter().rev().take(64).find(|described| described.call == call);

@@ -22,6 +22,12 @@ impl BatchTensor {
     pub fn is_data(&self) -> bool {
         self.role != Some(Role::Computed)
     }
+
+    /// Whether NaN has taken so much of it that unlike samples may share a fingerprint.
+    pub fn is_wiped_out(&self) -> bool {
+        const LARGEST_SHARE: f64 = 0.1;
+        self.point.nans as f64 > LARGEST_SHARE * self.point.count() as f64
+    }
 }
 
 /// One call of a loss function.
@@ -107,7 +113,7 @@ impl Pass {
 
     /// One fingerprint for the whole batch, if its inputs are data.
     pub fn fingerprint(&self) -> Option<u64> {
-        self.inputs.iter().find(|tensor| tensor.is_data())?.fingerprint?;
+        self.inputs.iter().find(|tensor| tensor.is_data()).filter(|tensor| !tensor.is_wiped_out())?.fingerprint?;
         let mut hasher = DefaultHasher::new();
         self.inputs
             .iter()
