@@ -6,6 +6,8 @@ numbers and ranks.
 
 import argparse
 import contextlib
+import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
@@ -71,29 +74,31 @@ def record(path: Path, depth: int, steps: int) -> None:
     print(f"{steps:,} steps: {', '.join(memory)} MB resident after each fifth; closing took {seconds:.2f} s")
 
 
+@functools.cache
+def groups_of(source: Path, steps: int) -> list[pa.Table]:
+    """The row groups of a trace's first steps, less the `run` rows."""
+    file = pq.ParquetFile(source, read_dictionary=["run", "phase", "optimizer", "kind", "name", "role", "detail"])
+    groups = (file.read_row_group(at) for at in range(file.num_row_groups))
+    groups = itertools.takewhile(lambda group: pc.min(group["step"]).as_py() < steps, groups)
+    return [group.filter((pc.field("step") < steps) & (pc.field("kind") != "run")) for group in groups]
+
+
 def repeat(source: Path, target: Path, times: int, rank: int = 0, steps: int = STEPS) -> None:
     """Writes the source's first `steps` steps `times` over, in the recorder's encoding."""
-    file, unfinished = pq.ParquetFile(source), target.with_suffix(".unfinished")
+    groups, unfinished = groups_of(source, steps), target.with_suffix(".unfinished")
     with pq.ParquetWriter(
         unfinished,
-        file.schema_arrow,
+        groups[0].schema,
         compression="zstd",
-        use_dictionary=[name for name in file.schema_arrow.names if name not in NOT_BY_DICTIONARY],
+        use_dictionary=[name for name in groups[0].column_names if name not in NOT_BY_DICTIONARY],
         column_encoding=NOT_BY_DICTIONARY,
         write_statistics=False,
     ) as writer:
-        for turn in range(times):
-            for batch in file.iter_batches(131_072):
-                if batch["step"][0].as_py() >= steps:
-                    break
-                is_repeated = pc.field("kind") != "run"
-                is_end = (pc.field("name") == "end") & pc.scalar(turn == times - 1)
-                is_start = (pc.field("name") == "start") & pc.scalar(turn == 0)
-                batch = batch.filter((pc.field("step") < steps) & (is_repeated | is_start | is_end))
-                for name, shift in (("step", turn * STEPS), ("pass", turn * STEPS), ("rank", rank)):
-                    at = batch.schema.get_field_index(name)
-                    batch = batch.set_column(at, name, pc.add(batch[name], shift).cast(batch[name].type))
-                writer.write_batch(batch)
+        for turn, group in itertools.product(range(times), groups):
+            for name, shift in (("step", turn * STEPS), ("pass", turn * STEPS), ("rank", rank)):
+                shifted = pc.add(group[name], shift).cast(group[name].type)
+                group = group.set_column(group.schema.get_field_index(name), name, shifted)
+            writer.write_table(group)
     unfinished.rename(target)
 
 
