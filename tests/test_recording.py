@@ -108,6 +108,15 @@ class TwoLosses(nn.Linear):
         return {"class": F.cross_entropy(logits, labels), "size": logits.square().mean()}
 
 
+def test_terms_keep_their_variables_names_in_a_function_that_calls_eval_on_its_model(path):
+    model, [(images, labels)] = mlp(), batches(1)
+    with traintape.record(model, None, path, strict=True):
+        model.eval()
+        error, size = torch.nn.functional.cross_entropy(model(images), labels), model[0].weight.norm()
+        (error + size).backward()
+    assert Trace(path).names("scalar", role="component") == {"error", "size"}
+
+
 def test_a_dict_of_losses_gives_the_weighted_components(path):
     model = TwoLosses(64, 10)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -67,6 +67,11 @@ pub struct Summary {
     pub distinct_batches: usize,
     /// The step from which the trace neared its largest size, and keeps tensor rows for fewer steps.
     pub thinned_from: Option<u64>,
+    /// Tensors were measured at one in so many steps.
+    #[serde(skip)]
+    pub every: u64,
+    #[serde(skip)]
+    pub is_damaged: bool,
     pub unseen: Vec<Unseen>,
     pub skipped: Vec<String>,
 }
@@ -164,6 +169,8 @@ impl Summary {
             batches: batches.len(),
             distinct_batches: batches.iter().map(|(.., fingerprint)| fingerprint).collect::<HashSet<_>>().len(),
             thinned_from: run.thinned.first().map(|(step, _)| *step),
+            every: run.start.options.get("every").and_then(serde_json::Value::as_u64).unwrap_or(1),
+            is_damaged: run.is_damaged,
             unseen: run.unseen.clone(),
             ranks: Vec::new(),
             skipped: Vec::new(),

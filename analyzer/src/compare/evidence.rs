@@ -195,9 +195,11 @@ fn about_computation(pair: &Pair) -> Vec<String> {
     let line = match pair.kind {
         Kind::Input | Kind::Output => return about_forward(pair),
         _ if !has_tensors => "one of the traces has no tensors for this step, so the change may lie before",
-        Kind::Criterion | Kind::Scalar => "the model's outputs agree: look at the loss's arguments, terms and weights",
+        Kind::Criterion | Kind::Scalar => {
+            "the model's outputs agree: look at the loss's targets, arguments, terms and weights"
+        }
         Kind::GradOutput if matches!(pair.values, Values::OnlyIn(_)) => {
-            "the forward pass agrees: look for a detach or a no_grad just before or after it"
+            "the forward pass agrees: look for a detach or a no_grad just before or after it, or for frozen layers"
         }
         Kind::GradInput | Kind::GradOutput => {
             "the forward pass agrees: look at how the loss is scaled, and at hooks, detach and custom backward functions"
@@ -221,7 +223,7 @@ pub fn message(pair: &Pair, has_ranks: bool) -> Vec<String> {
         (Cause::Data, Values::Batches(both)) => about_batch(pair, both).into_iter().collect(),
         (Cause::Computation, _) => about_computation(pair),
         (Cause::Drift, _) => {
-            vec!["the loss never leaps apart, as it would at a change of the program".into()]
+            vec!["the loss never leaps apart, as it would at all but a very slight change of the program".into()]
         }
         _ => Vec::new(),
     };

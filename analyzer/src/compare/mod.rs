@@ -8,6 +8,7 @@ mod parting;
 mod rounding;
 mod setup;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -63,6 +64,24 @@ fn paired_ranks([good, bad]: &[Job; 2]) -> Vec<[&Run; 2]> {
     if pairs.is_empty() { vec![[&good.ranks[0], &bad.ranks[0]]] } else { pairs }
 }
 
+fn ensure_comparable(runs: [&Run; 2]) -> Result<()> {
+    let [is_good_empty, is_bad_empty] = runs.map(|run| run.span.is_none());
+    if is_good_empty != is_bad_empty {
+        bail!("{} holds no training step; `analyze` says how that run ended", SIDES[usize::from(is_bad_empty)]);
+    }
+    // Each bundle numbers its names by itself, so one more name shifts all after it.
+    let [good, bad] = runs.map(|run| -> BTreeSet<_> {
+        run.modules.keys().chain(run.parameters.iter().map(|parameter| &parameter.name)).collect()
+    });
+    if runs.iter().any(|run| run.is_anonymized()) && good != bad {
+        bail!(
+            "the runs have other layers or names, and anonymized names cannot be matched then; \
+             whoever has the original traces can compare those"
+        );
+    }
+    Ok(())
+}
+
 impl Comparison {
     /// `load` reads both runs again, from one step to another. Also returns each job's ranks as one run.
     pub fn of(
@@ -72,6 +91,7 @@ impl Comparison {
     ) -> Result<(Self, [Run; 2])> {
         let ranks = paired_ranks(&jobs);
         let [good, bad] = ranks[0];
+        ensure_comparable(ranks[0])?;
         let (first_step, last_step) = (good.first_step().max(bad.first_step()), good.last_step().min(bad.last_step()));
         if first_step > last_step {
             let [good, bad] = [good, bad].map(|run| span(run.first_step(), run.last_step()));

@@ -76,7 +76,7 @@ fn zipped<T>(lists: [&[T]; 2], step: fn(&T) -> u64) -> impl Iterator<Item = [&T;
 
 /// Anonymizing gives each bundle fingerprints of its own.
 pub fn share_fingerprints(runs: [&Run; 2]) -> bool {
-    !runs.iter().any(|run| run.start.options.contains_key(crate::share::ANONYMIZED))
+    !runs.iter().any(|run| run.is_anonymized())
 }
 
 pub struct Walk<'a, F> {

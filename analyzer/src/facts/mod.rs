@@ -76,11 +76,16 @@ impl<'a> Facts<'a> {
 
     pub fn need_steps(&self, least: usize) -> Result<(), Lacking> {
         let most = self.tracks.iter().map(|track| track.steps.len()).max().unwrap_or(0);
-        if most < least { Err(format!("it needs at least {least} steps")) } else { Ok(()) }
+        if most < least { Err(format!("it needs at least {}", crate::words::counted(least, "step"))) } else { Ok(()) }
     }
 
     fn need(&self, is_there: bool, reason: &str, with_tch: &str) -> Result<(), Lacking> {
         if is_there { Ok(()) } else { Err(if self.run.start.front_end == "tch" { with_tch } else { reason }.into()) }
+    }
+
+    /// Follows a sample's fingerprint in a message. Those of an anonymized bundle lead nowhere.
+    pub fn how_to_find_a_sample(&self) -> &'static str {
+        if self.run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" }
     }
 
     pub fn batch_call(&self) -> &'static str {

@@ -231,7 +231,10 @@ impl Builder {
                     (self.last_start, self.run.start) = (when, parsed(record));
                 }
             }
-            name::END if when >= self.last_end => (self.last_end, self.run.end) = (when, Some(parsed(record))),
+            name::END if when >= self.last_end => {
+                let untold = detail::End { reason: detail::Reason::Unknown, ..detail::End::default() };
+                (self.last_end, self.run.end) = (when, Some(record.detail.map_or(untold, |_| parsed(record))));
+            }
             name::THINNED => self.run.thinned.push((record.point.step, parsed(record))),
             name::UNSEEN => self.run.unseen.push(parsed(record)),
             _ => {}

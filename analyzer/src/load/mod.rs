@@ -97,7 +97,7 @@ impl Traces {
     pub fn load(&self, steps: &RangeInclusive<u64>, from: u64) -> Result<Job, Error> {
         let selection = Selection::of(self, steps)?;
         let choice = selection.as_ref().map(|kept| move |step, kind: Kind| !kind.is_of_a_tensor() || kept.has(step));
-        let mut skipped = self.skipped.clone();
+        let (mut skipped, mut is_damaged) = (self.skipped.clone(), false);
         skipped.extend(selection.as_ref().and_then(Selection::remark));
         let (mut ranks, progress) = (Ranks::default(), Progress::new("reading", self.rows()));
         for (trace, piece) in self.files.iter().zip(0..) {
@@ -109,7 +109,9 @@ impl Traces {
             };
             let add = |table: Table| ranks.add(&table, piece, is_wanted).map_err(|problem| trace.error(problem));
             let choice = choice.as_ref().map(|choice| choice as trace::Choice);
-            skipped.extend(trace.scan(&column::ALL, choice, &progress, |table| table, add)?.remarks);
+            let lost = trace.scan(&column::ALL, choice, &progress, |table| table, add)?;
+            is_damaged |= lost.damaged_bytes > 0;
+            skipped.extend(lost.remarks);
         }
         let (first, last) = ranks.span.ok_or_else(|| self.files[0].error(Problem::NoRows))?;
         if first > *steps.end() || last < *steps.start() {
@@ -124,6 +126,7 @@ impl Traces {
             rank,
             id: ranks.id.clone(),
             is_journal,
+            is_damaged,
             absent_columns: absent_columns.clone(),
             ..builder.finish()
         };

@@ -208,6 +208,9 @@ impl Table {
     pub fn record(&self, row: usize, step: u64, kind: Kind) -> Record<'_> {
         let point = self.point(row, step);
         let is_a_number = matches!(kind, Kind::Scalar | Kind::Signal | Kind::Criterion | Kind::Backward);
+        // pandas saves NaN as null. The count says which it was; without one, no scalar lacks a value otherwise.
+        let lacks_its_count = kind == Kind::Scalar && self.value.0.is_some() && self.nans.0.is_none();
+        let was_nan = (point.nans > 0 && is_a_number) || lacks_its_count;
         Record {
             run: self.run(row),
             rank: self.rank(row),
@@ -220,8 +223,7 @@ impl Table {
             call: self.call.small(row).unwrap_or(0),
             index: self.index.small(row).unwrap_or(0),
             mean_abs: self.mean_abs.get(row),
-            // pandas saves NaN as null; the count says which it was.
-            value: self.value.get(row).or((point.nans > 0 && is_a_number).then_some(f64::NAN)),
+            value: self.value.get(row).or(was_nan.then_some(f64::NAN)),
             fingerprint: self.fingerprint.get(row).and_then(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes),
             samples: self.samples.get(row),
             detail: self.detail.get(row),

@@ -55,7 +55,10 @@ fn opening(comparison: &Comparison) -> Vec<String> {
         };
         let detail =
             format!("  the loss differs by at most {} of its size, and a tensor by {}", Num(loss), Num(tensors));
-        let verdict = format!("{GOOD}the runs agree{GOOD:#} {how} over {steps}");
+        let compared = parting.distances.len() as u64;
+        let is_sparse = compared < comparison.last_step - comparison.first_step;
+        let some = if is_sparse { format!("the {} that both have of ", Count(compared)) } else { String::new() };
+        let verdict = format!("{GOOD}the runs agree{GOOD:#} {how} over {some}{steps}");
         return [verdict].into_iter().chain((tensors > 0.0).then_some(detail)).collect();
     };
     let headline = printable(&(first.message[0].clone() + &beyond_the_seed(comparison, first)));

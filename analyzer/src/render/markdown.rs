@@ -53,7 +53,10 @@ fn finding_lines(finding: &Finding) -> Vec<String> {
 pub fn markdown(report: &Report, pictures: &[Picture]) -> String {
     let first_line = match Verdict::of(report) {
         Verdict::Fault(cause) => title(cause),
-        Verdict::Unsure(words, rest) | Verdict::Healthy(words, rest) => format!("**{words}**{rest}"),
+        Verdict::Unsure(words, rest) | Verdict::Healthy(words, rest) => {
+            let space = if rest.starts_with(' ') { " " } else { "" };
+            format!("**{words}**{space}{}", inert(rest.trim_start()))
+        }
     };
     let mut lines = vec![first_line, String::new(), "| Run | |".into(), "|---|---|".into()];
     let summary = overview(&report.run).into_iter().chain(provenance(&report.run));

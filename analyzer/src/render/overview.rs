@@ -1,6 +1,6 @@
 //! The summary as labelled lines, for the formats that people read.
 
-use traintape_schemas::detail::Reason;
+use traintape_schemas::detail::{End, Reason};
 
 use crate::summary::{Ends, Summary};
 use crate::words::{Count, Num, counted, listed, module};
@@ -18,13 +18,18 @@ fn ending(run: &Summary) -> String {
             "; the run did not end: it was killed, or is still going".into()
         };
     };
-    match (end.reason, &end.exception, &end.module) {
-        (Reason::Exception, Some(exception), Some(name)) => format!("; ended by {exception} in {}", module(name)),
-        (Reason::Exception, Some(exception), None) => format!("; ended by {exception}"),
-        (Reason::Exit, ..) => "; ended by a call to exit".into(),
-        (Reason::Signal, ..) => format!("; ended by {}", end.signal.as_deref().unwrap_or("a signal")),
+    match (end.reason, exception(end)) {
+        (Reason::Exception, Some(exception)) => format!("; ended by {exception}"),
+        (Reason::Exit, _) => "; ended by a call to exit".into(),
+        (Reason::Signal, _) => format!("; ended by {}", end.signal.as_deref().unwrap_or("a signal")),
         _ => String::new(),
     }
+}
+
+/// Its type, and the module that it came from.
+pub fn exception(end: &End) -> Option<String> {
+    let place = end.module.as_ref().map(|name| format!(" in {}", module(name))).unwrap_or_default();
+    end.exception.as_ref().map(|exception| format!("{exception}{place}"))
 }
 
 pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
@@ -59,6 +64,7 @@ pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
             format!("{} distinct of {}", Count(run.distinct_batches as u64), Count(run.batches as u64)),
         ));
     }
+    lines.extend((run.every > 1).then(|| ("measured", format!("tensors at one in {} steps", Count(run.every)))));
     lines.extend(run.thinned_from.map(|step| {
         ("thinned", format!("from step {step} on, the trace has tensors for ever fewer steps, to stay within max_size"))
     }));

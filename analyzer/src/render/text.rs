@@ -27,7 +27,7 @@ pub fn title(finding: &Finding) -> String {
 fn first_line(report: &Report) -> String {
     match Verdict::of(report) {
         Verdict::Fault(cause) => title(cause),
-        Verdict::Unsure(words, rest) => format!("{BOLD}{words}{BOLD:#}{rest}"),
+        Verdict::Unsure(words, rest) => format!("{BOLD}{words}{BOLD:#}{}", printable(&rest)),
         Verdict::Healthy(words, rest) => format!("{GOOD}{words}{GOOD:#}{rest}"),
     }
 }

@@ -126,8 +126,9 @@ fn judge(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<
     );
     let finding = Finding::new(severity, facts.run.since(trained_at), headline)
         .line(format!(
-            "one is the sample {}, trained on at step {trained_at}; traintape.fingerprint(sample) finds it",
-            hex(example)
+            "one is the sample {}, trained on at step {trained_at}{}",
+            hex(example),
+            facts.how_to_find_a_sample()
         ))
         .evidence("share", share)
         .evidence("sample", hex(example))

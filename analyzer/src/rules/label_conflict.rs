@@ -132,7 +132,7 @@ fn check(facts: &Facts) -> Verdict {
         format!("{} of the inputs that come again have another target than the time before", Percent(share_of(after)));
     let finding = Finding::new(Severity::Error, run.since(since), headline)
         .line(format!("that is {} of {}; targets drawn at random would give {}", Count(after.iter().filter(|own| own.conflicts).count() as u64), Count(after.len() as u64), Percent(by_chance)))
-        .line(format!("one is the sample {}, at step {} and again at step {}; traintape.fingerprint(sample) finds it", hex(example.input), example.earlier_step, example.step))
+        .line(format!("one is the sample {}, at step {} and again at step {}{}", hex(example.input), example.earlier_step, example.step, facts.how_to_find_a_sample()))
         .evidence("share", share_of(after))
         .evidence("sample", hex(example.input))
         .chart("The share of returning inputs that have another target", [("conflicts", shares)])

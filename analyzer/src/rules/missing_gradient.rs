@@ -115,6 +115,12 @@ fn cut(facts: &Facts, missing: &[(&Parameter, u64)], since: u64) -> Finding {
         .at(place)
         .at(names())
         .line(format!("without one: {}", listed(names())))
+        .lines(
+            missing
+                .iter()
+                .all(|(parameter, _)| parameter.is_outside_the_model())
+                .then(|| "the optimizer holds them and the model does not, as after a layer has been replaced".into()),
+        )
         .evidence("parameters", missing.len())
         .evidence("cut_after", place)
         .hint(hint)

@@ -126,7 +126,7 @@ fn check(facts: &Facts) -> Verdict {
             format!("the optimizer holds {} that the model no longer has", counted(orphans, "tensor")),
             "build the optimizer after the last layer has been replaced, moved or loaded",
         )
-    } else if suspects().any(|parameter| parameter.name.contains('<')) {
+    } else if suspects().any(|parameter| parameter.name.split('.').any(crate::run::is_unlisted)) {
         (
             Severity::Error,
             "the model calls them but does not list them among its parameters".into(),

@@ -14,7 +14,10 @@ use traintape_schemas::{Kind, Phase, Role, column};
 pub use job::Job;
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use series::{Series, median, quantile};
-pub use tensors::{Described, Parameter, Point, Site, parent};
+pub use tensors::{Described, Parameter, Point, Site, is_unlisted, parent};
+
+/// Among the options of a trace's `start` row.
+pub const ANONYMIZED: &str = "anonymized";
 
 /// One optimizer's part in a step.
 #[derive(Clone, Debug)]
@@ -72,6 +75,8 @@ pub struct Run {
     /// The steps from which the recorder kept fewer tensor rows.
     pub thinned: Vec<(u64, detail::Thinned)>,
     pub is_journal: bool,
+    /// Whether parts of its files failed their checks, and were skipped.
+    pub is_damaged: bool,
     /// The format's columns that the trace lacks.
     pub absent_columns: Vec<&'static str>,
     /// The first and the last step.
@@ -185,6 +190,11 @@ impl Run {
             &history[..history.partition_point(|described| (described.step, described.order) <= point.when())];
         let own = earlier.iter().rev().take(64).find(|described| described.call == call);
         own.or(earlier.last()).or(history.first()).map(|described| &described.tensor.layout)
+    }
+
+    /// Whether it is from a bundle with names and fingerprints of its own.
+    pub fn is_anonymized(&self) -> bool {
+        self.start.options.contains_key(ANONYMIZED)
     }
 
     /// Why the recorder could not observe a signal.

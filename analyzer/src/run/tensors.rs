@@ -10,6 +10,12 @@ pub fn parent(name: &str) -> &str {
     name.rsplit_once('.').map_or("", |(parent, _)| parent)
 }
 
+/// Whether a part of a name is the recorder's for a layer that the model does not list, as `<Linear>#2` is.
+pub fn is_unlisted(part: &str) -> bool {
+    let class = part.split('#').next().and_then(|part| part.strip_prefix('<')?.strip_suffix('>'));
+    class.is_some_and(|class| class.chars().all(|letter| letter.is_alphanumeric() || letter == '_'))
+}
+
 /// One tensor at one moment. Its floats are NaN where it has no finite element.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Point {

@@ -11,8 +11,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-pub use anonymize::ANONYMIZED;
-
 use crate::finding::Finding;
 use crate::load::Traces;
 use crate::report::Report;
@@ -91,19 +89,19 @@ impl Packer<'_> {
         }
     }
 
-    /// The bundle if it fits, and its size in any case.
+    /// The bundle if it fits, and its size in any case. The least one is always made, to tell what it takes.
     fn pack(&mut self, plan: &Plan) -> Result<(Option<Bundle>, u64)> {
         let copies = Copies::write(self.traces, plan, self.anonymizer.as_mut())?;
         let max_size = self.request.max_size;
-        let (bundle, size) = if copies.size > max_size {
+        let (bundle, size) = if copies.size > max_size && !plan.is_least() {
             (None, copies.size + REPORT_BYTES.min(max_size / 2))
         } else {
             let inputs: Vec<_> = self.traces.files.iter().map(|trace| trace.origin.clone()).collect();
             let bundle = Bundle::pack(&copies, Draft::new(self.request.output, &inputs)?, self.request)?;
             let size = bundle.size;
+            self.least_size = self.least_size.min(size);
             ((size <= max_size).then_some(bundle), size)
         };
-        self.least_size = self.least_size.min(size);
         Ok((bundle, size))
     }
 

@@ -164,7 +164,7 @@ fn layers(report: &Report, run: &Run) -> String {
 pub fn html(report: &Report, run: &Run, pictures: &[Picture]) -> String {
     let (tab, heading) = match Verdict::of(report) {
         Verdict::Fault(cause) => (cause.rule, title(cause)),
-        Verdict::Unsure(words, rest) => (words, format!("{words}{rest}")),
+        Verdict::Unsure(words, rest) => (words, format!("{words}{}", inert(&rest))),
         Verdict::Healthy(words, rest) => (words, format!("<span class=\"tag healthy\">{words}</span>{rest}")),
     };
     format!(

@@ -1,6 +1,6 @@
 //! Follows a step in execution order to the place where its NaN or Inf was born.
 
-use traintape_schemas::Kind;
+use traintape_schemas::{Kind, column};
 
 use super::Harm;
 use crate::facts::{Facts, Flow};
@@ -9,7 +9,7 @@ use crate::words::{Count, Num, listed, module};
 
 #[derive(Default)]
 pub struct Origin {
-    /// `batch`, `forward`, `loss`, `backward`, `optimizer` or `weights`.
+    /// `batch`, `forward`, `loss`, `backward`, `optimizer`, `weights` or `unknown`.
     pub stage: &'static str,
     /// Whether a gradient at an activation showed it, which no other rank can have put there.
     pub is_seen_in_backward: bool,
@@ -300,11 +300,36 @@ fn in_state(run: &Run, step: u64, harm: Harm) -> Origin {
     }
 }
 
+fn unknown(phrase: &str, line: &str, hint: &str) -> Origin {
+    Origin { stage: "unknown", phrase: phrase.into(), lines: vec![line.into()], hint: hint.into(), ..Origin::default() }
+}
+
+/// Where the trace lacks what it would take to name a place, since any guess would blame an innocent one.
+fn out_of_sight(run: &Run, step: u64, harm: Harm) -> Option<Origin> {
+    let at_step = || run.sites.iter().flat_map(|site| site.at(step));
+    let mut criteria = run.passes_of(step).iter().flat_map(|pass| &pass.criteria);
+    let is_in_the_loss = matches!(harm, Harm::Loss | Harm::EvaluationLoss);
+    if step > 0 && step == run.first_step() && !run.starts.contains(&step) {
+        let line = "the steps before were cut away, so it may have been born in any of them";
+        Some(unknown("where the trace begins", line, "analyze the whole trace"))
+    } else if run.absent_columns.contains(&column::ORDER) && at_step().any(|point| point.nans > 0) {
+        let line = "the trace has no `order` column, which would tell where it was born";
+        Some(unknown("in one of the layers", line, "analyze the trace as it was recorded"))
+    } else if is_in_the_loss && at_step().next().is_none() && criteria.all(|own| own.prediction.is_none()) {
+        let line = "the trace has no layer's tensors for this step, which would tell where it was born";
+        let hint = "record again with the same seed, every=1 and no compiling; until then, look for log, sqrt or a division at 0";
+        Some(unknown("in the loss or on the way there", line, hint))
+    } else {
+        None
+    }
+}
+
 pub fn find(facts: &Facts, step: u64, harm: Harm) -> Origin {
     let run = facts.run;
     let forward = |in_training| first_lasting(facts, step, [Kind::Input, Kind::Output], in_training);
     let from = |event| in_forward(facts, step, event);
-    let found = in_initial_weights(run).or_else(|| match harm {
+    let unseen = || out_of_sight(run, step, harm).map(|unknown| in_batch(run, step, None).unwrap_or(unknown));
+    let found = in_initial_weights(run).or_else(unseen).or_else(|| match harm {
         Harm::Output | Harm::Loss | Harm::EvaluationLoss => {
             let event =
                 forward(harm != Harm::EvaluationLoss).or_else(|| forward(false).filter(|_| harm == Harm::Output));

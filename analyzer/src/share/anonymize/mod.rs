@@ -13,13 +13,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use traintape_schemas::{Kind, Role, Row, Text, detail, name};
 
-use crate::run::Job;
+use crate::run::{ANONYMIZED, Job};
 use crate::write::LEFT_OUT;
 use names::{Names, Space};
 use vocabulary::{FRONT_ENDS, LIBRARIES, REDUCTIONS, has};
 
-/// Among the options of a trace's `start` row.
-pub const ANONYMIZED: &str = "anonymized";
 const HIDDEN: &str = "(hidden)";
 
 pub struct Anonymizer {

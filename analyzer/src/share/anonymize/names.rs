@@ -68,7 +68,7 @@ impl Space {
                     when(name.ends_with("bias"), "_bias"),
                 ];
                 let alias = format!("part{number}{running}{weight}{bias}");
-                if name.contains('<') { format!("<{alias}>") } else { alias }
+                if crate::run::is_unlisted(name) { format!("<{alias}>") } else { alias }
             }
             Self::Class => {
                 let prefixes = ["FSDP", "Parameter", "NonDynamicallyQuantizable"];
