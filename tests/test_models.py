@@ -260,6 +260,15 @@ def test_an_error_in_the_recorder_warns_once_and_costs_only_its_observation(reco
     assert (len(trace.values("loss")), len(trace.of("update")), len(trace.of("grad_output", "0"))) == (3, 12, 3)
 
 
+def test_a_panic_in_the_recorder_does_not_end_training(recorded, monkeypatch):
+    def panic(*_):
+        raise traintape._native.Panic("a kernel panicked")
+
+    monkeypatch.setattr(Meter, "samples", panic)
+    with pytest.warns(RuntimeWarning, match="a kernel panicked"):
+        assert recorded(ordinary(mlp), strict=False).steps == 3
+
+
 def test_strict_raises(recorded, broken_meter):
     with pytest.raises(ZeroDivisionError):
         recorded(ordinary(mlp))

@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
+    use pyo3::prelude::*;
     use traintape_core::{device, fingerprint};
 
     #[pymodule_export]
@@ -40,4 +41,9 @@ mod _native {
     const ROUNDS: [(u32, u64); 3] = fingerprint::ROUNDS;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn add_panic(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("Panic", module.py().get_type::<pyo3::panic::PanicException>())
+    }
 }

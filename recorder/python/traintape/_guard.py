@@ -11,6 +11,8 @@ from traintape._errors import NonFiniteError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# A panic in Rust is no `Exception`.
+_FAILURES = (Exception, _native.Panic)
 
 
 def warn(message: str) -> None:
@@ -60,7 +62,7 @@ class Guard:
             try:
                 if quick(*args) or rest is None:
                     return
-            except Exception as error:
+            except _FAILURES as error:
                 self.fail(quick.__qualname__, error)
                 return
             self.run(rest, *args)
@@ -76,13 +78,13 @@ class Guard:
             return None if _torch.is_symbolic() else observe(*args, **kwargs)
         except NonFiniteError:
             raise
-        except Exception as error:
+        except _FAILURES as error:
             self.fail(getattr(observe, "__qualname__", "an observer"), error)
             return None
         finally:
             _torch.set_frame_callback(callback)
 
-    def fail(self, where: str, error: Exception) -> None:
+    def fail(self, where: str, error: BaseException) -> None:
         if self._strict:
             raise error
         # The message may hold paths or data, so the trace gets the type alone.

@@ -14,6 +14,8 @@ VERSION: str
 
 _Held = tuple[bool, str | None, int | None, int | None]
 
+class Panic(BaseException): ...
+
 @final
 class Reading:
     def statistics(self) -> list[tuple[str, float]] | None: ...

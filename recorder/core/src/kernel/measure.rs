@@ -59,6 +59,8 @@ pub fn measure_all<'a>(tensors: impl IntoIterator<Item = &'a HostTensor<'a>>, is
 /// Like [`measure_all`], of one tensor.
 pub fn measure(tensor: &HostTensor, isa: Isa) -> Moments {
     match tensor.dense() {
+        // No bytes need not be aligned, and so cannot be cast.
+        Some([]) => Moments::default(),
         Some(bytes) if part_length(tensor.numel()) >= tensor.numel() => Part::Dense(tensor.dtype(), bytes).measure(isa),
         _ => measure_all([tensor], isa)[0],
     }

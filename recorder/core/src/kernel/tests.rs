@@ -3,6 +3,7 @@ use strum::IntoEnumIterator;
 use traintape_schemas::Stats;
 
 use super::*;
+use crate::Moments;
 
 const BOTH: [Isa; 2] = [Isa::Best, Isa::Portable];
 
@@ -145,6 +146,17 @@ fn an_update_that_is_tiny_or_not_finite_is_measured() {
         assert_matches_reference(weight.stats(), &widened(&weights));
         assert_matches_reference(update.stats(), &change);
         assert_eq!(snapshot[100].to_bits(), new.to_bits());
+    }
+}
+
+#[test]
+fn an_empty_tensor_needs_no_aligned_memory() {
+    for dtype in DType::iter() {
+        let tensor = HostTensor::new(&[], dtype, &[3, 0], &[1, 1]).unwrap();
+        assert_eq!([measure(&tensor, Isa::Best), measure_all([&tensor], Isa::Best)[0]], [Moments::default(); 2]);
+        assert_eq!(measure_updates([(&tensor, &mut [][..])], Isa::Best), [Some(Default::default())]);
+        assert_eq!(crate::fingerprint::of_samples(&tensor, Isa::Best), [0; 3]);
+        assert_eq!(units_on(&tensor, 0, Isa::Best), None);
     }
 }
 
