@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import traintape
-from harness import ROOT, alarms, analyze, batches, fit, mlp
+from harness import ROOT, alarms, analyze, batches, fit, mlp, report
 
 SPOILT_AT = 13
 
@@ -71,6 +71,15 @@ def test_a_cut_trace_blames_no_place(cut, spoilt, path):
 def test_a_nan_loss_survives_pandas_and_the_loss_of_its_counts(spoilt, path):
     spoilt.select("step", "kind", "name", "l2", "value").to_pandas().to_parquet(path)
     assert first_line(path).startswith(f"error[non-finite]: NaN first appears at step {SPOILT_AT}")
+
+
+@pytest.mark.parametrize(("command", "copy"), [("recover", "copy.parquet"), ("share", "copy.zip")])
+def test_a_copy_makes_up_no_column_that_was_cut_away(command, copy, spoilt, path):
+    spoilt.drop("numel", "nan_count", "inf_count", "zero_count").write_parquet(path)
+    analyze(command, path, "-o", path.with_name(copy), status=0)
+    original, copied = report(path), report(path.with_name(copy))
+    assert "numel" in str(original["run"]["skipped"])
+    assert all(original[part] == copied[part] for part in ("findings", "not_checked"))
 
 
 def test_a_crash_comes_first_and_its_names_stay_text(path):

@@ -54,7 +54,7 @@ pub fn recover(traces: &Traces, output: &Path) -> Result<Recovery> {
     };
     let mut draft = Draft::new(output, std::slice::from_ref(&trace.origin))?;
     let failure = draft.failure();
-    let mut copy = TraceCopy::new(draft.file()).context(failure.clone())?;
+    let mut copy = TraceCopy::new(draft.file(), trace).context(failure.clone())?;
     let mut recovery = Recovery { was_journal: trace.is_journal, ..Recovery::default() };
     recovery.lost = trace.rows(
         |_, _| true,

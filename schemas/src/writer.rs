@@ -11,14 +11,25 @@ use crate::encode::{options_from, record_batch};
 use crate::seal::{self, Sealer};
 
 /// The file is a trace once [`finish`](Self::finish) has returned.
-pub struct TraceWriter<F: Write>(ArrowWriter<Sealer<F>>);
+pub struct TraceWriter<F: Write> {
+    parquet: ArrowWriter<Sealer<F>>,
+    /// The positions of the columns that it writes.
+    columns: Vec<usize>,
+}
 
 impl<F: Read + Write + Seek + Send> TraceWriter<F> {
     /// Takes an empty file that can be read as well as written.
     pub fn new(file: F) -> io::Result<Self> {
-        let schema = record_batch("", 0, &[]).map_err(io::Error::other)?.schema();
+        Self::with_columns(file, |_| true)
+    }
+
+    /// Like [`new`](Self::new), with only the columns that are `wanted`.
+    pub fn with_columns(file: F, wanted: impl Fn(&str) -> bool) -> io::Result<Self> {
+        let all = record_batch("", 0, &[]).map_err(io::Error::other)?.schema();
+        let columns: Vec<_> = (0..all.fields().len()).filter(|&at| wanted(all.field(at).name())).collect();
+        let schema = all.project(&columns).map_err(io::Error::other)?.into();
         let options = options_from(WriterProperties::builder().set_created_by(seal::CREATED_BY.into()));
-        Ok(Self(ArrowWriter::try_new_with_options(Sealer::new(file), schema, options)?))
+        Ok(Self { parquet: ArrowWriter::try_new_with_options(Sealer::new(file), schema, options)?, columns })
     }
 
     /// Adds rows of one run and rank.
@@ -28,22 +39,22 @@ impl<F: Read + Write + Seek + Send> TraceWriter<F> {
 
     /// Adds rows that are already a [`record_batch`].
     pub fn write_batch(&mut self, batch: &RecordBatch) -> io::Result<()> {
-        Ok(self.0.write(batch)?)
+        Ok(self.parquet.write(&batch.project(&self.columns).map_err(io::Error::other)?)?)
     }
 
     /// The bytes written so far, and an estimate of those that wait.
     pub fn size(&self) -> u64 {
-        (self.0.bytes_written() + self.0.in_progress_size()) as u64
+        (self.parquet.bytes_written() + self.parquet.in_progress_size()) as u64
     }
 
     /// Writes the last rows, the seal and the footer.
     pub fn finish(&mut self) -> io::Result<()> {
-        self.0.finish()?;
-        self.0.inner_mut().seal()
+        self.parquet.finish()?;
+        self.parquet.inner_mut().seal()
     }
 
     /// The file.
     pub fn file(&self) -> &F {
-        self.0.inner().get_ref()
+        self.parquet.inner().get_ref()
     }
 }

@@ -87,7 +87,7 @@ impl Traces {
         let has_statistics = column::STATISTICS.iter().any(|name| filled.contains(name));
         let is_absent = |name: &&str| {
             let is_due = column::STATISTICS.contains(name) || column::COUNTS.contains(name);
-            self.files.iter().any(|trace| !trace.parts.columns.contains(name))
+            self.files.iter().any(|trace| !trace.has_column(name))
                 || (is_due && has_statistics && !filled.contains(name))
         };
         column::ALL.into_iter().filter(is_absent).collect()

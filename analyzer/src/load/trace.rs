@@ -130,6 +130,10 @@ impl Trace {
         self.ends.get(&rank).is_some_and(|end| step >= *end)
     }
 
+    pub fn has_column(&self, name: &str) -> bool {
+        self.parts.columns.contains(name)
+    }
+
     /// Decodes some columns on several threads, where `digest` gets each table, and visits what it
     /// makes of them in the file's order. Parts that are damaged are skipped, unless all are.
     pub(super) fn scan<T: Send, E: From<Error>>(

@@ -36,7 +36,7 @@ impl Copies {
         for (number, trace) in traces.files.iter().enumerate() {
             let path = folder.path().join(number.to_string());
             let mut file = File::create_new(&path).context(NO_SCRATCH)?;
-            let mut copy = TraceCopy::new(&mut file).context(NO_SCRATCH)?;
+            let mut copy = TraceCopy::new(&mut file, trace).context(NO_SCRATCH)?;
             let lost = trace.rows(
                 |step, kind| plan.takes(step, kind),
                 |run, rank, row| {

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io;
 
-use traintape_schemas::{Kind, Row, TraceWriter, detail, name};
+use traintape_schemas::{Kind, Row, TraceWriter, column, detail, name};
 
-use crate::load::Lost;
+use crate::load::{Lost, Trace};
 use crate::words::{Bytes, counted};
 
 /// The signal of the `unseen` rows that say what a copy lacks of its original.
@@ -33,8 +33,10 @@ pub struct TraceCopy<'a> {
 }
 
 impl<'a> TraceCopy<'a> {
-    pub fn new(file: &'a mut File) -> io::Result<Self> {
-        Ok(Self { writer: TraceWriter::new(file)?, run: String::new(), rank: 0, waiting: Vec::new(), first: None })
+    /// A column that the `original` lacks stays out, or its counts would read as zeros. The notes need `detail`.
+    pub fn new(file: &'a mut File, original: &Trace) -> io::Result<Self> {
+        let writer = TraceWriter::with_columns(file, |name| name == column::DETAIL || original.has_column(name))?;
+        Ok(Self { writer, run: String::new(), rank: 0, waiting: Vec::new(), first: None })
     }
 
     fn flush(&mut self) -> io::Result<()> {
