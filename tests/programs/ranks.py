@@ -1,6 +1,7 @@
 """Trains under torchrun: `ranks.py WRAPPER [FAULT]`. It prints its weights and its collectives."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -34,3 +35,5 @@ fit(model.module if fault == "bypass" else model, optimizer, DataLoader(samples,
 weights = [parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in model.parameters()]
 sys.stdout.write(f"{digest(weights)}:{dist.group.WORLD._get_sequence_number_for_group()}\n")
 dist.destroy_process_group()
+# A gloo thread that still frees a collective's tensors while Python finalizes aborts the process.
+time.sleep(0.5)
