@@ -6,9 +6,9 @@ pub const RUN: &str = "run";
 pub const RANK: &str = "rank";
 /// The step, from 0.
 pub const STEP: &str = "step";
-/// Execution order within one run and rank.
+/// Execution order within a file.
 pub const ORDER: &str = "order";
-/// The forward pass, counted over the whole run.
+/// The forward pass, counted over the file.
 pub const PASS: &str = "pass";
 /// A [`Phase`](crate::Phase).
 pub const PHASE: &str = "phase";

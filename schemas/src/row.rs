@@ -75,6 +75,16 @@ impl Row {
         }
     }
 
+    /// Whether it describes the run as a whole, and so is kept where other rows are let go.
+    pub fn is_lasting(&self) -> bool {
+        self.kind.is_description() && self.pass.is_none()
+    }
+
+    /// Whether it gives the layout of a module's input or output. Where shapes vary, each step has such rows.
+    pub fn describes_an_activation(&self) -> bool {
+        self.kind == Kind::Tensor && matches!(self.role, Some(Role::Input | Role::Output))
+    }
+
     /// The same row with one of the [`detail`](crate::detail) objects.
     pub fn with_detail(mut self, detail: &impl serde::Serialize) -> Self {
         self.detail = serde_json::to_string(detail).ok().map(Text::from);

@@ -152,6 +152,10 @@ pub mod name {
     pub const EVAL: &str = "eval";
     /// The `probe` row of the check that samples do not mix.
     pub const BATCH_INDEPENDENCE: &str = "batch_independence";
+    /// The `probe` row of the check that a gradient comes back through the model.
+    pub const GRADIENT_FLOW: &str = "gradient_flow";
+    /// The `probe` row of the check that the loss reaches each parameter.
+    pub const DIFFERENTIABLE: &str = "differentiable";
     /// The first `run` row.
     pub const START: &str = "start";
     /// The last `run` row, which a killed run lacks.
@@ -162,4 +166,8 @@ pub mod name {
     pub const DROPPED: &str = "dropped";
     /// A `run` row that says what the recorder could not observe.
     pub const UNSEEN: &str = "unseen";
+    /// The signal of the `unseen` rows that say what a copy lacks of its original.
+    pub const LEFT_OUT: &str = "left out";
+    /// Among the options in an anonymized copy's `start` row.
+    pub const ANONYMIZED: &str = "anonymized";
 }

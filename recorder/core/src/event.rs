@@ -100,7 +100,8 @@ impl Observation {
 
     /// Whether it is of a tensor that is known to hold a NaN or an Inf.
     pub fn is_spoilt(&self) -> bool {
-        matches!(&self.source, Source::Tensor { reading, .. } if reading.moments().is_some_and(|moments| moments.finite < moments.numel()))
+        let Source::Tensor { reading, .. } = &self.source else { return false };
+        reading.moments().is_some_and(|moments| moments.finite < moments.numel())
     }
 
     /// The row with its numbers, or `None` if they were lost.

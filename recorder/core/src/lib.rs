@@ -30,6 +30,8 @@ mod summary;
 mod units;
 mod writer;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use device::Manifest;
 pub use error::Error;
 pub use event::{Backward, Component};
@@ -44,6 +46,11 @@ pub use recorder::BatchTensor;
 pub use step::Step;
 pub use summary::{Summary, say};
 pub use writer::run_at;
+
+/// Takes a lock even after a panic, since the trace is there to explain that panic.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The standard hasher resists attacks, at a cost that each row would pay several times.
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use traintape_schemas::detail::{self, End};
 use traintape_schemas::{FORMAT_VERSION, Kind, Row, name};
 
 use crate::event::{Event, Observation, Source};
-use crate::state::{Sink, State, lock};
+use crate::state::{Sink, State};
 use crate::writer::{self, LONGEST_CLOSE, Writer};
-use crate::{Error, Options, Summary, exit};
+use crate::{Error, Options, Summary, exit, lock};
 
 /// A recording. After [`finish`](Self::finish) it ignores what it is told.
 pub struct Recorder {
@@ -155,7 +155,7 @@ impl Closer {
     }
 
     pub fn finish(&self, mut end: End) -> Option<Summary> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = lock(&self.turn);
         let mut state = lock(&self.state);
         let Sink::Writing(writer) = std::mem::replace(&mut state.sink, Sink::Ended) else { return None };
         state.ledger.drain();

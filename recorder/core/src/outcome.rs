@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use traintape_schemas::{Kind, Phase, Row, Text, name};
+use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
 
 use crate::HashMap;
 
@@ -60,7 +60,7 @@ impl Outcomes {
             let is_first_call = row.phase == Some(Phase::Train) && (row.call, row.index) == (Some(0), Some(0));
             let entry = match (row.kind, row.index) {
                 (Kind::Scalar, Some(group @ 1..)) => row.value.map(|rate| (format!("{}/{group}", row.name), rate)),
-                (Kind::Scalar, _) if row.role != Some(traintape_schemas::Role::Logged) => {
+                (Kind::Scalar, _) if row.role != Some(Role::Logged) => {
                     row.value.map(|value| (row.name.to_string(), value))
                 }
                 (Kind::Output | Kind::GradOutput, _) if !is_first_call || row.name.is_empty() => None,

@@ -1,11 +1,11 @@
 //! Where one forward pass ends and the next begins, and what a pass was for.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use traintape_schemas::detail::{self, Loader};
 use traintape_schemas::{Kind, Phase, Row, Text, name};
 
-use crate::{HashMap, HashSet};
+use crate::{HashMap, HashSet, lock};
 
 /// What a front end knows at an outermost module call.
 #[derive(Clone, Copy, Debug)]
@@ -111,7 +111,7 @@ impl Pass {
     }
 
     pub(crate) fn facts(&self) -> MutexGuard<'_, Facts> {
-        self.0.facts.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.facts)
     }
 
     pub(crate) fn describe(&self) -> detail::Pass {

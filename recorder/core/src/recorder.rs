@@ -242,7 +242,7 @@ impl Recorder {
         true
     }
 
-    /// The steps whose numbers have arrived since the last call, if [`Options::outcomes`] is set.
+    /// The steps whose numbers have arrived since the last call, if they are [wanted](crate::Options::outcomes).
     pub fn take_outcomes(&self) -> Vec<Outcome> {
         self.state().ledger.outcomes.take()
     }

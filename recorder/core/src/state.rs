@@ -1,7 +1,5 @@
 //! What a recorder keeps behind its lock.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use traintape_schemas::detail::{Holding, Layout};
 use traintape_schemas::{Kind, Role, Row, Text};
 
@@ -78,9 +76,7 @@ impl State {
 
     pub fn hand_over(&mut self) {
         match &mut self.sink {
-            Sink::Waiting(kept) => kept.extend(
-                self.ledger.take_rows().into_iter().filter(|row| row.kind.is_description() && row.pass.is_none()),
-            ),
+            Sink::Waiting(kept) => kept.extend(self.ledger.take_rows().into_iter().filter(Row::is_lasting)),
             Sink::Writing(writer) => writer.send(self.ledger.take_rows()),
             Sink::Ended => {}
         }
@@ -108,8 +104,4 @@ impl State {
             self.observe(row, None, Source::Nothing);
         }
     }
-}
-
-pub(crate) fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,22 +1,19 @@
 //! A module call's tensors: their statistics, their units, and the taps for their gradients.
+//!
+//! No lock is held while Python runs, since that may let another thread in.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 use pyo3::{PyTraverseError, PyVisit, intern};
-use traintape_core::{self as core, Site};
+use traintape_core::{self as core, Site, lock};
 use traintape_schemas::Kind;
 
 use crate::host::{is_grad_enabled, is_plain_tensor};
 use crate::measure::{Reading, Samples};
 use crate::recorder::{Pass, Recorder};
-
-/// No lock is held while Python runs, since that may let another thread in.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// All the sites that one tensor fills, so that its gradient is measured once.
 #[pyclass(frozen)]
@@ -90,6 +87,7 @@ impl Activations {
         Ok(reading.map(|reading: Reading| reading.0))
     }
 
+    /// Hooks a plain, computed tensor itself, which spares most tensors a Python frame and its guard.
     fn attach(&self, tensor: &Bound<'_, PyAny>, pass: &core::Pass) -> PyResult<Py<Tap>> {
         let py = tensor.py();
         let tap = Py::new(py, Tap::of(pass))?;

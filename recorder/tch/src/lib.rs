@@ -23,6 +23,7 @@
 //! Then run `analyze trace.parquet`.
 
 mod batch;
+mod builder;
 mod checks;
 mod layer;
 mod libtorch;
@@ -34,10 +35,11 @@ mod session;
 mod taps;
 mod variables;
 
+pub use builder::Builder;
 pub use checks::{Check, check_batch_independence, check_differentiable, check_gradient_flow};
 pub use layer::{Layer, LayerT, Tap};
 pub use optimizer::Optimizer;
-pub use recorder::{Builder, Recorder};
+pub use recorder::Recorder;
 
 /// Why a recorder or an optimizer could not be built, a check be made, or a trace be finished.
 #[derive(Debug, thiserror::Error)]

@@ -1,6 +1,6 @@
 //! What a recorder shares with its layers and optimizers.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use tch::{TchError, Tensor};
 use traintape_core::{self as core, Backward, BatchTensor, Component, Entry, Pass, Reading, Site};
@@ -71,7 +71,7 @@ impl Session {
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        core::lock(&self.state)
     }
 
     /// Runs an observation. If it fails, training goes on without it.
@@ -240,7 +240,7 @@ impl Session {
         if std::mem::take(&mut state.is_probing) {
             let culprits = state.variables.without_gradient(&self.core);
             self.core
-                .probe("differentiable", &Probe { passed: Some(culprits.is_empty()), culprits, notes: Vec::new() });
+                .probe(name::DIFFERENTIABLE, &Probe { passed: Some(culprits.is_empty()), culprits, notes: Vec::new() });
         }
         state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_AFTER).and(tapped)
     }

@@ -1,9 +1,9 @@
 //! A layer's tensors: their statistics, their units, and the hooks that take their gradients.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::{TchError, Tensor};
-use traintape_core::{Reading, Site};
+use traintape_core::{Reading, Site, lock};
 
 use crate::libtorch;
 use crate::session::{Session, State};
@@ -99,13 +99,12 @@ impl Session {
         if sites.is_none() && tensor.requires_grad() && !tensor.is_leaf() && libtorch::is_grad_enabled() {
             let filled = sites.insert(Arc::default()).clone();
             self.listen(tensor, move |session, reading| {
-                let filled = filled.lock().unwrap_or_else(PoisonError::into_inner);
-                filled.iter().rev().for_each(|site| session.core.gradient(site, reading.clone()));
+                lock(&filled).iter().rev().for_each(|site| session.core.gradient(site, reading.clone()));
             })?;
         }
         let (version, pass) = (libtorch::version(tensor), site.pass.id());
         if let Some(sites) = &sites {
-            sites.lock().unwrap_or_else(PoisonError::into_inner).push(site);
+            lock(sites).push(site);
         }
         state.taps.last = Some(Last { tensor: tensor.shallow_clone(), version, pass, reading, sites });
         Ok(())

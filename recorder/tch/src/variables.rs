@@ -1,11 +1,11 @@
 //! Gradients, weights, updates and buffers of the recorded `VarStore`s.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::nn::{self, VarStore};
 use tch::{TchError, Tensor};
-use traintape_core::{Reading, Recorder, Step};
+use traintape_core::{Reading, Recorder, Step, lock};
 use traintape_schemas::Text;
 use traintape_schemas::detail::Holding;
 
@@ -75,7 +75,7 @@ impl Variables {
             |(number, store): &(usize, &Store)| only.is_none_or(|only| only == *number || store.optimizer.is_none());
         let mut selected = Vec::new();
         for (_, store) in self.stores.iter().enumerate().filter(wanted) {
-            let variables = store.variables.lock().unwrap_or_else(PoisonError::into_inner);
+            let variables = lock(&store.variables);
             let trainable = variables.trainable_variables.iter().enumerate();
             let places: HashMap<_, _> =
                 trainable.map(|(at, variable)| (variable.tensor.data_ptr(), (at, variable.group))).collect();
@@ -128,7 +128,7 @@ impl Variables {
         self.gradients.clear();
         for store in &self.stores {
             let Some(optimizer) = &store.optimizer else { continue };
-            let variables = store.variables.lock().unwrap_or_else(PoisonError::into_inner);
+            let variables = lock(&store.variables);
             let found = measure_gradients(meter, variables.trainable_variables.iter().map(|own| &own.tensor))?;
             core.gradient_norm(moment, optimizer, found.iter().map(|(_, reading)| reading.clone()).collect());
             self.gradients.extend(found);

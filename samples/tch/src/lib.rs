@@ -1,5 +1,5 @@
-//! What the samples share. Their data is the handwritten digits that scikit-learn ships: 1,797 images of 8 by 8 pixels, by E. Alpaydin
-//! and C. Kaynak (UCI Machine Learning Repository).
+//! What the samples share. Their data is the handwritten digits that scikit-learn ships: 1,797 images
+//! of 8 by 8 pixels, by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository).
 
 mod layers;
 

@@ -8,7 +8,7 @@ mod system;
 #[path = "unix.rs"]
 mod system;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use traintape_schemas::detail::End;
@@ -16,8 +16,8 @@ use traintape_schemas::detail::End;
 pub(crate) use system::{spawn, yield_to_signal};
 
 use crate::lifecycle::Closer;
-use crate::say;
 use crate::writer::LONGEST_CLOSE;
+use crate::{lock, say};
 
 /// Closing bounds its own wait for the disk. This also bounds a wait for a lock that is never let go.
 const LONGEST_WAIT: Duration = LONGEST_CLOSE.saturating_add(Duration::from_secs(1));
@@ -30,7 +30,7 @@ struct Open {
 /// The recordings of this process, less those that it has inherited by a fork.
 fn open() -> MutexGuard<'static, Vec<Open>> {
     static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut open = lock(&OPEN);
     open.retain(|open| open.closer.upgrade().is_some_and(|closer| !closer.is_inherited()));
     open
 }

@@ -72,7 +72,7 @@ impl Files {
             }
             steps /= 2;
         }
-        self.unwritten = rest.iter().filter(|row| super::is_lasting(row)).take(MOST_UNWRITTEN).cloned().collect();
+        self.unwritten = rest.iter().filter(|row| row.is_lasting()).take(MOST_UNWRITTEN).cloned().collect();
         self.trouble.count_dropped(rest.len() - self.unwritten.len());
     }
 

@@ -15,12 +15,13 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use traintape_schemas::Row;
 use traintape_schemas::detail::End;
 
+use crate::lock;
 pub(crate) use claim::{Claim, claim};
 use files::Files;
 pub use frames::run_at;
@@ -44,12 +45,6 @@ struct Backlog {
     rows: AtomicUsize,
     writing_since: Mutex<Option<Instant>>,
     closing_since: OnceLock<Instant>,
-}
-
-impl Backlog {
-    fn writing_since(&self) -> MutexGuard<'_, Option<Instant>> {
-        self.writing_since.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 enum Message {
@@ -77,11 +72,6 @@ pub(crate) struct Writer {
     trouble: Arc<Trouble>,
 }
 
-/// Whether a row describes the run as a whole, and so is kept where others are let go.
-pub(crate) fn is_lasting(row: &Row) -> bool {
-    row.kind.is_description() && row.pass.is_none()
-}
-
 impl Writer {
     /// `collect` is called on the writer's thread at each interval, to [`send`](Self::send) what
     /// there is, so that rows reach the disk even when training hangs.
@@ -106,11 +96,11 @@ impl Writer {
     pub fn send(&self, mut rows: Vec<Row>) {
         let (queued, count) = (self.backlog.rows.load(Relaxed), rows.len());
         if queued >= MOST_QUEUED_ROWS {
-            rows.retain(|row| is_lasting(row) && queued < 2 * MOST_QUEUED_ROWS);
+            rows.retain(|row| row.is_lasting() && queued < 2 * MOST_QUEUED_ROWS);
             rows.shrink_to_fit();
             self.trouble.count_dropped(count - rows.len());
         }
-        let writing_since = *self.backlog.writing_since();
+        let writing_since = *lock(&self.backlog.writing_since);
         if queued >= MOST_QUEUED_ROWS || writing_since.is_some_and(|since| since.elapsed() > LONGEST_WRITE) {
             self.trouble.report(TOO_SLOW);
         }
@@ -167,12 +157,12 @@ fn write_until_closed(
             Ok(Message::Rows(mut rows)) => {
                 let count = rows.len();
                 if backlog.closing_since.get().is_some_and(|since| since.elapsed() > LONGEST_CATCH_UP) {
-                    rows.retain(is_lasting);
+                    rows.retain(Row::is_lasting);
                     trouble.count_dropped(count - rows.len());
                 }
-                *backlog.writing_since() = Some(Instant::now());
+                *lock(&backlog.writing_since) = Some(Instant::now());
                 files.append(thinning.admit(rows, files.size()));
-                *backlog.writing_since() = None;
+                *lock(&backlog.writing_since) = None;
                 backlog.rows.fetch_sub(count, Relaxed);
             }
             Ok(Message::End(mut rows, end, answer)) => {

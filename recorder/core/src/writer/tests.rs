@@ -87,7 +87,7 @@ fn a_long_write_is_warned_of_before_any_row_is_dropped() {
     let (writer, _received) = stalled_writer();
     writer.send(rows(0..2));
     assert_eq!(writer.trouble.cause(), None);
-    *writer.backlog.writing_since() = Some(Instant::now() - 2 * LONGEST_WRITE);
+    *lock(&writer.backlog.writing_since) = Some(Instant::now() - 2 * LONGEST_WRITE);
     writer.send(rows(2..4));
     assert_eq!((writer.trouble.cause(), writer.trouble.dropped_rows()), (Some(TOO_SLOW), 0));
 }

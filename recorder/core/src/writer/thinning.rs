@@ -84,7 +84,7 @@ impl Thinning {
             if std::mem::replace(&mut self.last_step, row.step) != row.step {
                 admitted.extend(self.adapt(size + admitted.len() as u64 * ROW_BYTES, &row));
             }
-            let is_shape = row.kind == Kind::Tensor && matches!(row.role, Some(Role::Input | Role::Output));
+            let is_shape = row.describes_an_activation();
             if !(row.kind.is_of_a_tensor() || row.kind == Kind::Units || is_shape) {
                 admitted.push(row);
             } else if self.keeps(row.step) {

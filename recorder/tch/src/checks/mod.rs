@@ -5,6 +5,7 @@
 
 mod gradients;
 mod independence;
+mod probe;
 pub(crate) mod watch;
 
 use std::fmt;
