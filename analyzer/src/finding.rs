@@ -21,6 +21,13 @@ pub enum Severity {
     Error,
 }
 
+impl Severity {
+    /// Of a fault that a run may learn in spite of.
+    pub fn by_outcome(has_learned: bool) -> Self {
+        if has_learned { Self::Warning } else { Self::Error }
+    }
+}
+
 /// Named series over the steps.
 #[derive(Clone, Debug)]
 pub struct Chart {

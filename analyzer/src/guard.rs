@@ -12,7 +12,8 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
-const COULD_NOT: u8 = 2;
+use crate::cli::COULD_NOT;
+use crate::words::printable;
 
 /// Any job may take this much, and more for each byte of its files.
 const MEMORY: u64 = 3 << 30;
@@ -36,8 +37,8 @@ impl CappedAllocator {
         let block = if fits { allocate() } else { std::ptr::null_mut() };
         if block.is_null() {
             refuse(
-                "analyze: the trace needs more memory than there is, or than the limit for its size; \
-                 fetch it again in case it is damaged, or give fewer of its files\n",
+                "analyze: the trace needs more memory than there is, or than the limit for its size; fetch it again \
+                 in case it is damaged, or give fewer of its files\n",
             );
         }
         block
@@ -91,8 +92,8 @@ mod system {
 
     extern "C" fn on_signal(signal: libc::c_int) {
         refuse(if signal == libc::SIGXCPU {
-            "analyze: the trace needs more processor time than the limit for its size; \
-             fetch it again in case it is damaged, or pick rules with --only\n"
+            "analyze: the trace needs more processor time than the limit for its size; fetch it again in case it is \
+             damaged, or pick rules with --only\n"
         } else {
             "analyze: decoding the trace crashed, so it is most likely damaged; copy or download it again\n"
         })
@@ -175,7 +176,7 @@ pub fn run(command: fn() -> ExitCode) -> ExitCode {
         }
     }));
     panic::catch_unwind(command).unwrap_or_else(|_| {
-        let cause = crate::words::printable(&take_panic().unwrap_or_default().replace('\n', " "));
+        let cause = printable(&take_panic().unwrap_or_default().replace('\n', " "));
         writeln!(io::stderr(), "analyze: an internal error ({cause}); please report it, with the trace").ok();
         COULD_NOT.into()
     })

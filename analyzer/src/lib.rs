@@ -16,6 +16,7 @@ mod layer_table;
 mod load;
 mod parallel;
 mod plot;
+mod progress;
 mod ranks;
 mod recover;
 mod render;

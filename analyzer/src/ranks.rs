@@ -4,8 +4,8 @@ use std::convert::Infallible;
 
 use crate::facts::Facts;
 use crate::finding::{Finding, NotChecked};
-use crate::load::Progress;
 use crate::parallel;
+use crate::progress::Progress;
 use crate::rules::{Rule, Scope};
 use crate::run::{Job, Run};
 use crate::words::{counted, listed};

@@ -11,6 +11,7 @@ use wildmatch::WildMatch;
 
 use crate::facts::Flow;
 use crate::load::Traces;
+use crate::run::widened;
 use crate::words::{Count, listed, span};
 
 /// The kinds of row that have statistics.
@@ -144,8 +145,7 @@ fn survey(traces: &Traces) -> Result<Steps> {
         };
         trace.rows(is_wanted, |_, rank, row| -> Result<()> {
             if !trace.is_superseded(rank, row.step) {
-                let (first, last) = steps.all.unwrap_or((row.step, row.step));
-                steps.all = Some((first.min(row.step), last.max(row.step)));
+                steps.all = widened(steps.all, row.step);
                 steps.with_tensors.extend(row.kind.is_of_a_tensor().then_some(row.step));
             }
             Ok(())

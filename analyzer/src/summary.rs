@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use serde::Serialize;
 use traintape_schemas::detail::{End, Unseen};
 
-use crate::facts::Facts;
+use crate::facts::{Facts, Track};
 use crate::run::{Job, Parameter, Point, Run, Series};
 
 const LARGEST_MODULES: usize = 3;
@@ -138,9 +138,8 @@ impl Summary {
         let count = |has: fn(&Parameter) -> bool| run.parameters.iter().filter(|parameter| has(parameter)).count();
         let (largest_change, mean_change) = changes(run);
         // Where no step ever ended, the backward passes are all that there is to show.
-        let loss_of = |track: &crate::facts::Track| {
-            Ends::of(if run.steps.is_empty() && run.loss.len() < 2 { &run.roots } else { &track.loss })
-        };
+        let loss_of =
+            |track: &Track| Ends::of(if run.steps.is_empty() && run.loss.len() < 2 { &run.roots } else { &track.loss });
         Self {
             id: run.id.clone(),
             steps: run.span.map_or(0, |(_, last)| last.saturating_add(1)),

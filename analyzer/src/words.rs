@@ -104,6 +104,11 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{ending}", Count(count as u64))
 }
 
+/// "3 of 10 steps".
+pub fn some_of(some: usize, all: usize, noun: &str) -> String {
+    format!("{} of {}", Count(some as u64), counted(all, noun))
+}
+
 /// A fingerprint as the trace stores it.
 pub fn hex(fingerprint: u64) -> String {
     format!("{:016x}", fingerprint.swap_bytes())
@@ -116,6 +121,11 @@ pub fn module(name: &str) -> String {
         _ if name.chars().all(|letter| letter.is_ascii_digit() || letter == '.') => format!("layer {name}"),
         _ => name.into(),
     }
+}
+
+/// A name in a table or beside an axis.
+pub fn label(name: &str) -> &str {
+    if name.is_empty() { "(model)" } else { name }
 }
 
 /// "a", "a and b", "a, b and c", or "a, b, c and 4 more".

@@ -19,7 +19,7 @@ use output::{complain, print};
 
 /// There is a finding, or a difference.
 const FOUND: u8 = 1;
-const COULD_NOT: u8 = 2;
+pub(crate) const COULD_NOT: u8 = 2;
 
 /// Names what went wrong in a recorded training run, the most likely cause first.
 #[derive(Parser)]

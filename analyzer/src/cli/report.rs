@@ -12,11 +12,13 @@ use super::FOUND;
 use super::output::{self, Plots, complain, print};
 use super::values::{self, RuleId};
 use crate::finding::Severity;
+use crate::load::Traces;
 use crate::report::Report;
 use crate::rules::Rule;
+use crate::run::ALL_STEPS;
 use crate::words::counted;
 use crate::write::Draft;
-use crate::{load, plot, render};
+use crate::{plot, render};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
@@ -66,14 +68,14 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
-        let steps = self.steps.unwrap_or(0..=u64::MAX);
-        let job = load::load(&self.traces, &steps, 0)?;
+        let (traces, steps) = (Traces::open(&self.traces)?, self.steps.unwrap_or(ALL_STEPS));
+        let job = traces.load(&steps, 0)?;
         let (folder, inputs) = (self.plots.folder(output::beside(&job, "plots")), job.files.clone());
         let is_wanted =
             |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
         // What went before the steps still counts as evidence: a converged run is not a flat one.
         let is_cut = job.ranks.iter().any(|run| run.first_step() < *steps.start());
-        let shown = is_cut.then(|| load::load(&self.traces, &steps, *steps.start())).transpose()?;
+        let shown = is_cut.then(|| traces.load(&steps, *steps.start())).transpose()?;
         let (mut report, run) = Report::of(job, shown, is_wanted);
 
         let are_wanted = folder.is_some() || self.html.is_some();

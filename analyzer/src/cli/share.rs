@@ -24,7 +24,8 @@ pub struct Arguments {
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
     /// The zip to write
-    #[arg(short, long, value_name = "ZIP", default_value = "report.zip", value_parser = PathBufValueParser::new().try_map(zip))]
+    #[arg(short, long, value_name = "ZIP", default_value = "report.zip")]
+    #[arg(value_parser = PathBufValueParser::new().try_map(zip))]
     output: PathBuf,
     /// Replace your own names and re-key the fingerprints; the key to the names is written beside the zip
     #[arg(long)]

@@ -71,8 +71,7 @@ fn of_layers(run: &Run) -> Vec<Quantity> {
 }
 
 fn of_scalars(run: &Run) -> Vec<Quantity> {
-    let rate =
-        Series::combining(run.rates.values().flat_map(Series::iter), |all| all.iter().copied().fold(0.0, f64::max));
+    let rate = Series::highest_of(run.rates.values().flat_map(Series::iter));
     let named = [(name::LOSS.into(), "value", run.loss.clone()), (name::LR.into(), "value", rate)];
     let terms = run.components.iter().map(|(name, series)| (name.clone(), "term of the loss", series.clone()));
     let logged = run.logged.iter().map(|(name, series)| (name.clone(), "logged value", series.clone()));

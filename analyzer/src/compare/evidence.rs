@@ -202,7 +202,8 @@ fn about_computation(pair: &Pair) -> Vec<String> {
             "the forward pass agrees: look for a detach or a no_grad just before or after it, or for frozen layers"
         }
         Kind::GradInput | Kind::GradOutput => {
-            "the forward pass agrees: look at how the loss is scaled, and at hooks, detach and custom backward functions"
+            "the forward pass agrees: look at how the loss is scaled, and at hooks, detach and custom backward \
+             functions"
         }
         Kind::Grad => {
             "the passes agree: look at clipping, zero_grad, accumulation, freezing, penalties and the other ranks"

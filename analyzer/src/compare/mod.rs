@@ -75,8 +75,8 @@ fn ensure_comparable(runs: [&Run; 2]) -> Result<()> {
     });
     if runs.iter().any(|run| run.is_anonymized()) && good != bad {
         bail!(
-            "the runs have other layers or names, and anonymized names cannot be matched then; \
-             whoever has the original traces can compare those"
+            "the runs have other layers or names, and anonymized names cannot be matched then; whoever has the \
+             original traces can compare those"
         );
     }
     Ok(())

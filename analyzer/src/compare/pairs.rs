@@ -7,7 +7,7 @@ use traintape_schemas::{Kind, Phase, name};
 use super::Cause;
 use super::distance::{self, Gap};
 use super::setup::paired_optimizers;
-use crate::run::{BatchTensor, Parameter, Pass, Point, Run, Series, Site};
+use crate::run::{BatchTensor, Parameter, Pass, Point, Run, Series, Site, within};
 
 /// A gradient is measured against at least this share of the step's whole gradient. One that should
 /// be 0, as of a bias before a norm layer, is all rounding error.
@@ -64,8 +64,7 @@ impl Pair<'_> {
 /// The items of each step that both lists have.
 fn by_step<T>([good, bad]: [&[T]; 2], step: fn(&T) -> u64) -> impl Iterator<Item = [&[T]; 2]> {
     good.chunk_by(move |left, right| step(left) == step(right)).filter_map(move |own| {
-        let later = &bad[bad.partition_point(|other| step(other) < step(&own[0]))..];
-        let theirs = &later[..later.iter().take_while(|other| step(other) == step(&own[0])).count()];
+        let theirs = within(bad, step(&own[0])..=step(&own[0]), step);
         (!theirs.is_empty()).then_some([own, theirs])
     })
 }

@@ -90,8 +90,8 @@ impl<'a> Scan<'a> {
         };
         // Batches that were the same to the bit are not computed on unlike hardware.
         let was_exact = self.distances.keys().next().is_some_and(|first| *first < suspect.step);
-        self.beyond.values().any(follows)
-            || matches!(suspect.values, Values::Batches(both) if (was_exact && !suspect.is_evaluation) || evidence::is_permuted(both))
+        let is_other_data = |both| (was_exact && !suspect.is_evaluation) || evidence::is_permuted(both);
+        self.beyond.values().any(follows) || matches!(suspect.values, Values::Batches(both) if is_other_data(both))
     }
 
     /// The first difference, and the first of each other cause that does not follow from it.

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 use traintape_schemas::{Role, name};
 
-use crate::run::{Job, Parameter, Run};
+use crate::run::{Job, Parameter, Run, parent};
 use crate::words::{shape, told_apart};
 
 /// Settings that choose a kernel, and alter no more than the rounding.
@@ -93,8 +93,7 @@ impl Changes {
             let both = |of: fn(&Parameter) -> Option<String>| parameters.map(|parameter| of(parameter?));
             let shapes = both(|own| Some(shape(&own.layout()?.shape)));
             // A whole module that one run lacks has been named already.
-            let has_module =
-                |run: &&Run| run.modules.contains_key(crate::run::parent(name)) && !run.parameters.is_empty();
+            let has_module = |run: &&Run| run.modules.contains_key(parent(name)) && !run.parameters.is_empty();
             if parameters.iter().all(Option::is_some) {
                 self.add_known(Topic::Structure, "shape", Some(name), shapes);
             } else if runs.iter().all(has_module) {

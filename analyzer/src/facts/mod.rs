@@ -4,6 +4,7 @@ mod chance;
 mod evaluation;
 mod flow;
 pub mod layers;
+mod needs;
 mod optimizer;
 pub mod replicas;
 pub mod samples;
@@ -17,17 +18,12 @@ pub use chance::Chance;
 pub use evaluation::{Evaluation, is_a_validation_loss};
 pub use flow::Flow;
 pub use layers::Layer;
+pub use needs::{Lacking, NO_BATCHES};
 pub use optimizer::Scaling;
 pub use track::Track;
 pub use trend::Trend;
 
 use crate::run::{Parameter, Run};
-use crate::words::listed;
-
-/// The reason that a rule gives for not judging.
-pub type Lacking = String;
-
-pub const NO_BATCHES: &str = "the trace has no batches; say what they are with tape.batch(inputs, targets)";
 
 /// A step that changes the layers by this share of their size, and by ten times the usual, has drawn
 /// or loaded them anew.
@@ -74,22 +70,13 @@ impl<'a> Facts<'a> {
         self.tracks.iter().find(|track| track.trains(parameter)).or(self.tracks.first())
     }
 
-    pub fn need_steps(&self, least: usize) -> Result<(), Lacking> {
-        let most = self.tracks.iter().map(|track| track.steps.len()).max().unwrap_or(0);
-        if most < least { Err(format!("it needs at least {}", crate::words::counted(least, "step"))) } else { Ok(()) }
-    }
-
-    fn need(&self, is_there: bool, reason: &str, with_tch: &str) -> Result<(), Lacking> {
-        if is_there { Ok(()) } else { Err(if self.run.start.front_end == "tch" { with_tch } else { reason }.into()) }
-    }
-
     /// Follows a sample's fingerprint in a message. Those of an anonymized bundle lead nowhere.
     pub fn how_to_find_a_sample(&self) -> &'static str {
         if self.run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" }
     }
 
     pub fn batch_call(&self) -> &'static str {
-        if self.run.start.front_end == "tch" { "recorder.batch(...)" } else { "tape.batch(inputs, targets)" }
+        if self.run.is_from_tch() { "recorder.batch(...)" } else { "tape.batch(inputs, targets)" }
     }
 
     /// Whether training begins anew at a step, with other weights, as for another fold or trial.
@@ -101,91 +88,5 @@ impl<'a> Facts<'a> {
         };
         let all = || self.tracks.iter().flat_map(of_track).chain(self.run.starts.iter().copied()).collect();
         self.beginnings.get_or_init(all).contains(&step)
-    }
-
-    pub fn need_columns<'c>(&self, columns: impl IntoIterator<Item = &'c &'c str>) -> Result<(), Lacking> {
-        let columns: Vec<_> = columns.into_iter().collect();
-        match &self.run.absent_columns.iter().filter(|name| columns.contains(name)).collect::<Vec<_>>()[..] {
-            [] => Ok(()),
-            [name] => Err(format!("the trace lacks the column {name}")),
-            names => Err(format!("the trace lacks the columns {}", listed(names))),
-        }
-    }
-
-    /// They are written once, so a trace that was cut down to later steps has none.
-    pub fn need_descriptions(&self) -> Result<(), Lacking> {
-        let parameters = &self.run.parameters;
-        let has_any = parameters.iter().any(|parameter| !parameter.descriptions.is_empty())
-            || (parameters.is_empty() && !self.run.descriptions.is_empty());
-        let reason = "the trace lacks the `tensor` rows that describe its tensors at their first step";
-        self.need(has_any, reason, reason)
-    }
-
-    pub fn need_ranks(&self) -> Result<(), Lacking> {
-        let reason = "the trace is of one rank; give all files of a distributed run, or their folder";
-        self.need(self.ranks.len() > 1, reason, reason)
-    }
-
-    pub fn need_batches(&self) -> Result<(), Lacking> {
-        let has_any = self.run.training_passes().any(|pass| !pass.inputs.is_empty());
-        self.need(has_any, NO_BATCHES, "the trace has no batches; say what they are with recorder.batch(...)")
-    }
-
-    pub fn need_criteria(&self) -> Result<(), Lacking> {
-        let has_any = self.run.training_passes().flat_map(|pass| &pass.criteria).any(|call| call.prediction.is_some());
-        let reason = "no loss function was seen; use one of torch.nn or torch.nn.functional, outside compiled code";
-        self.need(
-            has_any,
-            reason,
-            "no loss function was seen; use the recorder's, such as recorder.cross_entropy_for_logits(...)",
-        )
-    }
-
-    pub fn need_activations(&self) -> Result<(), Lacking> {
-        let has_any = self.flow().leaves.iter().any(|leaf| !leaf.is_empty())
-            || (self.run.modules.len() == 1 && !self.run.sites.is_empty());
-        let reason = self.run.why_unseen("activations").unwrap_or("the trace has no activations of layers");
-        self.need(has_any, reason, "the trace has no activations; wrap layers with recorder.layer(...)")
-    }
-
-    pub fn need_backward_norms(&self) -> Result<(), Lacking> {
-        self.need_gradients()?;
-        let reason = "the trace has no gradient norms around backward passes";
-        self.need(
-            self.run.backwards.iter().any(|backward| !backward.norms.is_empty()),
-            reason,
-            "no backward pass was seen; use optimizer.backward(&loss)",
-        )
-    }
-
-    pub fn need_loss(&self) -> Result<(), Lacking> {
-        if self.run.loss.is_empty() {
-            Err("the trace has no loss: no backward pass was recorded".into())
-        } else {
-            Ok(())
-        }
-    }
-
-    pub fn need_gradients(&self) -> Result<(), Lacking> {
-        if let Some(reason) = self.run.why_unseen("parameters") {
-            return Err(reason.into());
-        }
-        let has_any = self.run.parameters.iter().any(|parameter| !parameter.grads.is_empty());
-        if has_any { Ok(()) } else { Err("the trace has no gradients of parameters".into()) }
-    }
-
-    pub fn need_updates(&self) -> Result<(), Lacking> {
-        if self.run.parameters.iter().any(|parameter| !parameter.updates.is_empty()) {
-            Ok(())
-        } else if self.run.start.options.get("updates") == Some(&false.into()) {
-            Err("the trace has no weight updates; record with updates=True".into())
-        } else {
-            Err(self
-                .run
-                .why_unseen("updates")
-                .or(self.run.why_unseen("parameters"))
-                .unwrap_or("the trace has no weight updates")
-                .into())
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::run::{Parameter, Point, Run};
+use crate::run::{Parameter, Pass, Point, Run};
 
 /// Replicas that run the same kernels agree to the bit; this allows for unlike hardware.
 const ROUNDING: f64 = 1e-6;
@@ -27,7 +27,7 @@ pub fn begin_apart(left: &Parameter, right: &Parameter) -> bool {
 
 /// For each step that both trained in, whether on the same batch.
 pub fn same_batches(left: &Run, right: &Run) -> Vec<(u64, bool)> {
-    let of_step = |pass: &crate::run::Pass| {
+    let of_step = |pass: &Pass| {
         let (own, mut theirs) =
             (pass.fingerprint()?, right.passes_of(pass.step).iter().filter_map(|pass| pass.fingerprint()).peekable());
         theirs.peek()?;

@@ -121,9 +121,7 @@ impl<'a> Track<'a> {
             label,
             trend: Trend::of(&loss),
             chances: Chance::all(run, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series))),
-            rate: Series::combining(run.rates.values().flat_map(|rates| own(rates).0), |rates| {
-                rates.iter().copied().fold(0.0, f64::max)
-            }),
+            rate: Series::highest_of(run.rates.values().flat_map(|rates| own(rates).0)),
             gradient_norm: Series::norm_of(parameters.iter().flat_map(|parameter| applied(parameter.grad_norms()))),
             update_ratio: Series::combining(
                 layers.iter().filter(has_a_size).flat_map(|layer| applied(layer.update_ratios())),

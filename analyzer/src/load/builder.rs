@@ -12,6 +12,7 @@ use super::table::{Record, words};
 use super::{Problem, limits};
 use crate::run::{
     Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step,
+    widened,
 };
 
 fn parsed<T: DeserializeOwned + Default>(record: &Record) -> T {
@@ -59,8 +60,7 @@ impl Builder {
     pub fn add(&mut self, record: Record, piece: u64) -> Result<(), Problem> {
         let point = record.point;
         if !record.kind.is_description() {
-            let (first, last) = self.run.span.unwrap_or((point.step, point.step));
-            self.run.span = Some((first.min(point.step), last.max(point.step)));
+            self.run.span = widened(self.run.span, point.step);
         }
         match record.kind {
             Kind::Input | Kind::Output | Kind::GradInput | Kind::GradOutput => {

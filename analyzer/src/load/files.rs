@@ -11,8 +11,9 @@ use super::limits::{self, Expansion};
 use super::sniff::{self, Format};
 use super::store::Store;
 use super::table::Table;
-use super::{Error, Problem, Progress, Trace, bundle};
+use super::{Error, Problem, Trace, bundle};
 use crate::guard;
+use crate::progress::Progress;
 use crate::words::{counted, listed};
 
 /// What one path holds: a trace, or those of a folder or a zip.
@@ -76,9 +77,10 @@ impl Outline {
     fn of_table(table: Table) -> Self {
         let (mut outline, mut noted) = (Self::default(), None);
         for (row, step, _) in table.keys() {
-            if noted.replace((table.rank(row), step)) != noted {
+            let key = (table.rank(row), step);
+            if noted.replace(key) != Some(key) {
                 outline.run = outline.run.take().or_else(|| table.run(row).map(Into::into));
-                outline.note(table.rank(row), step);
+                outline.note(key.0, step);
             }
         }
         outline

@@ -7,7 +7,6 @@ mod limits;
 mod parquet;
 mod parts;
 mod problem;
-mod progress;
 mod selection;
 mod sniff;
 mod store;
@@ -25,10 +24,10 @@ use traintape_schemas::{Kind, column};
 
 pub use parts::Lost;
 pub use problem::Error;
-pub use progress::Progress;
 pub use trace::Trace;
 
-use crate::run::{Job, Run};
+use crate::progress::Progress;
+use crate::run::{ALL_STEPS, Job, Run, widened};
 use crate::words::listed;
 use builder::Builder;
 use problem::Problem;
@@ -58,7 +57,7 @@ impl Ranks {
         self.filled.extend(table.filled());
         for (row, step, kind) in table.keys() {
             let record = table.record(row, step, kind);
-            self.span = Some(self.span.map_or((step, step), |(first, last)| (first.min(step), last.max(step))));
+            self.span = widened(self.span, step);
             match (record.run, &self.id) {
                 (Some(own), None) => self.id = Some(own.into()),
                 (Some(own), Some(known)) if own != known => return Err(Problem::OtherRun(own.into(), known.clone())),
@@ -91,6 +90,10 @@ impl Traces {
                 || (is_due && has_statistics && !filled.contains(name))
         };
         column::ALL.into_iter().filter(is_absent).collect()
+    }
+
+    pub fn load_all(&self) -> Result<Job, Error> {
+        self.load(&ALL_STEPS, 0)
     }
 
     /// Loads the run from step `from` to the end of `steps`.
@@ -134,9 +137,4 @@ impl Traces {
         files.dedup();
         Ok(Job::new(ranks.builders.into_iter().map(finish).collect(), files, skipped))
     }
-}
-
-/// Opens and loads the files of one run.
-pub fn load(paths: &[PathBuf], steps: &RangeInclusive<u64>, from: u64) -> Result<Job, Error> {
-    Traces::open(paths)?.load(steps, from)
 }

@@ -9,7 +9,8 @@ use polars::prelude::PlHashSet;
 use traintape_schemas::{Kind, Role, column, name};
 
 use super::table::{Record, Table};
-use super::{Error, Progress, Traces};
+use super::{Error, Traces};
+use crate::progress::Progress;
 use crate::run::{Series, median};
 use crate::words::Count;
 

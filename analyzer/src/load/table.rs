@@ -106,8 +106,10 @@ macro_rules! table {
 }
 
 table! {
-    Texts, String: run = RUN, kind = KIND, name = NAME, phase = PHASE, role = ROLE, optimizer = OPTIMIZER, detail = DETAIL;
-    Integers, Int64: rank = RANK, backward = BACKWARD, step = STEP, order = ORDER, pass = PASS, call = CALL, index = INDEX;
+    Texts, String: run = RUN, kind = KIND, name = NAME, phase = PHASE;
+    Texts, String: role = ROLE, optimizer = OPTIMIZER, detail = DETAIL;
+    Integers, Int64: rank = RANK, backward = BACKWARD, step = STEP, order = ORDER;
+    Integers, Int64: pass = PASS, call = CALL, index = INDEX;
     Integers, Int64: numel = NUMEL, nans = NAN_COUNT, infs = INF_COUNT, zeros = ZERO_COUNT;
     Floats, Float64: l2 = L2, mean = MEAN, std = STD, min = MIN, max = MAX, mean_abs = MEAN_ABS, value = VALUE;
     Bytes, Binary: fingerprint = FINGERPRINT, samples = SAMPLES;

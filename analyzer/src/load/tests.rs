@@ -3,6 +3,7 @@
 use std::io::{Cursor, Write};
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use traintape_schemas::{Row, Stats, TraceWriter, journal, name};
 use zip::write::SimpleFileOptions;
 
@@ -153,7 +154,7 @@ fn a_row_keeps_its_nulls_and_its_fingerprints() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 24, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
     #[test]
     fn any_journal_that_is_cut_gives_rows_that_can_be_written_again(
         sizes in prop::collection::vec(1..200u64, 1..6),

@@ -14,8 +14,9 @@ use super::parts::{Contents, Lost, Part, Parts};
 use super::sniff::{self, Format};
 use super::store::Store;
 use super::table::Table;
-use super::{Error, Problem, Progress};
+use super::{Error, Problem};
 use crate::parallel;
+use crate::progress::Progress;
 
 /// Chooses rows by their step and kind. The others' columns are not decoded.
 pub type Choice<'a> = &'a (dyn Fn(u64, Kind) -> bool + Sync);

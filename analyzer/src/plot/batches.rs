@@ -13,7 +13,8 @@ use crate::run::Run;
 use crate::words::Count;
 
 pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
-    let subtitle = "Up: the step at which each batch was first seen. A diagonal is fresh data, a saw is epochs, a flat line is one batch over and over.";
+    let subtitle = "Up: the step at which each batch was first seen. A diagonal is fresh data, a saw is epochs, a \
+                    flat line is one batch over and over.";
     canvas::title(canvas, "Repeated batches", subtitle)?;
     let timeline = Timeline::of(run);
     let origins = Axis::steps(run.first_step(), run.last_step(), (timeline.bottom - 6, timeline.top + 6));

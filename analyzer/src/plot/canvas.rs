@@ -7,7 +7,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::words::printable;
+use crate::words::{label, printable};
 
 pub type Canvas<'a> = DrawingArea<BitMapBackend<'a>, Shift>;
 
@@ -87,7 +87,7 @@ impl Pen {
 
 /// A name cut in its middle, since its two ends tell the most.
 pub fn short_name(name: &str) -> String {
-    let letters: Vec<char> = printable(if name.is_empty() { "(model)" } else { name }).chars().collect();
+    let letters: Vec<char> = printable(label(name)).chars().collect();
     if letters.len() <= LONGEST_NAME {
         return letters.into_iter().collect();
     }

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use traintape_schemas::name::LEFT_OUT;
+
 use super::markdown::{inert, markdown};
 use super::text::{BOLD, FAINT};
 use crate::report::Report;
 use crate::share::Shared;
 use crate::words::{Bytes, counted, listed, printable};
-use crate::write::LEFT_OUT;
 
 fn list(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     lines.into_iter().map(|line| format!("  - {}\n", printable(line.as_ref()))).collect()

@@ -5,7 +5,7 @@ use traintape_schemas::{Kind, Phase, Row};
 use super::table::table;
 use super::text::BOLD;
 use crate::show::Entry;
-use crate::words::{Count, Num, printable, shape};
+use crate::words::{Count, Num, label, printable, shape};
 
 const TEXT_HEADINGS: [&str; 12] =
     ["kind", "name", "of", "shape", "dtype", "norm", "mean", "std", "min", "max", "NaN", "Inf"];
@@ -32,8 +32,7 @@ fn whose(row: &Row, first_pass: Option<u64>) -> String {
 }
 
 fn text_row(Entry { row, layout, .. }: &Entry, first_pass: Option<u64>) -> Vec<String> {
-    let name = if row.name.is_empty() { "(model)" } else { &row.name };
-    let mut cells = vec![<&str>::from(row.kind).into(), name.into(), whose(row, first_pass)];
+    let mut cells = vec![<&str>::from(row.kind).into(), label(&row.name).into(), whose(row, first_pass)];
     cells.extend(layout.as_ref().map(|layout| [shape(&layout.shape), layout.dtype.to_string()]).unwrap_or_default());
     let number = |value: Option<f64>| value.map_or("-".into(), |value| Num(value).to_string());
     match (row.value, row.stats) {

@@ -1,10 +1,10 @@
 //! The summary as labelled lines, for the formats that people read.
 
 use traintape_schemas::detail::{End, Reason};
+use traintape_schemas::name::LEFT_OUT;
 
 use crate::summary::{Ends, Summary};
 use crate::words::{Count, Num, counted, listed, module};
-use crate::write::LEFT_OUT;
 
 fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))

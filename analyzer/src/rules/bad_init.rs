@@ -18,12 +18,12 @@ pub const RULE: Rule = Rule {
     causes_in_place: &[],
     about: About {
         meaning: "The initial weights make units identical, make activations grow or shrink layer by layer, or start \
-            the loss far above chance.",
+                  the loss far above chance.",
         method: "A hidden layer's weight is one constant. Or at step 0 the layers' outputs grow a hundredfold or \
-            shrink a thousandfold. Or the first loss is 2.5 times chance. Or the weights' gain is far from 1 and \
-            the run does not learn well.",
+                 shrink a thousandfold. Or the first loss is 2.5 times chance. Or the weights' gain is far from 1 and \
+                 the run does not learn well.",
         quiet: "Zero biases, norm weights of 1, branches and last layers that start at zero, and a few layers at \
-            PyTorch's defaults.",
+                PyTorch's defaults.",
         remedies: &[
             "Weights come from randn, or from a constant: use the defaults, or kaiming_normal_.",
             "An embedding of spread 1 is tied to the output layer: give it 0.02.",
@@ -40,13 +40,21 @@ const ABOVE_CHANCE: f64 = 2.5;
 /// A layer multiplies its input's size by its gain. Sound initialisers give 0.1 to 2.
 const LARGE_GAIN: f64 = 4.0;
 const SMALL_GAIN: f64 = 0.03;
-const HINT: &str = "use PyTorch's default initialisation, or kaiming_normal_ for ReLU and xavier_uniform_ for tanh, whose spread is about 1 / sqrt(fan_in)";
+const HINT: &str = "use PyTorch's default initialisation, or kaiming_normal_ for ReLU and xavier_uniform_ for tanh, \
+                    whose spread is about 1 / sqrt(fan_in)";
+
+/// One way in which a bad start shows.
+struct Sign {
+    names: Vec<String>,
+    headline: String,
+    line: String,
+}
 
 fn gain(layer: &Layer) -> Option<f64> {
     Some(layer.weight.initial?.rms() * layer.fan_in()?.sqrt())
 }
 
-fn identical_units(layers: &[&Layer]) -> Option<(Vec<String>, String, String)> {
+fn identical_units(layers: &[&Layer]) -> Option<Sign> {
     let is_constant = |layer: &&&Layer| layer.weight.initial.is_some_and(|point| point.std == 0.0 && point.count() > 1);
     let is_zero = |layer: &Layer| layer.weight.initial.is_some_and(|point| point.is_zero());
     let (_, hidden) = layers.split_last()?;
@@ -66,14 +74,14 @@ fn identical_units(layers: &[&Layer]) -> Option<(Vec<String>, String, String)> {
     let names: Vec<_> = alike.iter().map(|(layer, _)| layer.weight.name.clone()).collect();
     let headline =
         format!("every element of {} starts at {}, so all its units are alike", first.name, Num(first.initial?.mean));
-    Some((
-        names.clone(),
+    Some(Sign {
+        line: format!("units that start alike get the same gradient, and stay alike: {}", listed(&names)),
+        names,
         headline,
-        format!("units that start alike get the same gradient, and stay alike: {}", listed(names)),
-    ))
+    })
 }
 
-fn drifting_signal(layers: &[&Layer], step: u64) -> Option<(Vec<String>, String, String)> {
+fn drifting_signal(layers: &[&Layer], step: u64) -> Option<Sign> {
     let size = |layer: &Layer| {
         layer.output?.at(step).first().filter(|point| point.is_finite() && point.std > 0.0).map(Point::rms)
     };
@@ -106,10 +114,10 @@ fn drifting_signal(layers: &[&Layer], step: u64) -> Option<(Vec<String>, String,
         "a typical layer's weights multiply its input's size by {}",
         Num(median(layers.iter().filter_map(|layer| gain(layer)))?)
     );
-    Some((sizes.iter().map(|(layer, _)| layer.weight.name.clone()).collect(), headline, line))
+    Some(Sign { names: sizes.iter().map(|(layer, _)| layer.weight.name.clone()).collect(), headline, line })
 }
 
-fn confident_start(track: &Track, layers: &[&Layer]) -> Option<(Vec<String>, String, String)> {
+fn confident_start(track: &Track, layers: &[&Layer]) -> Option<Sign> {
     let chance = track.chance().filter(|chance| chance.classes.is_some() && track.label.is_none())?;
     let first = chance.loss.head(1).median().filter(|first| *first > ABOVE_CHANCE * chance.level)?;
     let loudest =
@@ -118,11 +126,11 @@ fn confident_start(track: &Track, layers: &[&Layer]) -> Option<(Vec<String>, Str
         format!("the weights of {} multiply its input's size by {}", module(layer.module), Num(gain))
     });
     let headline = format!("the first loss is {}, far above chance: {}", Num(first), chance.describe_even());
-    Some((loudest.iter().map(|(layer, _)| layer.weight.name.clone()).collect(), headline, line))
+    Some(Sign { names: loudest.iter().map(|(layer, _)| layer.weight.name.clone()).collect(), headline, line })
 }
 
 /// For weights whose effect a saturating function or a bias hides from the activations' size.
-fn odd_gains(facts: &Facts, track: &Track, layers: &[&Layer]) -> Option<(Vec<String>, String, String)> {
+fn odd_gains(facts: &Facts, track: &Track, layers: &[&Layer]) -> Option<Sign> {
     let exposed = layers.iter().filter(|layer| layer.next.is_none_or(|next| !is_norm(facts.run, next)));
     let gains: Vec<_> = exposed.filter_map(|layer| Some((layer, gain(layer).filter(|gain| *gain > 0.0)?))).collect();
     let typical =
@@ -137,7 +145,11 @@ fn odd_gains(facts: &Facts, track: &Track, layers: &[&Layer]) -> Option<(Vec<Str
         counted(gains.len(), "layer")
     );
     let names = gains.iter().map(|(layer, _)| layer.weight.name.clone()).collect();
-    (gains.len() >= 2 && is_untrained && is_harmed).then(|| (names, headline, "a sound start keeps that near 1".into()))
+    (gains.len() >= 2 && is_untrained && is_harmed).then(|| Sign {
+        names,
+        headline,
+        line: "a sound start keeps that near 1".into(),
+    })
 }
 
 fn check(facts: &Facts) -> Verdict {
@@ -152,8 +164,8 @@ fn check(facts: &Facts) -> Verdict {
         let found = identical_units(&layers)
             .or_else(|| drifting_signal(&layers, track.first_step()))
             .or_else(|| confident_start(track, &layers));
-        let (names, headline, line) = found.or_else(|| odd_gains(facts, track, &layers))?;
-        let severity = if track.has_learned() { Severity::Warning } else { Severity::Error };
+        let Sign { names, headline, line } = found.or_else(|| odd_gains(facts, track, &layers))?;
+        let severity = Severity::by_outcome(track.has_learned());
         Some(
             Finding::new(severity, run.since(0), headline)
                 .at(names)

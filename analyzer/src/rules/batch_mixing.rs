@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "One sample's output depends on another sample's input.",
         method: "The probe changes one sample of the first batch, and then all the others, and finds the first module \
-            in which an element changes with both.",
+                 in which an element changes with both.",
         quiet: "Batch norm, sequence-first models, and tables of similarities between samples.",
         remedies: &[
             "An RNN or a transformer lacks batch_first=True.",
@@ -36,16 +36,23 @@ fn check(facts: &Facts) -> Verdict {
     if results().all(|result| result.passed.is_none()) {
         return Err(match results().find_map(|result| result.notes.first()) {
             Some(reason) => format!("the probe could not tell: {reason}"),
-            None if run.start.front_end == "tch" => "it needs a probe; call recorder.probe(...) before training".into(),
+            None if run.is_from_tch() => "it needs a probe; call recorder.probe(...) before training".into(),
             None => "it needs a probe; record with probe=True or --probe".into(),
         });
     }
     let finding = results().find(|result| result.passed == Some(false)).map(|result| {
         let place = result.notes.first().map(|note| format!(": {note}")).unwrap_or_default();
-        Finding::new(Severity::Error, run.since(run.first_step()), format!("one sample's output depends on other samples{place}"))
-            .at(&result.culprits)
-            .line("the probe changed one sample of the first batch, and then the others, with batch norm set aside")
-            .hint("look there for batch_first left out, a view or reshape where permute is meant, or a softmax, mean or norm over axis 0")
+        Finding::new(
+            Severity::Error,
+            run.since(run.first_step()),
+            format!("one sample's output depends on other samples{place}"),
+        )
+        .at(&result.culprits)
+        .line("the probe changed one sample of the first batch, and then the others, with batch norm set aside")
+        .hint(
+            "look there for batch_first left out, a view or reshape where permute is meant, or a softmax, mean or \
+             norm over axis 0",
+        )
     });
     Ok(finding.into_iter().collect())
 }

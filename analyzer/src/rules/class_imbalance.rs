@@ -1,7 +1,7 @@
 //! Classes so skewed that the loss sits at the prior's entropy.
 
 use super::{About, Rule, Scope, Verdict, columns};
-use crate::facts::Facts;
+use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::words::{Num, Percent};
@@ -34,7 +34,7 @@ fn check(facts: &Facts) -> Verdict {
     facts.need_criteria()?;
     facts.need_descriptions()?;
     facts.need_steps(LEAST_STEPS)?;
-    let judge = |track: &crate::facts::Track| {
+    let judge = |track: &Track| {
         let chance = track.chance().filter(|_| track.label.is_none())?;
         let prior = chance.prior.filter(|prior| *prior > 0.0 && *prior < SKEWED * chance.level)?;
         // The mean, since a median batch holds no rare class at all.
@@ -49,7 +49,10 @@ fn check(facts: &Facts) -> Verdict {
             .evidence("entropy", prior)
             .evidence("last_loss", end)
             .evidence("largest_class", chance.largest_class)
-            .hint("weight the loss by class (weight= or pos_weight=), or sample the rare classes more often; judge by recall, not accuracy");
+            .hint(
+                "weight the loss by class (weight= or pos_weight=), or sample the rare classes more often; judge by \
+                 recall, not accuracy",
+            );
         Some(finding)
     };
     Ok(facts.tracks.iter().filter_map(judge).collect())

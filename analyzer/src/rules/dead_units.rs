@@ -22,7 +22,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Most of a layer's units are off for every sample, and stay so.",
         method: "A rectified unit counts as off after 16 batches without a non-zero value. It is a finding if 70% \
-            stay off to the end, or 90% in a run that has solved its task.",
+                 stay off to the end, or 90% in a run that has solved its task.",
         quiet: "ReLU's ordinary sparsity.",
         remedies: &[
             "A large update has pushed the biases down: lower the rate, or warm up.",
@@ -86,8 +86,7 @@ fn check(facts: &Facts) -> Verdict {
         .map(|(_, reader, _)| makers(facts, &with_weights, reader, run.units_off[reader].0[0].0))
         .collect();
     let place = makers[0].last().map_or(format!("before {}", module(reader)), |layer| format!("of {}", module(layer)));
-    let severity =
-        if facts.tracks.iter().all(|track| track.has_learned()) { Severity::Warning } else { Severity::Error };
+    let severity = Severity::by_outcome(facts.tracks.iter().all(|track| track.has_learned()));
     let finding = Finding::new(
         severity,
         run.since(*since),

@@ -9,7 +9,7 @@ use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, Run, Series};
-use crate::words::{Count, counted};
+use crate::words::{counted, some_of};
 
 pub const RULE: Rule = Rule {
     id: "discarded-gradient",
@@ -22,8 +22,9 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Backward passes make gradients that no optimizer consumes.",
         method: "Each optimizer's gradient norm is taken before and after each backward pass. A pass is discarded if \
-            all that it wrote is cleared before a step. A quarter of the passes is a finding.",
-        quiet: "A GAN's other network, skipped steps, line searches, the first pass of SAM or of adversarial training, and a last, partial step.",
+                 all that it wrote is cleared before a step. A quarter of the passes is a finding.",
+        quiet: "A GAN's other network, skipped steps, line searches, the first pass of SAM or of adversarial \
+                training, and a last, partial step.",
         remedies: &[
             "zero_grad() is inside the accumulation loop: call it once a step.",
             "zero_grad() stands between backward() and step().",
@@ -156,10 +157,11 @@ fn check(facts: &Facts) -> Verdict {
         _ => (
             Severity::Warning,
             "they are cleared before the next backward pass, with no step in between",
-            "when accumulating, or with several losses, call zero_grad() only once for each step(); if the pass is for inputs' gradients alone, use torch.autograd.grad",
+            "when accumulating, or with several losses, call zero_grad() only once for each step(); if the pass is \
+             for inputs' gradients alone, use torch.autograd.grad",
         ),
     };
-    let how_many = format!("{} of {}", Count(lost.len() as u64), counted(fates.len(), "backward pass"));
+    let how_many = some_of(lost.len(), fates.len(), "backward pass");
     let shares = Series::averaging(fates.iter().map(|&(step, fate)| (step, f64::from(fate != Fate::Consumed))));
     let finding = Finding::new(
         severity,

@@ -8,7 +8,7 @@ use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::{Criterion, Point, Series};
+use crate::run::{Criterion, Point, Series, median};
 use crate::words::Num;
 
 pub const RULE: Rule = Rule {
@@ -21,9 +21,9 @@ pub const RULE: Rule = Rule {
     causes_in_place: &[],
     about: About {
         meaning: "A loss that expects logits gets probabilities, or one that expects log-probabilities gets something \
-            else.",
+                  else.",
         method: "The loss function's input lies between 0 and 1 and its rows sum to 1, or it is the sigmoid of a \
-            layer's output. For nll_loss and kl_div, it has positive elements.",
+                 layer's output. For nll_loss and kl_div, it has positive elements.",
         quiet: "Log-probabilities given to cross_entropy, and logits that are small at first.",
         remedies: &[
             "The model ends in Softmax or Sigmoid, and the loss applies its own: remove it.",
@@ -96,7 +96,7 @@ fn judge(facts: &Facts, calls: &[(&Criterion, Point)]) -> Option<Finding> {
         .map_while(|(call, prediction)| Some((prediction, given(facts, call, prediction)?)))
         .collect();
     let (&(last, what), &(first, _)) = (wrong.first()?, wrong.last()?);
-    let spread = crate::run::median(wrong.iter().take(5).map(|(point, _)| point.max - point.min))?;
+    let spread = median(wrong.iter().take(5).map(|(point, _)| point.max - point.min))?;
     let mut logits =
         facts.layers().last().and_then(|layer| layer.output).into_iter().flat_map(|site| site.at(last.step));
     let has_wider_logits = logits.any(|logits| {

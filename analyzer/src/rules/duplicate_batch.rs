@@ -7,7 +7,7 @@ use crate::facts::{Facts, NO_BATCHES, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, median};
-use crate::words::{Count, Percent, counted};
+use crate::words::{Percent, counted, some_of};
 
 pub const RULE: Rule = Rule {
     id: "duplicate-batch",
@@ -20,9 +20,9 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The same batch comes again before its epoch is over.",
         method: "Batches are compared by fingerprint. One batch many times in a row is an error. Repeats that are \
-            recent or regular, and no part of a whole epoch, are a warning.",
+                 recent or regular, and no part of a whole epoch, are a warning.",
         quiet: "Epochs, drawing with replacement, and several passes over a batch within a step or by several \
-            optimizers. Training on one fixed tensor is a note.",
+                optimizers. Training on one fixed tensor is a note.",
         remedies: &[
             "next(iter(loader)) starts over each time: make the iterator once.",
             "Workers read the same stream: split an IterableDataset by get_worker_info().",
@@ -87,7 +87,10 @@ fn stuck(facts: &Facts, draws: &[Draw]) -> Option<Finding> {
             steps,
             format!("all {} train on one fixed batch", counted(streak.len(), "step")),
         );
-        return Some(note.evidence("repeats", streak.len() - 1).hint("that is right for full-batch training, or to overfit a batch on purpose; otherwise draw a new batch in the loop"));
+        return Some(note.evidence("repeats", streak.len() - 1).hint(
+            "that is right for full-batch training, or to overfit a batch on purpose; otherwise draw a new batch in \
+             the loop",
+        ));
     }
     let restarts = last
         .pass
@@ -159,13 +162,20 @@ fn repeating(draws: &[Draw]) -> Option<Finding> {
         return None;
     }
     let step = |at: usize| draws[at].pass.step;
-    let headline =
-        format!("{} of {} repeat one from the same epoch", Count(repeats.len() as u64), counted(draws.len(), "batch"));
+    let headline = format!("{} repeat one from the same epoch", some_of(repeats.len(), draws.len(), "batch"));
     let finding = Finding::new(Severity::Warning, step(first.at)..=step(last.at), headline)
-        .line(format!("the first is at step {}, which has the batch of step {}; from there on it is {} of them", step(first.at), step(first.at - first.gap), Percent(share)))
+        .line(format!(
+            "the first is at step {}, which has the batch of step {}; from there on it is {} of them",
+            step(first.at),
+            step(first.at - first.gap),
+            Percent(share)
+        ))
         .evidence("repeats", repeats.len())
         .evidence("typical_gap", gap)
-        .hint("with several workers, split an IterableDataset by get_worker_info(), and give each worker its own seed; otherwise check that the iterator advances");
+        .hint(
+            "with several workers, split an IterableDataset by get_worker_info(), and give each worker its own seed; \
+             otherwise check that the iterator advances",
+        );
     Some(finding)
 }
 

@@ -8,7 +8,7 @@ use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, Series};
-use crate::words::{Count, Percent, counted, hex};
+use crate::words::{Percent, hex, some_of};
 
 pub const RULE: Rule = Rule {
     id: "eval-leak",
@@ -21,9 +21,9 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Samples of an evaluation were also trained on, so that it flatters the model.",
         method: "Evaluation samples are looked up among the training samples by fingerprint. From 3% on it is a \
-            warning, unless the share is what a sample of the training set would have.",
+                 warning, unless the share is what a sample of the training set would have.",
         quiet: "Evaluating on the training set is a note, and so are splits that cannot be told apart. Augmented \
-            copies are not recognised.",
+                copies are not recognised.",
         remedies: &[
             "The data is oversampled or windowed before it is split: split first.",
             "The split is drawn twice with different seeds: draw it once.",
@@ -114,15 +114,15 @@ fn judge(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<
         }
         _ => (
             Severity::Warning,
-            "split before any oversampling, windowing or shuffling, with one fixed seed, and remove duplicates across the splits",
+            "split before any oversampling, windowing or shuffling, with one fixed seed, and remove duplicates across \
+             the splits",
         ),
     };
     let headline = format!(
-        "{} of the samples of {} were also trained on: {} of {}",
+        "{} of the samples of {} were also trained on: {}",
         Percent(share),
         evaluation.title(),
-        Count(leaked.len() as u64),
-        counted(all.len(), "sample")
+        some_of(leaked.len(), all.len(), "sample")
     );
     let finding = Finding::new(severity, facts.run.since(trained_at), headline)
         .line(format!(

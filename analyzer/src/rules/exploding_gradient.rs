@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The gradient grows without bound, with depth, sequence or time, or dwarfs the weights.",
         method: "It grows thousandsfold on its way back through the layers. Or its first step overwrites a weight. Or \
-            its norm grows a thousandfold over the run.",
+                 its norm grows a thousandfold over the run.",
         quiet: "A large gradient that training absorbs.",
         remedies: &[
             "A deep or recurrent network has no norm layers: add them, use an LSTM or a GRU, and clip.",
@@ -38,7 +38,8 @@ pub(super) const DWARFING: f64 = 10.0;
 const ABSURD: f64 = 1e8;
 /// A run that goes on to lose this share of its loss has absorbed a large gradient.
 const ABSORBED: f64 = 0.5;
-const HINT: &str = "clip the gradient's norm (clip_grad_norm_), add norm layers, and check the scale of the initial weights, the inputs and the targets";
+const HINT: &str = "clip the gradient's norm (clip_grad_norm_), add norm layers, and check the scale of the initial \
+                    weights, the inputs and the targets";
 
 fn largest<'a>(track: &Track<'a>, size: impl Fn(&Parameter) -> Option<f64>) -> Option<(&'a Parameter, f64)> {
     track
@@ -46,10 +47,6 @@ fn largest<'a>(track: &Track<'a>, size: impl Fn(&Parameter) -> Option<f64>) -> O
         .iter()
         .filter_map(|layer| Some((*layer, size(layer)?)))
         .max_by(|left, right| left.1.total_cmp(&right.1))
-}
-
-fn severity(track: &Track) -> Severity {
-    if track.has_learned() { Severity::Warning } else { Severity::Error }
 }
 
 /// The layer whose first gradient is largest against its weight, and that ratio.
@@ -77,16 +74,17 @@ fn with_depth(facts: &Facts, track: &Track) -> Option<Finding> {
     }
     let headline =
         format!("the gradient grows {}-fold on its way back from {} to {}", Num(growth), last.name, first.name);
-    let finding = Finding::new(severity(track), facts.run.since(track.first_step()), headline)
-        .at([&first.name])
-        .line(format!(
-            "in the first steps its norm is {} at the end of the model and {} there",
-            Num(last_norm),
-            Num(first_norm)
-        ))
-        .evidence("growth", growth)
-        .evidence("gradient_norm", first_norm)
-        .hint(format!("{HINT}; in a recurrent network, use an LSTM or GRU, or shorter sequences"));
+    let finding =
+        Finding::new(Severity::by_outcome(track.has_learned()), facts.run.since(track.first_step()), headline)
+            .at([&first.name])
+            .line(format!(
+                "in the first steps its norm is {} at the end of the model and {} there",
+                Num(last_norm),
+                Num(first_norm)
+            ))
+            .evidence("growth", growth)
+            .evidence("gradient_norm", first_norm)
+            .hint(format!("{HINT}; in a recurrent network, use an LSTM or GRU, or shorter sequences"));
     Some(finding)
 }
 
@@ -101,12 +99,13 @@ fn against_weights(facts: &Facts, track: &Track) -> Option<Finding> {
     }
     let headline =
         format!("the gradient of {} is {} times the size of its weight at the first step", layer.name, Num(ratio));
-    let finding = Finding::new(severity(track), facts.run.since(track.first_step()), headline)
-        .at([&layer.name])
-        .lines(track.gradient_norm.first().map(|(_, norm)| format!("the norm of all gradients is {}", Num(norm))))
-        .lines(update.map(|update| format!("that step changes the weight by {} times its size", Num(update))))
-        .evidence("gradient_to_weight", ratio)
-        .hint(HINT);
+    let finding =
+        Finding::new(Severity::by_outcome(track.has_learned()), facts.run.since(track.first_step()), headline)
+            .at([&layer.name])
+            .lines(track.gradient_norm.first().map(|(_, norm)| format!("the norm of all gradients is {}", Num(norm))))
+            .lines(update.map(|update| format!("that step changes the weight by {} times its size", Num(update))))
+            .evidence("gradient_to_weight", ratio)
+            .hint(HINT);
     Some(finding)
 }
 
@@ -125,7 +124,7 @@ fn with_time(facts: &Facts, track: &Track) -> Option<Finding> {
     let (layer, _) = largest(track, |layer| layer.grad_at(peak_step)?.norm())?;
     let headline =
         format!("the gradient's norm grows from {} to {} between steps {since} and {peak_step}", Num(usual), Num(peak));
-    let finding = Finding::new(severity(track), facts.run.since(since), headline)
+    let finding = Finding::new(Severity::by_outcome(track.has_learned()), facts.run.since(since), headline)
         .at([&layer.name])
         .line(format!("it is largest in {}", layer.name))
         .evidence("usual_norm", usual)

@@ -18,9 +18,9 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The loss never improves beyond its noise.",
         method: "An error needs a second sign: it sits at chance (the classes' entropy, or the targets' variance), it \
-            is all but constant, or nothing moves.",
+                 is all but constant, or nothing moves.",
         quiet: "A plateau after learning, and too few steps. Without a second sign it is a note, since adversarial, \
-            policy and diffusion losses are often flat.",
+                policy and diffusion losses are often flat.",
         remedies: &[
             "Targets do not belong to their inputs.",
             "The inputs carry no signal: look at a batch as the model gets it.",
@@ -90,11 +90,13 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let (severity, hint) = match sign {
         Some(_) => (
             Severity::Error,
-            "check that each target belongs to its input (shuffled apart? shifted?), that the inputs carry the signal, and that the model can overfit a single batch",
+            "check that each target belongs to its input (shuffled apart? shifted?), that the inputs carry the \
+             signal, and that the model can overfit a single batch",
         ),
         None => (
             Severity::Note,
-            "adversarial, policy and diffusion losses are often flat, and so is a model that has converged; otherwise try to overfit a single batch",
+            "adversarial, policy and diffusion losses are often flat, and so is a model that has converged; otherwise \
+             try to overfit a single batch",
         ),
     };
     let finding = Finding::new(severity, facts.run.since(track.first_step()), headline)

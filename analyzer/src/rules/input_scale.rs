@@ -9,7 +9,7 @@ use crate::facts::{Facts, Layer};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Point, Series, median};
-use crate::words::Num;
+use crate::words::{Num, module};
 
 pub const RULE: Rule = Rule {
     id: "input-scale",
@@ -22,9 +22,8 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Float inputs are far from the size of about 1 that the first layer is made for.",
         method: "The first weighted layer's input has a typical size above 20 and gives a large output, or its whole \
-            range is below 0.01.",
-        quiet: "Token ids, and a model that normalises first. It is a note if a norm layer follows and the run \
-            learns.",
+                 range is below 0.01.",
+        quiet: "Token ids, and a model that normalises first. It is a note if a norm layer follows and the run learns.",
         remedies: &[
             "Pixels run to 255: divide them.",
             "Features are in their own units: standardise each.",
@@ -99,7 +98,7 @@ fn judge(facts: &Facts, layer: &Layer) -> Option<Finding> {
     let finding = Finding::new(
         if is_absorbed { Severity::Note } else { Severity::Warning },
         run.since(since),
-        format!("{when}the inputs {what}, where {} expects about 1", crate::words::module(layer.module)),
+        format!("{when}the inputs {what}, where {} expects about 1", module(layer.module)),
     )
     .at([layer.module])
     .line(format!("they run from {} to {}, with a mean of {}", Num(point.min), Num(point.max), Num(point.mean)))

@@ -21,10 +21,10 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The same input comes back with another target.",
         method: "Each sample's input and target are fingerprinted. Among inputs that come again, it is an error if a \
-            quarter as many change their target as chance would give. Short inputs, which coincide by nature, \
-            must disagree as often as by chance.",
+                 quarter as many change their target as chance would give. Short inputs, which coincide by nature, \
+                 must disagree as often as by chance.",
         quiet: "A few noisy labels, mixup, targets that are hidden at random, and targets that are noise or that a \
-            model computes.",
+                model computes.",
         remedies: &[
             "Inputs and targets are shuffled apart: use one permutation.",
             "Class numbers come from a set or a folder's order, which changes: sort them, and store the mapping.",
@@ -131,11 +131,25 @@ fn check(facts: &Facts) -> Verdict {
     let headline =
         format!("{} of the inputs that come again have another target than the time before", Percent(share_of(after)));
     let finding = Finding::new(Severity::Error, run.since(since), headline)
-        .line(format!("that is {} of {}; targets drawn at random would give {}", Count(after.iter().filter(|own| own.conflicts).count() as u64), Count(after.len() as u64), Percent(by_chance)))
-        .line(format!("one is the sample {}, at step {} and again at step {}{}", hex(example.input), example.earlier_step, example.step, facts.how_to_find_a_sample()))
+        .line(format!(
+            "that is {} of {}; targets drawn at random would give {}",
+            Count(after.iter().filter(|own| own.conflicts).count() as u64),
+            Count(after.len() as u64),
+            Percent(by_chance)
+        ))
+        .line(format!(
+            "one is the sample {}, at step {} and again at step {}{}",
+            hex(example.input),
+            example.earlier_step,
+            example.step,
+            facts.how_to_find_a_sample()
+        ))
         .evidence("share", share_of(after))
         .evidence("sample", hex(example.input))
         .chart("The share of returning inputs that have another target", [("conflicts", shares)])
-        .hint("shuffle inputs and targets with one permutation, or in one data set; check that class numbers mean the same everywhere");
+        .hint(
+            "shuffle inputs and targets with one permutation, or in one data set; check that class numbers mean the \
+             same everywhere",
+        );
     Ok(vec![finding])
 }

@@ -17,10 +17,10 @@ pub const RULE: Rule = Rule {
     causes: &[LOSS, &["dead-units", "loss-imbalance", "lr-too-high", "saturated-units"]],
     causes_in_place: &[],
     about: About {
-        meaning: "A loss's prediction and target broadcast against each other, as (N, 1) and (N) do, so that the model \
-            learns only the mean.",
+        meaning: "A loss's prediction and target broadcast against each other, as (N, 1) and (N) do, so that the \
+                  model learns only the mean.",
         method: "The broadcast of a loss function's operands is larger than either. For a loss that is written by \
-            hand, the first step's graph has an N by N difference between N predictions and a constant.",
+                 hand, the first step's graph has an N by N difference between N predictions and a constant.",
         quiet: "A scalar target, and pairwise losses that add an axis on purpose.",
         remedies: &["The last layer gives (N, 1): squeeze it, or unsqueeze the target."],
         with_tch: "With the recorder's loss functions",
@@ -29,7 +29,8 @@ pub const RULE: Rule = Rule {
 
 const ELEMENTWISE: [&str; 7] =
     ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div", "soft_margin_loss"];
-const HINT: &str = "give both one shape, with prediction.squeeze(-1) or target.unsqueeze(-1); as it is, the best that the model can do is to predict the mean";
+const HINT: &str = "give both one shape, with prediction.squeeze(-1) or target.unsqueeze(-1); as it is, the best that \
+                    the model can do is to predict the mean";
 
 fn shown(shape: &[usize]) -> String {
     format!("({})", shape.iter().map(usize::to_string).collect::<Vec<_>>().join(", "))

@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "One term of the loss drowns the others, or one is always 0 or constant.",
         method: "As weighted, one term is a hundred times another that does not improve, or a thousand times one that \
-            does. Or a term never changes while the others do.",
+                 does. Or a term never changes while the others do.",
         quiet: "A small regulariser.",
         remedies: &[
             "One term is summed and the others are averaged: use one reduction.",
@@ -83,7 +83,10 @@ fn drowning(facts: &Facts, track: &Track, size: fn(&Series) -> f64) -> Option<Fi
         .at(drowned.iter().map(|(name, _)| name))
         .line(format!("as weighted, {loud} is typically {} and {quiet} is {}", Num(loud_size), Num(quiet_size)))
         .evidence("ratio", ratio)
-        .hint(format!("weight the terms so that they are of a size, and check whether {loud} is summed where the others are averaged"));
+        .hint(format!(
+            "weight the terms so that they are of a size, and check whether {loud} is summed where the others are \
+             averaged"
+        ));
     Some(finding)
 }
 
@@ -105,17 +108,18 @@ fn constant(facts: &Facts, track: &Track) -> Option<Finding> {
         Num(value),
         counted(series.len(), "step")
     );
-    let finding = Finding::new(Severity::Warning, facts.run.since(since), headline)
-        .at(names)
-        .evidence("value", value)
-        .hint("check its weight, that its mask selects anything, that it does not compare a tensor with itself, and that it depends on the model");
+    let finding =
+        Finding::new(Severity::Warning, facts.run.since(since), headline).at(names).evidence("value", value).hint(
+            "check its weight, that its mask selects anything, that it does not compare a tensor with itself, and \
+             that it depends on the model",
+        );
     Some(finding)
 }
 
 fn check(facts: &Facts) -> Verdict {
     facts.need_loss()?;
     if facts.run.components.is_empty() {
-        let remedy = if facts.run.start.front_end == "tch" {
+        let remedy = if facts.run.is_from_tch() {
             "name them with recorder.term(...)"
         } else {
             "if it has any, return them in a dict, or keep each in a variable"

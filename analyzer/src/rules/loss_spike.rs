@@ -20,8 +20,8 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The loss jumps far outside its recent range.",
         method: "It rises by 8 deviations and by twice the recent range, and undoes 40% of what the run has gained. \
-            The finding says what stood out in that batch, and which layers moved. It is a warning if the loss \
-            never comes back.",
+                 The finding says what stood out in that batch, and which layers moved. It is a warning if the loss \
+                 never comes back.",
         quiet: "Noise from small batches. A spike that heals is a note.",
         remedies: &[
             "One batch has outliers, or a code for missing values.",
@@ -174,7 +174,10 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
         .lines((spikes.len() > 1).then(|| format!("the run has {} in all", counted(spikes.len(), "such jump"))))
         .evidence("level", spike.level)
         .evidence("peak", spike.peak)
-        .hint("look at that batch, and at what the program does at that step; clipping the gradient's norm limits the harm of one bad batch");
+        .hint(
+            "look at that batch, and at what the program does at that step; clipping the gradient's norm limits the \
+             harm of one bad batch",
+        );
     Some(finding)
 }
 

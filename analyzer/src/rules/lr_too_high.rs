@@ -19,7 +19,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Updates are so large against the weights that the loss jumps, diverges or sticks.",
         method: "At the start, or where the rate triples, a step changes the typical layer by more than 5% of its \
-            size. The loss must also jump and not recover, turn NaN, or stick at chance.",
+                 size. The loss must also jump and not recover, turn NaN, or stick at chance.",
         quiet: "A large rate that learns. An ordinary rate times an exploding gradient is that rule's matter.",
         remedies: &[
             "A rate meant for SGD is given to Adam: try 1e-3.",
@@ -105,22 +105,18 @@ fn judge(facts: &Facts, track: &Track, onset: u64, next_onset: Option<u64>) -> O
     let cause = rate.map_or("one step".into(), |rate| format!("at a rate of {}, one step", Num(rate)));
     let since = if onset > track.first_step() { format!("from step {onset} on, ") } else { String::new() };
     let headline = format!("{since}{cause} changes a typical layer by {} of its size", Percent(first_ratio));
-    let finding = Finding::new(
-        if track.has_learned() { Severity::Warning } else { Severity::Error },
-        facts.run.since(onset),
-        headline,
-    )
-    .at(layers.iter().filter(|(ratio, _)| *ratio > LARGE).map(|(_, name)| name))
-    .line(harm)
-    .evidence("update_ratio", first_ratio)
-    .evidence("rate", rate)
-    .hint(match rate {
-        Some(rate) => format!(
-            "lower the learning rate: {} would bring that to about 1%; a warm-up helps too",
-            Num(10f64.powf((rate * 0.01 / first_ratio).log10().round()))
-        ),
-        None => "lower the learning rate, until a step changes a layer by 1% or less".into(),
-    });
+    let finding = Finding::new(Severity::by_outcome(track.has_learned()), facts.run.since(onset), headline)
+        .at(layers.iter().filter(|(ratio, _)| *ratio > LARGE).map(|(_, name)| name))
+        .line(harm)
+        .evidence("update_ratio", first_ratio)
+        .evidence("rate", rate)
+        .hint(match rate {
+            Some(rate) => format!(
+                "lower the learning rate: {} would bring that to about 1%; a warm-up helps too",
+                Num(10f64.powf((rate * 0.01 / first_ratio).log10().round()))
+            ),
+            None => "lower the learning rate, until a step changes a layer by 1% or less".into(),
+        });
     Some(finding)
 }
 

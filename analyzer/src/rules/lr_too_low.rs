@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Updates are too small to matter, from the start or since a schedule collapsed.",
         method: "The fastest layer changes by less than 3e-6 of its size a step, or by less than 3e-4 while the loss \
-            stays at chance. Or the rate has fallen a thousandfold before 60% of the run.",
+                 stays at chance. Or the rate has fallen a thousandfold before 60% of the run.",
         quiet: "A warm-up, decay at the end, and fine-tuning that learns.",
         remedies: &[
             "A rate meant for Adam is given to SGD.",
@@ -125,12 +125,19 @@ fn since_a_collapse(facts: &Facts, track: &Track) -> Option<Finding> {
         Num(last)
     );
     let finding = Finding::new(Severity::Warning, facts.run.since(since), headline)
-        .line(format!("for the last {} of the run, no layer changes by more than {} of its size a step", Percent(share), Num(ratio)))
+        .line(format!(
+            "for the last {} of the run, no layer changes by more than {} of its size a step",
+            Percent(share),
+            Num(ratio)
+        ))
         .line(format!("{} stays at {}", track.loss_name(), Num(end)))
         .evidence("peak_rate", peak)
         .evidence("rate", last)
         .evidence("update_ratio", ratio)
-        .hint("check the scheduler: one that counts epochs may be stepped for each batch, or its total number of steps may be too small");
+        .hint(
+            "check the scheduler: one that counts epochs may be stepped for each batch, or its total number of steps \
+             may be too small",
+        );
     Some(finding)
 }
 

@@ -6,8 +6,8 @@ use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::{Facts, Flow};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::{Parameter, Point};
-use crate::words::{Count, counted, listed, module};
+use crate::run::{Parameter, Point, parent};
+use crate::words::{listed, module, some_of};
 
 pub const RULE: Rule = Rule {
     id: "missing-gradient",
@@ -20,9 +20,9 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Trainable parameters get no gradient.",
         method: "They never have one, or had one regularly and lost it for good while their module still runs. The \
-            cut lies after the last module whose output gets none.",
+                 cut lies after the last module whose output gets none.",
         quiet: "Frozen layers, and experts and branches that are used now and then. A module that is never called is \
-            a note.",
+                a note.",
         remedies: &[
             ".detach(), .data, .item(), .numpy() or torch.tensor(x) cuts the graph.",
             "A part of the forward pass runs under no_grad.",
@@ -63,7 +63,7 @@ fn is_never_called(facts: &Facts, parameter: &Parameter) -> bool {
     // A list of parameters, or attention's projection, is used without being called.
     let is_passive =
         run.class_of(own).starts_with("Parameter") || run.class_of(own).starts_with("NonDynamicallyQuantizable");
-    let user = if is_passive { crate::run::parent(own) } else { own };
+    let user = if is_passive { parent(own) } else { own };
     let is_observed = run.modules.contains_key(user)
         && flow.returned.iter().any(|module| !module.is_empty())
         && run.why_unseen("activations").is_none();
@@ -86,26 +86,44 @@ fn cut(facts: &Facts, missing: &[(&Parameter, u64)], since: u64) -> Finding {
         Some((blocked, Some(next))) if !next.is_empty() && !Flow::ancestors(blocked).any(|outer| outer == next) => (
             Some(blocked),
             format!("; the graph is cut between {} and {}", module(blocked), module(next)),
-            format!("look for .detach(), .data, .item(), .numpy(), torch.tensor(x) or no_grad between {} and {}, or for an output that is never used; if this is meant, set requires_grad=False", module(blocked), module(next)),
+            format!(
+                "look for .detach(), .data, .item(), .numpy(), torch.tensor(x) or no_grad between {} and {}, or for \
+                 an output that is never used; if this is meant, set requires_grad=False",
+                module(blocked),
+                module(next)
+            ),
         ),
         Some((blocked, _)) => (
             Some(blocked),
             format!("; no gradient comes back to the output of {}", module(blocked)),
-            format!("make the loss depend on the output of {}, with no .detach(), .item(), argmax or torch.tensor(x) on the way; if this is meant, set requires_grad=False", module(blocked)),
+            format!(
+                "make the loss depend on the output of {}, with no .detach(), .item(), argmax or torch.tensor(x) on \
+                 the way; if this is meant, set requires_grad=False",
+                module(blocked)
+            ),
         ),
-        None if reached_its_module && missing.len() > 1 && facts.tracks.iter().all(|track| track.parameters.is_empty()) => (
-            None,
-            ", though the backward pass reaches their modules".into(),
-            "the gradients are gone by the time of the step: call zero_grad() before backward(), not between backward() and step()".into(),
-        ),
+        None if reached_its_module
+            && missing.len() > 1
+            && facts.tracks.iter().all(|track| track.parameters.is_empty()) =>
+        {
+            (
+                None,
+                ", though the backward pass reaches their modules".into(),
+                "the gradients are gone by the time of the step: call zero_grad() before backward(), not between \
+                 backward() and step()"
+                    .into(),
+            )
+        }
         None => (
             None,
             String::new(),
-            "check that the loss depends on them, and that they are not used through .data, .detach(), .item() or under no_grad; if this is meant, set requires_grad=False".into(),
+            "check that the loss depends on them, and that they are not used through .data, .detach(), .item() or \
+             under no_grad; if this is meant, set requires_grad=False"
+                .into(),
         ),
     };
     let trainable = run.parameters.iter().filter(|parameter| parameter.is_trainable_at(step)).count();
-    let how_many = format!("{} of {}", Count(missing.len() as u64), counted(trainable, "trainable parameter"));
+    let how_many = some_of(missing.len(), trainable, "trainable parameter");
     let when = if since > run.first_step() + 1 {
         format!("have had no gradient since step {since}")
     } else {

@@ -22,7 +22,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Every target of a batch is ignored or masked, so that its loss is 0 or NaN.",
         method: "A classification loss has no target other than its ignore_index. Or each element has a loss, and \
-            their masked sum is exactly 0 or NaN.",
+                 their masked sum is exactly 0 or NaN.",
         quiet: "Partly masked batches, and one task of several that rests.",
         remedies: &[
             "Truncation cuts off the answer and leaves the masked prompt: raise the length, or drop such samples.",
@@ -76,10 +76,17 @@ fn check(facts: &Facts) -> Verdict {
                 .unwrap_or(0.0),
         )
     });
-    let finding = Finding::new(if is_lost || 2 * empty.len() > all { Severity::Error } else { Severity::Warning }, first.step..=last.step, headline)
-        .line(format!("{how}, and the loss is {}", if is_lost { "NaN" } else { "0" }))
-        .evidence("batches", empty.len())
-        .chart("The valid targets in each batch", [("valid targets", Series::averaging(valid))])
-        .hint("check that truncation keeps some of the answer, and that the padding value or the mask does not cover real targets; drop such samples");
+    let finding = Finding::new(
+        if is_lost || 2 * empty.len() > all { Severity::Error } else { Severity::Warning },
+        first.step..=last.step,
+        headline,
+    )
+    .line(format!("{how}, and the loss is {}", if is_lost { "NaN" } else { "0" }))
+    .evidence("batches", empty.len())
+    .chart("The valid targets in each batch", [("valid targets", Series::averaging(valid))])
+    .hint(
+        "check that truncation keeps some of the answer, and that the padding value or the mask does not cover real \
+         targets; drop such samples",
+    );
     Ok(vec![finding])
 }

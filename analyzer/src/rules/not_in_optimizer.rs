@@ -9,7 +9,7 @@ use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::{Parameter, Point, Run};
+use crate::run::{Parameter, Point, Run, is_unlisted};
 use crate::words::{counted, listed};
 
 pub const RULE: Rule = Rule {
@@ -23,7 +23,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Parameters get gradients, but no optimizer holds them.",
         method: "They have gradients and never move. It is an error if the optimizer holds their predecessors, if the \
-            model does not list them, if they were unfrozen, or if they are still at their initial values.",
+                 model does not list them, if they were unfrozen, or if they are still at their initial values.",
         quiet: "A loop that updates by hand. A trained network that gradients only pass through is a note.",
         remedies: &[
             "A layer is replaced after the optimizer is built: build that last.",
@@ -126,11 +126,12 @@ fn check(facts: &Facts) -> Verdict {
             format!("the optimizer holds {} that the model no longer has", counted(orphans, "tensor")),
             "build the optimizer after the last layer has been replaced, moved or loaded",
         )
-    } else if suspects().any(|parameter| parameter.name.split('.').any(crate::run::is_unlisted)) {
+    } else if suspects().any(|parameter| parameter.name.split('.').any(is_unlisted)) {
         (
             Severity::Error,
             "the model calls them but does not list them among its parameters".into(),
-            "keep layers in an nn.ModuleList or nn.ModuleDict, not in a plain list or dict, and make none inside forward()",
+            "keep layers in an nn.ModuleList or nn.ModuleDict, not in a plain list or dict, and make none inside \
+             forward()",
         )
     } else if suspects().any(|parameter| !parameter.is_trainable_at(run.first_step())) {
         (
@@ -142,13 +143,15 @@ fn check(facts: &Facts) -> Verdict {
         (
             Severity::Error,
             "they are still at their initial values".into(),
-            "pass all parameters to the optimizer, or add these with add_param_group(); if they are meant to stay fixed, set requires_grad=False",
+            "pass all parameters to the optimizer, or add these with add_param_group(); if they are meant to stay \
+             fixed, set requires_grad=False",
         )
     } else {
         (
             Severity::Note,
             "they look like a fixed, trained network".into(),
-            "if that is meant, requires_grad=False saves their gradients' time and memory; otherwise pass them to the optimizer",
+            "if that is meant, requires_grad=False saves their gradients' time and memory; otherwise pass them to the \
+             optimizer",
         )
     };
     let names = || left_out.iter().map(|(parameter, _)| &parameter.name);

@@ -19,7 +19,7 @@ pub const RULE: Rule = Rule {
         meaning: "An optimizer's state starts again, over and over.",
         method: "The count of steps in its state returns to 1 three times or more.",
         quiet: "A change of optimizer between phases, a resumed run, a new model for each fold, and optimizers \
-            without state.",
+                without state.",
         remedies: &[
             "The optimizer is built inside the loop: build it once.",
             "It is built anew to change the rate: use a scheduler.",
@@ -44,10 +44,16 @@ fn judge(facts: &Facts, optimizer: &str, ages: &Series) -> Option<Finding> {
         if period == 1 { "step".into() } else { counted(period, "step") }
     );
     let finding = Finding::new(Severity::Warning, since..=until, headline)
-        .line(format!("the first time is at step {since}; its momentum and its estimates of the gradients' size are lost each time"))
+        .line(format!(
+            "the first time is at step {since}; its momentum and its estimates of the gradients' size are lost each \
+             time"
+        ))
         .evidence("resets", resets.len())
         .chart("The steps that the optimizer's state has seen", [(optimizer, ages.clone())])
-        .hint("build the optimizer once, outside the loop; to change the rate, use a scheduler or set param_groups[0]['lr']");
+        .hint(
+            "build the optimizer once, outside the loop; to change the rate, use a scheduler or set \
+             param_groups[0]['lr']",
+        );
     Some(finding)
 }
 

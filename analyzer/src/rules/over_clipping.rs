@@ -3,7 +3,7 @@
 use traintape_schemas::name;
 
 use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
-use crate::facts::{Facts, Track};
+use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::Series;
@@ -20,7 +20,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Clipping leaves updates too small to learn.",
         method: "At each step, less than 2% of the gradient's norm is left between the backward pass and the \
-            optimizer. The updates must be small too, and the loss must hardly fall.",
+                 optimizer. The updates must be small too, and the loss must hardly fall.",
         quiet: "Clipping at every step of a run that learns.",
         remedies: &[
             "Scaled gradients are clipped: call scaler.unscale_(optimizer) first.",
@@ -54,7 +54,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let crushed = kept.final_stretch(|share| share < CRUSHED * if is_sharded { facts.ranks.len() as f64 } else { 1.0 });
     let (since, _) = crushed.first().filter(|_| crushed.len() >= LEAST_STEPS)?;
     let (share, update) = (crushed.median()?, track.update_ratio.within(since..).median());
-    let gain = crate::facts::Trend::of(&track.loss.within(since..))?.gain();
+    let gain = Trend::of(&track.loss.within(since..))?.gain();
     let threshold = run.signals.get(name::CLIP_NORM).and_then(|thresholds| thresholds.at(since));
     // Zeros that no clipping made were cleared.
     if gain > LEARNS || update.is_some_and(|update| update > SLOW) || (share == 0.0 && threshold != Some(0.0)) {

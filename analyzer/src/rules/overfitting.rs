@@ -4,7 +4,7 @@ use super::{About, Rule, Scope, Verdict, columns};
 use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::Series;
+use crate::run::{Series, quantile};
 use crate::words::{Num, Percent};
 
 pub const RULE: Rule = Rule {
@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The validation loss rises while the training loss falls.",
         method: "It ends 15% above its best stretch, beyond its noise, while the training loss has gone on falling. \
-            Evaluations are found without any logging; otherwise a logged val_loss serves.",
+                 Evaluations are found without any logging; otherwise a logged val_loss serves.",
         quiet: "A gap that holds steady, and the slow creep of a model that has solved its task.",
         remedies: &["Stop at the best step.", "Add data, augmentation, dropout or weight decay."],
         with_tch: "With `recorder.eval`",
@@ -48,7 +48,7 @@ fn judge(facts: &Facts, evaluation: &Evaluation) -> Option<Finding> {
     let (best_step, best) = loss.trough()?;
     // The lowest of the last few, so that one bad evaluation does not count.
     let (end, start) = (
-        crate::run::quantile(loss.tail(width).values(), 0.25)?,
+        quantile(loss.tail(width).values(), 0.25)?,
         track.chance().map_or(track.loss.first()?.1, |chance| chance.loss.first().map_or(0.0, |first| first.1)),
     );
     let has_risen = end - level

@@ -6,7 +6,7 @@ use crate::facts::replicas::{begin_apart, common, distance, split_the_model};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Parameter, Run, Series};
-use crate::words::{Count, Num, counted, listed};
+use crate::words::{Num, listed, some_of};
 
 pub const RULE: Rule = Rule {
     id: "rank-divergence",
@@ -19,7 +19,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Replicas of one model have different weights.",
         method: "The norm and the mean of each whole parameter are compared with the first rank's. It is an error if \
-            they differ from some step to the end. Their first weights and their gradients tell why.",
+                 they differ from some step to the end. Their first weights and their gradients tell why.",
         quiet: "Shards, buffers, and ranks that split the model. Replicas that are averaged now and then get a note.",
         remedies: &[
             "The model is called as `ddp.module(x)`, or is not wrapped: call the wrapper.",
@@ -38,9 +38,7 @@ fn gaps(own: &Parameter, theirs: &Parameter) -> Series {
 fn judge(first: &Run, other: &Run) -> Option<Finding> {
     let pairs = common(first, other);
     let all: Vec<_> = pairs.iter().map(|(own, theirs)| (*own, *theirs, gaps(own, theirs))).collect();
-    let worst = Series::combining(all.iter().flat_map(|(.., gaps)| gaps.iter()), |gaps| {
-        gaps.iter().copied().fold(0.0, f64::max)
-    });
+    let worst = Series::highest_of(all.iter().flat_map(|(.., gaps)| gaps.iter()));
     let apart = worst.final_stretch(|gap| gap > 0.0);
     let (since, _) = apart.first()?;
     let drifted: Vec<_> = all.iter().filter(|(.., gaps)| gaps.last().is_some_and(|(_, gap)| gap > 0.0)).collect();
@@ -53,20 +51,23 @@ fn judge(first: &Run, other: &Run) -> Option<Finding> {
     let (line, hint) = if begin_apart(own, theirs) {
         (
             "they differ from the start",
-            "wrap the whole model in DistributedDataParallel, which copies rank 0's weights, and add or re-initialise no layer afterwards",
+            "wrap the whole model in DistributedDataParallel, which copies rank 0's weights, and add or re-initialise \
+             no layer afterwards",
         )
     } else if gradients_differ {
         (
             "their gradients differ too, so those are not averaged",
-            "call the DistributedDataParallel wrapper, not its .module, and leave no_sync() before the last backward pass of a step",
+            "call the DistributedDataParallel wrapper, not its .module, and leave no_sync() before the last backward \
+             pass of a step",
         )
     } else {
         (
             "their gradients agree, so the updates differ",
-            "give every rank the same rate, scheduler steps, clipping and optimizer state, and change weights on all ranks or on none",
+            "give every rank the same rate, scheduler steps, clipping and optimizer state, and change weights on all \
+             ranks or on none",
         )
     };
-    let how_many = format!("{} of {}", Count(drifted.len() as u64), counted(pairs.len(), "parameter"));
+    let how_many = some_of(drifted.len(), pairs.len(), "parameter");
     let headline = format!("{how_many} differ between ranks {} and {}, from step {since} on", first.rank, other.rank);
     let finding =
         Finding::new(if is_averaged { Severity::Note } else { Severity::Error }, since..=apart.last()?.0, headline)

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use super::{About, Rule, Scope, Verdict, columns};
-use crate::facts::Facts;
 use crate::facts::replicas::{same_batches, split_the_model};
+use crate::facts::{Facts, NO_BATCHES};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Run, Series};
-use crate::words::{Count, counted, listed};
+use crate::words::{listed, some_of};
 
 pub const RULE: Rule = Rule {
     id: "rank-duplicate-data",
@@ -21,7 +21,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Ranks train on the same batches, so that more of them bring no more data.",
         method: "Ranks whose last batches have one fingerprint are compared at each step. It is an error if their \
-            batches are the same from some step to the end.",
+                 batches are the same from some step to the end.",
         quiet: "Ranks that share one model's tensors or stages.",
         remedies: &[
             "The loader has no DistributedSampler: add one.",
@@ -47,7 +47,7 @@ fn check(facts: &Facts) -> Verdict {
         }
     }
     if by_last_batch.is_empty() {
-        return Err(crate::facts::NO_BATCHES.into());
+        return Err(NO_BATCHES.into());
     }
     // A mesh may split the model one way and the data the other.
     let is_mesh = by_last_batch.len() > 1 && facts.run.parameters.iter().any(|parameter| parameter.shard().is_some());
@@ -61,7 +61,7 @@ fn check(facts: &Facts) -> Verdict {
         return Ok(vec![]);
     };
     let ranks: Vec<_> = group.iter().map(|run| run.rank).collect();
-    let how_many = format!("{} of {}", Count(same.len() as u64), counted(steps.len(), "step"));
+    let how_many = some_of(same.len(), steps.len(), "step");
     let headline = format!(
         "ranks {} train on the same batch at {how_many}, from step {since} on",
         listed(ranks.iter().map(u32::to_string))
@@ -70,6 +70,9 @@ fn check(facts: &Facts) -> Verdict {
         .line("averaging their gradients adds nothing, so the run is no faster than one rank")
         .evidence("steps", same.len())
         .chart("Whether the ranks have the same batch (1) or not (0)", [("same batch", steps)])
-        .hint("give the loader a DistributedSampler, or split the data by rank, and add the rank to any seed that draws batches");
+        .hint(
+            "give the loader a DistributedSampler, or split the data by rank, and add the rank to any seed that draws \
+             batches",
+        );
     Ok(vec![Finding { ranks, ..finding }])
 }

@@ -4,7 +4,7 @@ use super::{About, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
-use crate::run::Series;
+use crate::run::{Series, quantile};
 use crate::words::Num;
 
 pub const RULE: Rule = Rule {
@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The loss climbs beyond its noise, and stays up.",
         method: "Its last stretch lies above its lowest by more than noise and by a fifth. An error needs a second \
-            sign: it is worse than chance, or it or the weights run away.",
+                 sign: it is worse than chance, or it or the weights run away.",
         quiet: "Without a second sign it is a note, since a Q-learning loss often climbs.",
         remedies: &["The sign of the loss or of the update is wrong.", "The optimizer has maximize=True."],
         with_tch: "Yes",
@@ -88,7 +88,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
         LEAST_CLIMB
     };
     let margin = (Trend { noise, ..trend.clone() }).resolution().max(least * trend.start.abs().max(low.abs()));
-    let stays_up = crate::run::quantile(loss.tail(trend.width.max(3)).values(), 0.25)? > low + margin;
+    let stays_up = quantile(loss.tail(trend.width.max(3)).values(), 0.25)? > low + margin;
     if !stays_up || loss.len() < LEAST_STEPS / 2 {
         return None;
     }
@@ -98,11 +98,13 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let (severity, hint) = match sign {
         Some(_) => (
             Severity::Error,
-            "check the sign of the loss and of the update (maximize=True, `+=` where `-=` is meant), then lower the learning rate",
+            "check the sign of the loss and of the update (maximize=True, `+=` where `-=` is meant), then lower the \
+             learning rate",
         ),
         None => (
             Severity::Note,
-            "a loss with a moving target, as in Q-learning or a GAN, often climbs; otherwise check the rate and what changed in the data at that step",
+            "a loss with a moving target, as in Q-learning or a GAN, often climbs; otherwise check the rate and what \
+             changed in the data at that step",
         ),
     };
     let headline =

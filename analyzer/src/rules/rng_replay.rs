@@ -9,7 +9,7 @@ use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{GeneratorState, Run, Series};
-use crate::words::{Count, counted};
+use crate::words::{counted, some_of};
 
 pub const RULE: Rule = Rule {
     id: "rng-replay",
@@ -21,11 +21,11 @@ pub const RULE: Rule = Rule {
     causes_in_place: &[],
     about: About {
         meaning: "PyTorch's random generator returns to an earlier state, so that dropout, noise or the order of \
-            samples repeats.",
+                  samples repeats.",
         method: "The generator's state is hashed at each training pass, at each backward pass, and whenever the \
-            program sets it. It is a warning if two steps or more make a draw that an earlier step made.",
+                 program sets it. It is a warning if two steps or more make a draw that an earlier step made.",
         quiet: "Replays within a step, as for checkpointing. A generator that is never used, or that is saved and \
-            restored around an evaluation.",
+                restored around an evaluation.",
         remedies: &[
             "manual_seed() is called in the loop, or at each epoch: call it once.",
             "An evaluation sets a seed: wrap it in torch.random.fork_rng(), or give it a Generator of its own.",
@@ -50,7 +50,7 @@ fn is_a_draw(run: &Run, from: &GeneratorState, to: &GeneratorState) -> bool {
 fn check(facts: &Facts) -> Verdict {
     let run = facts.run;
     if run.generator.is_empty() {
-        return Err(if run.start.front_end == "tch" {
+        return Err(if run.is_from_tch() {
             "tch does not show its generator's state"
         } else {
             "the trace has no generator states"
@@ -78,10 +78,19 @@ fn check(facts: &Facts) -> Verdict {
     let seeds = run.generator.iter().filter(|state| state.is_set && state.step + 1 >= since).count();
     let headline = format!("the random generator repeats itself: step {step} draws the numbers of step {earlier}");
     let finding = Finding::new(Severity::Warning, since..=until, headline)
-        .line(format!("{} of {} do so, and get the same dropout, noise or order of samples", Count(replays.len() as u64), counted(facts.tracks.iter().map(|track| track.steps.len()).sum(), "step")))
+        .line(format!(
+            "{} do so, and get the same dropout, noise or order of samples",
+            some_of(replays.len(), facts.tracks.iter().map(|track| track.steps.len()).sum(), "step")
+        ))
         .lines((seeds > 0).then(|| format!("the program sets its state {} from there on", counted(seeds, "time"))))
         .evidence("steps", replays.len())
-        .chart("The step at which each step's random numbers were first drawn", [("first drawn at", Series::averaging(origins))])
-        .hint("seed once, before training; code that needs fixed numbers, such as an evaluation, should use a torch.Generator of its own or torch.random.fork_rng()");
+        .chart(
+            "The step at which each step's random numbers were first drawn",
+            [("first drawn at", Series::averaging(origins))],
+        )
+        .hint(
+            "seed once, before training; code that needs fixed numbers, such as an evaluation, should use a \
+             torch.Generator of its own or torch.random.fork_rng()",
+        );
     Ok(vec![finding])
 }

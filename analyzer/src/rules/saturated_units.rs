@@ -20,9 +20,9 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "A tanh, sigmoid or softmax is pinned at its ends, so that no gradient passes.",
         method: "The mean and the norm of its output give its mean slope. It is a finding if that stays below a tenth \
-            of the steepest. Functions are recognised by the next layer's input.",
+                 of the steepest. Functions are recognised by the next layer's input.",
         quiet: "A confident output layer, and units that harden in a run that has solved its task. Gates inside a \
-            fused LSTM or attention kernel are not seen.",
+                fused LSTM or attention kernel are not seen.",
         remedies: &[
             "Its input is not normalised, or its weights are too large.",
             "Attention scores are not divided by the square root of the head's size.",
@@ -88,6 +88,16 @@ impl Squash {
     }
 }
 
+struct Pinned<'a> {
+    since: u64,
+    /// The module that the function is, or comes after.
+    place: &'a str,
+    side: Kind,
+    squash: Squash,
+    slope: f64,
+    slopes: Series,
+}
+
 fn check(facts: &Facts) -> Verdict {
     facts.need_activations()?;
     facts.need_descriptions()?;
@@ -111,12 +121,13 @@ fn check(facts: &Facts) -> Verdict {
             let flat = slopes.final_stretch(|slope| slope < 1.5 * FLAT);
             let is_lasting = flat.len() >= LEAST_STEPS.max(slopes.len() / 5) && flat.median() < Some(FLAT);
             if is_lasting && (!is_solved || flat.len() == slopes.len()) {
-                let maker = if site.kind == Kind::Input { before.unwrap_or(leaf) } else { leaf };
-                pinned.push((flat.0[0].0, maker, site.kind, squash, flat.median().unwrap_or(0.0), slopes));
+                let place = if site.kind == Kind::Input { before.unwrap_or(leaf) } else { leaf };
+                let (since, slope) = (flat.0[0].0, flat.median().unwrap_or(0.0));
+                pinned.push(Pinned { since, place, side: site.kind, squash, slope, slopes });
             }
         }
     }
-    let Some((since, place, side, squash, slope, _)) = pinned.iter().min_by_key(|pinned| pinned.0) else {
+    let Some(Pinned { since, place, side, squash, slope, .. }) = pinned.iter().min_by_key(|pinned| pinned.since) else {
         return Ok(vec![]);
     };
     let input = flow
@@ -129,13 +140,19 @@ fn check(facts: &Facts) -> Verdict {
         module(place),
         Percent(*slope)
     );
-    let finding = Finding::new(if has_learned { Severity::Warning } else { Severity::Error }, run.since(*since), headline)
+    let finding = Finding::new(Severity::by_outcome(has_learned), run.since(*since), headline)
         .at([place])
-        .at(pinned.iter().map(|pinned| pinned.1))
+        .at(pinned.iter().map(|pinned| pinned.place))
         .lines(input.map(|input| format!("its input has a typical size of {}", Num(input))))
-        .lines((pinned.len() > 1).then(|| format!("pinned are {}", listed(pinned.iter().map(|pinned| pinned.1)))))
+        .lines((pinned.len() > 1).then(|| format!("pinned are {}", listed(pinned.iter().map(|pinned| pinned.place)))))
         .evidence("slope", *slope)
-        .chart("The mean slope, as a share of the steepest", pinned.iter().map(|pinned| (pinned.1, pinned.5.clone())))
-        .hint("scale its input down to about 1: normalise it, use smaller initial weights, and divide attention scores by the square root of the head's size");
+        .chart(
+            "The mean slope, as a share of the steepest",
+            pinned.iter().map(|pinned| (pinned.place, pinned.slopes.clone())),
+        )
+        .hint(
+            "scale its input down to about 1: normalise it, use smaller initial weights, and divide attention scores \
+             by the square root of the head's size",
+        );
     Ok(vec![finding])
 }

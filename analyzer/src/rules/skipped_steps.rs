@@ -7,7 +7,7 @@ use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::Series;
-use crate::words::{Count, Num, counted};
+use crate::words::{Num, some_of};
 
 pub const RULE: Rule = Rule {
     id: "skipped-steps",
@@ -65,17 +65,15 @@ fn check(facts: &Facts) -> Verdict {
         return Ok(vec![]);
     };
     let (first, due) = (scales.at(since).unwrap_or(last), scales.within(since..).len());
-    let headline = format!(
-        "the loss scaler skips {} of {}, from step {since} on",
-        Count((skips.len() - at) as u64),
-        counted(due, "step")
-    );
+    let headline = format!("the loss scaler skips {}, from step {since} on", some_of(skips.len() - at, due, "step"));
     let hint = match has_collapsed {
         true => {
-            "the gradients are not finite at any scale: look for sqrt, log or a division at 0, or an overflow in float16, and try bfloat16"
+            "the gradients are not finite at any scale: look for sqrt, log or a division at 0, or an overflow in \
+             float16, and try bfloat16"
         }
         false => {
-            "leave the scaler's growth settings at their defaults, build it once, and call update() after each step; or use bfloat16, which needs no scaler"
+            "leave the scaler's growth settings at their defaults, build it once, and call update() after each step; \
+             or use bfloat16, which needs no scaler"
         }
     };
     let finding =

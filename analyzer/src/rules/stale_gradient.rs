@@ -5,7 +5,7 @@ use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Run, Series};
-use crate::words::{Count, Num, counted};
+use crate::words::{Num, some_of};
 
 pub const RULE: Rule = Rule {
     id: "stale-gradient",
@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "An optimizer consumes gradients again, because nothing has cleared them.",
         method: "Between two steps of an optimizer, the norm of its gradients is not 0 before any of the backward \
-            passes.",
+                 passes.",
         quiet: "Accumulation within a step, a GAN's other network, master copies, and clearing to zeros.",
         remedies: &[
             "zero_grad() is missing, lacks its parentheses, or is called once an epoch.",
@@ -53,7 +53,7 @@ fn judge(run: &Run, optimizer: &str) -> Option<Finding> {
     let stale = carried.filter(|_, norm| norm > 0.0);
     let ((since, first), (until, last)) = (stale.first()?, stale.last().filter(|_| stale.len() >= LEAST_STEPS)?);
     let whose = if run.optimizers.len() > 1 { format!(" of {optimizer}") } else { String::new() };
-    let how_many = format!("{} of {}", Count(stale.len() as u64), counted(carried.len() + 1, "step"));
+    let how_many = some_of(stale.len(), carried.len() + 1, "step");
     let held = run.parameters.iter().filter(|parameter| parameter.optimizer().unwrap_or_default() == optimizer);
     let finding = Finding::new(
         Severity::Error,
@@ -71,7 +71,10 @@ fn judge(run: &Run, optimizer: &str) -> Option<Finding> {
     .evidence("steps", stale.len())
     .evidence("carried_norm", last)
     .chart("The gradient norm that each step takes over from the one before", [("carried over", carried)])
-    .hint("call optimizer.zero_grad() once for each step(), for every optimizer, and mind the parentheses; a module's zero_grad() clears only that module");
+    .hint(
+        "call optimizer.zero_grad() once for each step(), for every optimizer, and mind the parentheses; a module's \
+         zero_grad() clears only that module",
+    );
     Some(finding)
 }
 

@@ -5,7 +5,7 @@ use crate::facts::{Facts, Scaling};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Parameter, Point, Run, median};
-use crate::words::{Count, Num, counted, listed};
+use crate::words::{Num, counted, listed, some_of};
 
 pub const RULE: Rule = Rule {
     id: "stalled-weights",
@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Weights do not move, although they get gradients and a rate.",
         method: "At the last 5 steps or more, their measured update is 0, or is less than 1e-5 of what the optimizer \
-            should give. Or they move and get nowhere, or backward passes pile up without any step.",
+                 should give. Or they move and get nowhere, or backward passes pile up without any step.",
         quiet: "A warm-up that starts at 0, and a run that has converged.",
         remedies: &[
             "optimizer.step() is never called.",
@@ -156,13 +156,17 @@ fn check(facts: &Facts) -> Verdict {
         .filter(|&epsilon| epsilon > 1e-2);
     let hint = match (run.rate_of(first), epsilon) {
         (None, _) => format!("{optimizer} holds them and never steps: call its step() too"),
-        (_, Some(epsilon)) => format!("the optimizer's eps is {}, which swamps the gradient; 1e-8 is usual", Num(epsilon)),
-        _ => "look for code that restores the weights after each step (load_state_dict, an average copied the wrong way, a clamp), and for a dtype too coarse for the updates".into(),
+        (_, Some(epsilon)) => {
+            format!("the optimizer's eps is {}, which swamps the gradient; 1e-8 is usual", Num(epsilon))
+        }
+        _ => "look for code that restores the weights after each step (load_state_dict, an average copied the wrong \
+              way, a clamp), and for a dtype too coarse for the updates"
+            .into(),
     };
     let (gradient, update) =
         (first.grad_norms().within(since..).median(), first.update_ratios().within(since..).median());
     let rate = run.rate_of(first).and_then(|rates| rates.within(since..).median());
-    let how_many = format!("{} of {}", Count(stalled.len() as u64), counted(held().count(), "parameter"));
+    let how_many = some_of(stalled.len(), held().count(), "parameter");
     let finding = Finding::new(
         Severity::Error,
         run.since(since),

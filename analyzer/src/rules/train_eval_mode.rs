@@ -12,7 +12,7 @@ use crate::facts::{Facts, Flow, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, Run, Series};
-use crate::words::{Count, counted, listed, module};
+use crate::words::{listed, module, some_of};
 
 pub const RULE: Rule = Rule {
     id: "train-eval-mode",
@@ -25,9 +25,9 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The run trains with dropout or batch norm in eval mode, or evaluates with them in train mode.",
         method: "Each pass notes the modes of its dropout and norm layers. In training, only layers of a part that is \
-            being trained count.",
+                 being trained count.",
         quiet: "Frozen parts, dropout with p = 0, layers that were set to another mode than the module around them, \
-            and an extra pass in eval mode.",
+                and an extra pass in eval mode.",
         remedies: &[
             "model.train() is missing after an evaluation, or after from_pretrained().",
             "model.eval() is missing before one; no_grad() does not change the mode.",
@@ -97,11 +97,8 @@ fn training_in_eval_mode(facts: &Facts, track: &Track) -> Option<Finding> {
         true => "call model.train() again after each evaluation",
         false => "call model.train() before training; a model from from_pretrained() starts in eval mode",
     };
-    let headline = format!(
-        "{} of {} train in eval mode, from step {since} on",
-        Count(affected.len() as u64),
-        counted(counts.len(), "step")
-    );
+    let headline =
+        format!("{} train in eval mode, from step {since} on", some_of(affected.len(), counts.len(), "step"));
     let finding = Finding::new(Severity::Warning, since..=until, headline)
         .at(&layers)
         .line(effects(facts.run, &layers, "dropout is off", "batch norm uses fixed statistics"))
@@ -135,9 +132,8 @@ fn evaluating_in_training_mode(facts: &Facts) -> Option<Finding> {
     }
     let layers: Vec<_> = modules(&first.in_training_mode).collect();
     let headline = format!(
-        "{} of {} run in train mode, the first at step {}",
-        Count(wrong.len() as u64),
-        counted(evaluations().count(), "evaluation batch"),
+        "{} run in train mode, the first at step {}",
+        some_of(wrong.len(), evaluations().count(), "evaluation batch"),
         first.step
     );
     let counts =
@@ -147,7 +143,10 @@ fn evaluating_in_training_mode(facts: &Facts) -> Option<Finding> {
         .line(effects(run, &layers, "dropout is on", "batch norm learns from the evaluation's data"))
         .evidence("batches", wrong.len())
         .chart("The dropout and norm layers that are in train mode during evaluation", [("layers", counts)])
-        .hint("call model.eval() before evaluating, and model.train() afterwards; no_grad() does not change the mode, and F.dropout needs training=self.training");
+        .hint(
+            "call model.eval() before evaluating, and model.train() afterwards; no_grad() does not change the mode, \
+             and F.dropout needs training=self.training",
+        );
     Some(finding)
 }
 

@@ -21,7 +21,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The data comes sorted by class, so that each batch holds a class or two.",
         method: "It compares the chance that two samples of a step are of one class with that chance over the whole \
-            run. Halfway from well mixed to pure is an error.",
+                 run. Halfway from well mixed to pure is an error.",
         quiet: "Skewed classes that are well mixed. A fixed order of mixed batches is a note.",
         remedies: &[
             "shuffle=True is missing, or a sampler replaces it.",
@@ -75,10 +75,22 @@ fn sorted(facts: &Facts, batches: &[(&Pass, &[u64])]) -> Option<Finding> {
     let headline =
         format!("the data comes sorted by class: a typical batch holds {} of {}", Num(typical), counted(all, "class"));
     let finding = Finding::new(Severity::Error, facts.run.since(since), headline)
-        .line(format!("from step {since} on, two samples of a batch are of one class {} of the time", Percent(purities.within(since..).mean()?)))
+        .line(format!(
+            "from step {since} on, two samples of a batch are of one class {} of the time",
+            Percent(purities.within(since..).mean()?)
+        ))
         .evidence("classes_in_a_batch", typical)
-        .chart("The classes in each batch", [("in the data", distinct.iter().map(|(step, _)| (step, all as f64)).collect()), ("in the batch", distinct)])
-        .hint("pass shuffle=True to the DataLoader, or shuffle the samples before each epoch; a stream needs a buffer larger than one class");
+        .chart(
+            "The classes in each batch",
+            [
+                ("in the data", distinct.iter().map(|(step, _)| (step, all as f64)).collect()),
+                ("in the batch", distinct),
+            ],
+        )
+        .hint(
+            "pass shuffle=True to the DataLoader, or shuffle the samples before each epoch; a stream needs a buffer \
+             larger than one class",
+        );
     Some(finding)
 }
 

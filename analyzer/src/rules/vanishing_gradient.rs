@@ -18,7 +18,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The gradient decays layer by layer, until the early layers do not learn.",
         method: "Over the second half of the run, it shrinks a thousandfold from the last layers back, and those \
-            before stand still or the loss does not fall. A decay within one layer must be a millionfold.",
+                 before stand still or the loss does not fall. A decay within one layer must be a millionfold.",
         quiet: "Small gradients at convergence, and branches that start at zero and wake up.",
         remedies: &[
             "Many sigmoid or tanh layers: use ReLU or GELU.",
@@ -80,16 +80,24 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
         last.name,
         first.name
     );
-    let finding = Finding::new(if track.has_learned() { Severity::Warning } else { Severity::Error }, facts.run.since(since), headline)
+    let finding = Finding::new(Severity::by_outcome(track.has_learned()), facts.run.since(since), headline)
         .at(starved.iter().map(|layer| &layer.name))
-        .line(format!("its norm is {} at the end and {} at the start: a factor of {} a layer", Num(last_norm), Num(first_norm), Num(decay.powf(1.0 / hops as f64))))
+        .line(format!(
+            "its norm is {} at the end and {} at the start: a factor of {} a layer",
+            Num(last_norm),
+            Num(first_norm),
+            Num(decay.powf(1.0 / hops as f64))
+        ))
         .lines(update.map(|ratio| format!("{} changes by {} of its size a step", first.name, Num(ratio))))
         .line(format!("starved: {}", listed(starved.iter().map(|layer| &layer.name))))
         .evidence("decay", decay)
         .evidence("first_layer_norm", first_norm)
         .evidence("last_layer_norm", last_norm)
         .evidence("first_layer_update_ratio", update)
-        .hint("add residual connections or norm layers, use ReLU or GELU in place of sigmoid and tanh, and initialise for that activation (kaiming_normal_)");
+        .hint(
+            "add residual connections or norm layers, use ReLU or GELU in place of sigmoid and tanh, and initialise \
+             for that activation (kaiming_normal_)",
+        );
     Some(finding)
 }
 

@@ -9,7 +9,7 @@ use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Parameter, Point};
-use crate::words::{Count, counted, listed, module};
+use crate::words::{listed, module, some_of};
 
 pub const RULE: Rule = Rule {
     id: "zero-gradient",
@@ -22,7 +22,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Gradients stay exactly zero.",
         method: "They are zero at the last 8 steps or more in which their module ran and the rate was not 0. The \
-            trace shows where the zeros begin.",
+                 trace shows where the zeros begin.",
         quiet: "A bias before a norm layer, an adapter's first steps, padding rows, and a loss that has reached 0.",
         remedies: &[
             "round, sign, argmax or a comparison has no slope: use a soft form, or a straight-through estimator.",
@@ -95,12 +95,19 @@ fn check(facts: &Facts) -> Verdict {
         _ => (None, String::new()),
     };
     let names = || zero.iter().map(|(parameter, _)| &parameter.name);
-    let how_many = format!("{} of {}", Count(zero.len() as u64), counted(trained().count(), "parameter"));
-    let finding = Finding::new(Severity::Error, run.since(since), format!("the gradients of {how_many} are exactly zero from step {since} on{clause}"))
-        .at(place)
-        .at(names())
-        .line(format!("they are {}", listed(names())))
-        .evidence("parameters", zero.len())
-        .hint("look there for an operation without a slope (round, sign, a comparison, a clamp or ReLU that is always off), a factor of 0, or weights that all start at 0");
+    let how_many = some_of(zero.len(), trained().count(), "parameter");
+    let finding = Finding::new(
+        Severity::Error,
+        run.since(since),
+        format!("the gradients of {how_many} are exactly zero from step {since} on{clause}"),
+    )
+    .at(place)
+    .at(names())
+    .line(format!("they are {}", listed(names())))
+    .evidence("parameters", zero.len())
+    .hint(
+        "look there for an operation without a slope (round, sign, a comparison, a clamp or ReLU that is always off), \
+         a factor of 0, or weights that all start at 0",
+    );
     Ok(vec![finding])
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use traintape_schemas::detail::{End, Reason};
 
-use super::{Parameter, Run, Series};
+use super::{Parameter, Run, Series, widened};
 
 pub struct Job {
     /// In order, and never empty. Each has the merged statistics of sharded parameters.
@@ -59,12 +59,7 @@ impl Job {
             pooled
                 .parameters
                 .extend(run.parameters.into_iter().filter(|parameter| names.insert(parameter.name.clone())));
-            pooled.span = pooled
-                .span
-                .zip(run.span)
-                .map(|(own, other)| (own.0.min(other.0), own.1.max(other.1)))
-                .or(pooled.span)
-                .or(run.span);
+            pooled.span = run.span.map_or(pooled.span, |(first, last)| widened(widened(pooled.span, first), last));
             // The run has ended only if every rank has, and it is the failure that matters.
             let gravity =
                 |end: &End| [Reason::Exit, Reason::Signal, Reason::Exception].iter().position(|own| *own == end.reason);

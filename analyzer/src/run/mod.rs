@@ -3,21 +3,20 @@
 mod job;
 mod pass;
 mod series;
+mod steps;
 mod tensors;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
-use traintape_schemas::{Kind, Phase, Role, column};
+use traintape_schemas::{Kind, Phase, Role, column, name};
 
 pub use job::Job;
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use series::{Series, median, quantile};
+pub use steps::{ALL_STEPS, widened, within};
 pub use tensors::{Described, Parameter, Point, Site, is_unlisted, parent};
-
-/// Among the options of a trace's `start` row.
-pub const ANONYMIZED: &str = "anonymized";
 
 /// One optimizer's part in a step.
 #[derive(Clone, Debug)]
@@ -118,8 +117,7 @@ impl Run {
 
     /// The optimizers' parts in one step; none if it never ended.
     pub fn step(&self, number: u64) -> &[Step] {
-        let from = self.steps.partition_point(|step| step.number < number);
-        &self.steps[from..from + self.steps[from..].partition_point(|step| step.number == number)]
+        within(&self.steps, number..=number, |step| step.number)
     }
 
     /// The optimizers that ever stepped.
@@ -128,8 +126,7 @@ impl Run {
     }
 
     pub fn backwards_within(&self, steps: RangeInclusive<u64>) -> &[Backward] {
-        let from = self.backwards.partition_point(|backward| backward.step < *steps.start());
-        &self.backwards[from..from + self.backwards[from..].partition_point(|backward| backward.step <= *steps.end())]
+        within(&self.backwards, steps, |backward| backward.step)
     }
 
     /// Whether more backward passes ran than any accumulation takes, and no step.
@@ -153,8 +150,7 @@ impl Run {
     }
 
     pub fn passes_of(&self, step: u64) -> &[Pass] {
-        let from = self.passes.partition_point(|pass| pass.step < step);
-        &self.passes[from..from + self.passes[from..].partition_point(|pass| pass.step == step)]
+        within(&self.passes, step..=step, |pass| pass.step)
     }
 
     /// The sites of one kind in training passes.
@@ -192,9 +188,14 @@ impl Run {
         own.or(earlier.last()).or(history.first()).map(|described| &described.tensor.layout)
     }
 
+    /// Remedies differ between the front ends.
+    pub fn is_from_tch(&self) -> bool {
+        self.start.front_end == "tch"
+    }
+
     /// Whether it is from a bundle with names and fingerprints of its own.
     pub fn is_anonymized(&self) -> bool {
-        self.start.options.contains_key(ANONYMIZED)
+        self.start.options.contains_key(name::ANONYMIZED)
     }
 
     /// Why the recorder could not observe a signal.

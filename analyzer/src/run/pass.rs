@@ -80,22 +80,20 @@ pub struct Pass {
 
 impl Pass {
     pub fn new(step: u64, id: u64) -> Self {
-        let (module, detail, inputs, targets, criteria) = Default::default();
-        let (order, tallies, in_training_mode, in_eval_mode) = Default::default();
         Self {
-            order,
-            tallies,
-            in_training_mode,
-            in_eval_mode,
             step,
             id,
             phase: Phase::Other,
+            order: 0,
             last_order: 0,
-            module,
-            detail,
-            inputs,
-            targets,
-            criteria,
+            module: String::new(),
+            detail: detail::Pass::default(),
+            in_training_mode: None,
+            in_eval_mode: None,
+            inputs: Vec::new(),
+            targets: Vec::new(),
+            criteria: Vec::new(),
+            tallies: BTreeMap::new(),
         }
     }
 

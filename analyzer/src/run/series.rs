@@ -37,6 +37,11 @@ impl Series {
         Self::combining(points, |values| values.iter().sum::<f64>() / values.len() as f64)
     }
 
+    /// The highest of each step's values, none of which is negative.
+    pub fn highest_of(points: impl IntoIterator<Item = (u64, f64)>) -> Self {
+        Self::combining(points, |values| values.iter().copied().fold(0.0, f64::max))
+    }
+
     /// The Euclidean norm of each step's values.
     pub fn norm_of(points: impl IntoIterator<Item = (u64, f64)>) -> Self {
         Self::combining(points, |values| values.iter().copied().fold(0.0, f64::hypot))

@@ -3,7 +3,7 @@
 use traintape_schemas::Kind;
 use traintape_schemas::detail::{self, Holding, Layout};
 
-use super::Series;
+use super::{Series, within};
 
 /// The module that holds a parameter or a module; empty for the root.
 pub fn parent(name: &str) -> &str {
@@ -98,8 +98,7 @@ impl Point {
 
 /// The points of one step.
 fn of_step(points: &[Point], step: u64) -> &[Point] {
-    let from = points.partition_point(|point| point.step < step);
-    &points[from..from + points[from..].partition_point(|point| point.step == step)]
+    within(points, step..=step, |point| point.step)
 }
 
 fn norms(points: &[Point]) -> Series {

@@ -13,7 +13,7 @@ use zip::{CompressionMethod, ZipWriter};
 use super::Request;
 use super::anonymize::Anonymizer;
 use super::thinning::Plan;
-use crate::load::{self, Traces};
+use crate::load::Traces;
 use crate::plot::{self, Picture, Plot};
 use crate::render;
 use crate::report::Report;
@@ -112,7 +112,7 @@ fn zip(file: &mut File, copies: &Copies, texts: [(&str, String); 3], pictures: &
 
 impl Bundle {
     pub fn pack(copies: &Copies, mut draft: Draft, request: &Request) -> Result<Self> {
-        let (mut report, run) = Report::of(load::load(&copies.files, &(0..=u64::MAX), 0)?, None, |_| true);
+        let (mut report, run) = Report::of(Traces::open(&copies.files)?.load_all()?, None, |_| true);
         let pictures = plot::draw_all(&run, &mut report.findings).unwrap_or_default();
         let pictures = within_room(pictures, &report, request.max_size);
         let in_page = if take_too_much(&pictures, request.max_size) { &[] } else { &pictures[..] };

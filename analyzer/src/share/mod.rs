@@ -13,6 +13,7 @@ use anyhow::{Result, bail};
 
 use crate::finding::Finding;
 use crate::load::Traces;
+use crate::render;
 use crate::report::Report;
 use crate::words::Bytes;
 use crate::write::Draft;
@@ -155,7 +156,8 @@ impl Packer<'_> {
         let Some(best) = best else {
             let (limit, least) = (Bytes(self.request.max_size), Bytes(self.least_size));
             bail!(
-                "the run does not fit in {limit}: its scalars, its ends and its report take about {least}; raise --max-size"
+                "the run does not fit in {limit}: its scalars, its ends and its report take about {least}; raise \
+                 --max-size"
             );
         };
         Ok(best)
@@ -163,14 +165,14 @@ impl Packer<'_> {
 }
 
 pub fn share(traces: &Traces, request: &Request) -> Result<Shared> {
-    let job = traces.load(&(0..=u64::MAX), 0)?;
+    let job = traces.load_all()?;
     let anonymizer = request.anonymize.then(|| Anonymizer::new(&job));
     let (original, _) = Report::of(job, None, |_| true);
     let mut packer = Packer { traces, request, original, anonymizer, least_size: u64::MAX };
     let (likeness, bundle) = packer.best()?;
     let key = packer.anonymizer.map(|anonymizer| -> Result<_> {
         let path = request.output.with_extension("key.json");
-        Draft::new(&path, &[])?.publish_text(&crate::render::json(anonymizer.key())?).map(|()| path)
+        Draft::new(&path, &[])?.publish_text(&render::json(anonymizer.key())?).map(|()| path)
     });
     let key = key.transpose()?;
     let original_rules =

@@ -42,11 +42,6 @@ fn class_of(kind: Kind) -> Option<Class> {
     }
 }
 
-/// Where shapes vary, these are written anew at nearly every step.
-fn describes_an_activation(row: &Row) -> bool {
-    row.kind == Kind::Tensor && matches!(row.role, Some(Role::Input | Role::Output))
-}
-
 /// The shares of the kept steps.
 #[derive(Clone, Copy)]
 pub struct Spread {
@@ -110,7 +105,7 @@ impl Plan {
     /// What stays of a row that it [takes](Self::takes).
     pub fn trimmed(&self, rank: u32, mut row: Row) -> Option<Row> {
         row.samples.take_if(|_| !self.keeps(Class::Samples, row.step));
-        let is_thinned = describes_an_activation(&row) && self.kept[Class::Tensors as usize].is_some();
+        let is_thinned = row.describes_an_activation() && self.kept[Class::Tensors as usize].is_some();
         (!is_thinned || self.descriptions.contains(&(rank, row.step, row.order))).then_some(row)
     }
 
@@ -176,7 +171,7 @@ impl Survey {
         row.samples.iter().for_each(|samples| charge(Class::Samples, BYTES_OF_A_SAMPLE * samples.len() as u64));
         match class_of(row.kind) {
             Some(class) => charge(class, BYTES_OF_A_ROW),
-            None if describes_an_activation(&row) => {
+            None if row.describes_an_activation() => {
                 let key = (rank, row.role, row.name, row.call, row.index);
                 self.descriptions.entry(key).or_default().push((row.step, row.order));
             }

@@ -4,4 +4,4 @@ mod draft;
 mod trace;
 
 pub use draft::Draft;
-pub use trace::{LEFT_OUT, TraceCopy, damage};
+pub use trace::{TraceCopy, damage};

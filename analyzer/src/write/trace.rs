@@ -8,8 +8,6 @@ use traintape_schemas::{Kind, Row, TraceWriter, column, detail, name};
 use crate::load::{Lost, Trace};
 use crate::words::{Bytes, counted};
 
-/// The signal of the `unseen` rows that say what a copy lacks of its original.
-pub const LEFT_OUT: &str = "left out";
 const ROWS_AT_ONCE: usize = 8192;
 
 /// What a copy must say of its original's damage, since it gets checksums of its own. It names no file.
@@ -58,8 +56,8 @@ impl<'a> TraceCopy<'a> {
     /// Adds a row for each thing that was left out. Returns the lowest rank, if there was any row.
     pub fn finish(mut self, left_out: impl IntoIterator<Item = String>) -> io::Result<Option<u32>> {
         for ((rank, step), reason) in self.first.into_iter().cycle().zip(left_out) {
-            let note =
-                Row::new(Kind::Run, name::UNSEEN).with_detail(&detail::Unseen { signal: LEFT_OUT.into(), reason });
+            let note = Row::new(Kind::Run, name::UNSEEN)
+                .with_detail(&detail::Unseen { signal: name::LEFT_OUT.into(), reason });
             self.push(&self.run.clone(), rank, Row { step, ..note })?;
         }
         self.flush()?;

@@ -10,7 +10,7 @@ use crate::plot::Picture;
 use crate::report::Report;
 use crate::rules;
 use crate::run::Run;
-use crate::words::{Count, Num, listed, printable, shape, span};
+use crate::words::{Count, Num, label, listed, printable, shape, span};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
@@ -125,7 +125,7 @@ fn row((layer, number): (&Layer, u64)) -> String {
         |size: Option<f64>| sortable(size.filter(|size| size.is_finite()).map(|size| (size, Num(size).to_string())));
     let cells = [
         count(Some(number)),
-        text(if layer.name.is_empty() { "(model)" } else { layer.name }),
+        text(label(layer.name)),
         text(layer.class),
         text(&layer.output_shape.map(shape).unwrap_or_default()),
         count(layer.elements),
@@ -153,9 +153,10 @@ fn layers(report: &Report, run: &Run) -> String {
         "<section id=\"layers\">\n<h2>Layers</h2>\n\
          <p class=\"faint\">In the order in which they returned{rank}. Sizes are medians over the last tenth of the \
          finite steps; the update ratio is a step's change over the weight. A heading sorts by its column.</p>\n\
-         <p><input type=\"search\" aria-label=\"Filter\" placeholder=\"Filter by name, class or rule; * matches anything\"> \
-         <output class=\"faint\"></output></p>\n\
-         <div class=\"scroll\"><table data-most-shown=\"{MOST_SHOWN}\">\n<thead><tr>{}</tr></thead>\n<tbody>\n{}</tbody>\n</table></div>\n</section>\n",
+         <p><input type=\"search\" aria-label=\"Filter\" \
+         placeholder=\"Filter by name, class or rule; * matches anything\"> <output class=\"faint\"></output></p>\n\
+         <div class=\"scroll\"><table data-most-shown=\"{MOST_SHOWN}\">\n<thead><tr>{}</tr></thead>\n\
+         <tbody>\n{}</tbody>\n</table></div>\n</section>\n",
         headings.concat(),
         layers.iter().zip(1..).map(row).collect::<String>(),
     )

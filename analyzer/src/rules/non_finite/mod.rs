@@ -1,6 +1,7 @@
 //! The first NaN or Inf that does harm, and where it was born.
 
 mod origin;
+mod trail;
 
 use traintape_schemas::detail::Reason;
 use traintape_schemas::{Kind, Phase, column, name};
@@ -10,7 +11,7 @@ use crate::facts::Facts;
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Point, Run};
-use crate::words::{Count, counted};
+use crate::words::some_of;
 
 pub const RULE: Rule = Rule {
     id: "non-finite",
@@ -23,7 +24,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "A NaN or Inf reaches a loss, a gradient, a weight or a running statistic.",
         method: "It takes the first step with such harm, even an unfinished one, and follows it in execution order to \
-            the first NaN or Inf that no module absorbed.",
+                 the first NaN or Inf that no module absorbed.",
         quiet: "-inf in masks, overflows that a scaler skips, and values that are masked before they reach anything.",
         remedies: &[
             "The data has missing values, or a constant column is divided by its spread.",
@@ -121,8 +122,7 @@ fn spread(run: &Run, step: u64) -> Option<String> {
         .iter()
         .find(|&(at, loss)| at >= step && !loss.is_finite())
         .map(|(at, _)| format!("the loss at step {at}"));
-    let parameters =
-        (reached > 0).then(|| format!("{} of {}", Count(reached as u64), counted(run.parameters.len(), "parameter")));
+    let parameters = (reached > 0).then(|| some_of(reached, run.parameters.len(), "parameter"));
     let parts: Vec<_> = parameters.into_iter().chain(loss).collect();
     (!parts.is_empty()).then(|| format!("from there it reached {}", parts.join(", and ")))
 }

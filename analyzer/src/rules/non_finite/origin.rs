@@ -1,10 +1,11 @@
-//! Follows a step in execution order to the place where its NaN or Inf was born.
+//! Names the place where a step's NaN or Inf was born, with the evidence and a hint.
 
 use traintape_schemas::{Kind, column};
 
 use super::Harm;
+use super::trail::{Event, first_lasting, is_mask};
 use crate::facts::{Facts, Flow};
-use crate::run::{Point, Run, Site, parent};
+use crate::run::{Point, Run, Series, Site, parent};
 use crate::words::{Count, Num, listed, module};
 
 #[derive(Default)]
@@ -20,62 +21,10 @@ pub struct Origin {
     pub hint: String,
 }
 
-type Event<'a> = (&'a Site, &'a Point);
-
 fn tally(point: &Point) -> String {
     let counts = [(point.nans, "NaN"), (point.infs, "Inf")].into_iter().filter(|(count, _)| *count > 0);
     let counts: Vec<_> = counts.map(|(count, what)| format!("{} {what}", Count(count))).collect();
     format!("{} of {}", counts.join(" and "), Count(point.count()))
-}
-
-/// Zeros and infinities alone make an additive mask.
-fn is_mask(point: &Point) -> bool {
-    point.nans == 0 && point.zeros + point.infs == point.count()
-}
-
-/// Whether a non-finite tensor was so in the same way at the step before, when it did no harm.
-fn is_habitual(site: &Site, point: &Point) -> bool {
-    let before = site.points[..site.points.partition_point(|earlier| earlier.step < point.step)].last();
-    before.is_some_and(|before| !before.is_finite() && (before.nans > 0 || point.nans == 0))
-}
-
-/// The first non-finite tensor that was not absorbed by a module that it went through.
-fn first_lasting<'a>(
-    facts: &Facts<'a>,
-    step: u64,
-    [entering, leaving]: [Kind; 2],
-    in_training: bool,
-) -> Option<Event<'a>> {
-    let sites = facts
-        .run
-        .sites
-        .iter()
-        .filter(|site| [entering, leaving].contains(&site.kind) && site.is_training == in_training);
-    let mut events: Vec<Event> = sites.flat_map(|site| site.at(step).iter().map(move |point| (site, point))).collect();
-    events.sort_by_key(|(_, point)| point.order);
-    let mut first: Option<Event> = None;
-    let mut entered: Vec<(&str, u32, u64)> = Vec::new();
-    for (at, &(site, point)) in events.iter().enumerate() {
-        let call = (site.module.as_str(), site.call, point.pass);
-        let is_harmless = point.is_finite() || is_habitual(site, point) || (site.kind == Kind::Input && is_mask(point));
-        if !is_harmless {
-            first = first.or(Some((site, point)));
-            entered.extend((site.kind == entering).then_some(call));
-        } else if site.kind == leaving && entered.contains(&call) {
-            let same_call = |(other, point): &&Event| {
-                other.kind == leaving && (other.module.as_str(), other.call, point.pass) == call
-            };
-            let all_finite =
-                events[at.saturating_sub(8)..].iter().take(16).filter(same_call).all(|(_, point)| point.is_finite());
-            let spoils = |parameter: &crate::run::Parameter| {
-                parameter.module() == site.module && parameter.grad_at(step).is_some_and(|grad| !grad.is_finite())
-            };
-            if all_finite && !facts.run.parameters.iter().any(spoils) {
-                (first, entered) = (None, Vec::new());
-            }
-        }
-    }
-    first
 }
 
 fn in_batch(run: &Run, step: u64, pass: Option<u64>) -> Option<Origin> {
@@ -92,7 +41,9 @@ fn in_batch(run: &Run, step: u64, pass: Option<u64>) -> Option<Origin> {
         phrase: format!("in the batch's {part}"),
         point: Some(tensor.point),
         lines: vec![format!("the {part} have {} before the model sees them", tally(&tensor.point))],
-        hint: "look for missing values in the data, and for preprocessing that divides by 0, such as a constant column's spread".into(),
+        hint: "look for missing values in the data, and for preprocessing that divides by 0, such as a constant \
+               column's spread"
+            .into(),
         ..Origin::default()
     })
 }
@@ -107,9 +58,9 @@ fn in_initial_weights(run: &Run) -> Option<Origin> {
         is_seen_in_backward: false,
         phrase: format!("in the initial weights of {}", listed(&places)),
         lines: vec![format!("{} has {} before any training", places[0], tally(&point))],
-        hint:
-            "initialise parameters made with torch.empty or torch.Tensor(n), and check the checkpoint that was loaded"
-                .into(),
+        hint: "initialise parameters made with torch.empty or torch.Tensor(n), and check the checkpoint that was \
+               loaded"
+            .into(),
         point: Some(point),
         places,
     })
@@ -152,8 +103,14 @@ fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
         places: vec![name.into()],
         lines: vec![format!("{}its output has {}", range.unwrap_or_default(), tally(point))],
         hint: match is_huge {
-            true => "its input is so large that it overflows: find what lets the activations grow, or compute in a wider dtype",
-            false => "look in this module for log, sqrt or a power of a negative, exp of a large number, a division by 0, or a softmax over a fully masked row",
+            true => {
+                "its input is so large that it overflows: find what lets the activations grow, or compute in a wider \
+                 dtype"
+            }
+            false => {
+                "look in this module for log, sqrt or a power of a negative, exp of a large number, a division by 0, \
+                 or a softmax over a fully masked row"
+            }
         }
         .into(),
         ..base
@@ -163,7 +120,7 @@ fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
 fn in_loss(run: &Run, step: u64) -> Origin {
     let criterion =
         run.passes_of(step).iter().flat_map(|pass| &pass.criteria).find(|criterion| !criterion.result.is_finite());
-    let spoilt = |series: &crate::run::Series| series.at(step).is_some_and(|value| !value.is_finite());
+    let spoilt = |series: &Series| series.at(step).is_some_and(|value| !value.is_finite());
     let terms: Vec<_> = run.components.iter().filter(|(_, series)| spoilt(series)).map(|(name, _)| name).collect();
     let given = criterion
         .into_iter()
@@ -186,9 +143,9 @@ fn in_loss(run: &Run, step: u64) -> Origin {
         .into_iter()
         .flatten()
         .collect(),
-        hint:
-            "look in the loss for log(0), a division by 0 or a mean over no elements; prefer the forms that take logits"
-                .into(),
+        hint: "look in the loss for log(0), a division by 0 or a mean over no elements; prefer the forms that take \
+               logits"
+            .into(),
         ..Origin::default()
     }
 }
@@ -222,7 +179,8 @@ fn in_backward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
                 tally(point)
             )],
             hint: format!(
-                "look for sqrt, log, a power, a norm or a division at 0 in the code that uses the output of {}; torch.where does not shield a branch's gradient",
+                "look for sqrt, log, a power, a norm or a division at 0 in the code that uses the output of {}; \
+                 torch.where does not shield a branch's gradient",
                 module(name)
             ),
             ..base
@@ -279,7 +237,8 @@ fn in_state(run: &Run, step: u64, harm: Harm) -> Origin {
             "optimizer",
             "in the optimizer's step".into(),
             format!("the gradients were finite, but {first} has {counts} afterwards"),
-            "with float16 weights an epsilon of 1e-8 rounds to 0, so keep them in float32 and use autocast; otherwise check the rate and the optimizer's settings",
+            "with float16 weights an epsilon of 1e-8 rounds to 0, so keep them in float32 and use autocast; otherwise \
+             check the rate and the optimizer's settings",
         ),
         _ => (
             "backward",
@@ -317,7 +276,8 @@ fn out_of_sight(run: &Run, step: u64, harm: Harm) -> Option<Origin> {
         Some(unknown("in one of the layers", line, "analyze the trace as it was recorded"))
     } else if is_in_the_loss && at_step().next().is_none() && criteria.all(|own| own.prediction.is_none()) {
         let line = "the trace has no layer's tensors for this step, which would tell where it was born";
-        let hint = "record again with the same seed, every=1 and no compiling; until then, look for log, sqrt or a division at 0";
+        let hint = "record again with the same seed, every=1 and no compiling; until then, look for log, sqrt or a \
+                    division at 0";
         Some(unknown("in the loss or on the way there", line, hint))
     } else {
         None

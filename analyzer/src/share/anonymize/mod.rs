@@ -13,8 +13,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use traintape_schemas::{Kind, Role, Row, Text, detail, name};
 
-use crate::run::{ANONYMIZED, Job};
-use crate::write::LEFT_OUT;
+use crate::run::Job;
+use crate::words::module;
 use names::{Names, Space};
 use vocabulary::{FRONT_ENDS, LIBRARIES, REDUCTIONS, has};
 
@@ -158,7 +158,7 @@ impl Anonymizer {
         if !self.knows_front_end {
             (start.front_end, start.options) = (HIDDEN.into(), BTreeMap::new());
         }
-        start.options.insert(ANONYMIZED.into(), true.into());
+        start.options.insert(name::ANONYMIZED.into(), true.into());
     }
 
     /// The recorder's sentences name the class of an exception as the word at `position`.
@@ -170,7 +170,7 @@ impl Anonymizer {
     }
 
     fn unseen(&mut self, unseen: &mut detail::Unseen) {
-        if !self.knows_front_end && unseen.signal != LEFT_OUT {
+        if !self.knows_front_end && unseen.signal != name::LEFT_OUT {
             // These are the signals that rules ask for.
             let signal = has("activations parameters updates", &unseen.signal).then(|| unseen.signal.clone());
             *unseen = detail::Unseen { signal: signal.unwrap_or(HIDDEN.into()), reason: HIDDEN.into() };
@@ -190,9 +190,6 @@ impl Anonymizer {
         let mixes =
             check == name::BATCH_INDEPENDENCE && probe.notes.iter().any(|note| note.starts_with("samples first mix"));
         let mixer = probe.culprits.first().filter(|_| mixes);
-        probe.notes = mixer
-            .map(|name| format!("samples first mix in or near {}", crate::words::module(name)))
-            .into_iter()
-            .collect();
+        probe.notes = mixer.map(|name| format!("samples first mix in or near {}", module(name))).into_iter().collect();
     }
 }

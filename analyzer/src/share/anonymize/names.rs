@@ -7,6 +7,7 @@ use traintape_schemas::Text;
 
 use super::vocabulary::{CLASSES, EXCEPTIONS, LOSS_FUNCTIONS, OPTIMIZERS, PARTS, ROWS, SCALARS, SETTINGS, has};
 use crate::facts::is_a_validation_loss;
+use crate::run::is_unlisted;
 
 /// A longer number is an id rather than a position.
 const LONGEST_POSITION: usize = 5;
@@ -68,7 +69,7 @@ impl Space {
                     when(name.ends_with("bias"), "_bias"),
                 ];
                 let alias = format!("part{number}{running}{weight}{bias}");
-                if crate::run::is_unlisted(name) { format!("<{alias}>") } else { alias }
+                if is_unlisted(name) { format!("<{alias}>") } else { alias }
             }
             Self::Class => {
                 let prefixes = ["FSDP", "Parameter", "NonDynamicallyQuantizable"];
