@@ -12,6 +12,7 @@ from polars.testing import assert_frame_equal
 
 import traintape
 from harness import ROOT, analyze, batches, fit, mlp, report
+from traintape._open_tapes import flush_all
 
 HEALTHY = ROOT / "samples" / "traces" / "healthy.parquet"
 
@@ -24,7 +25,7 @@ def live(tmp_path_factory):
     with traintape.record(model, optimizer, path, strict=True):
         for first in (0, 4, 8):
             fit(model, optimizer, batches(first + 4, first=first))
-            traintape._tape.flush_all()
+            flush_all()
         journal = path.read_bytes()
     starts = [8]
     while starts[-1] < len(journal):

@@ -1,12 +1,11 @@
 """Keeps the recorder's own errors out of training."""
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from traintape import _native, _torch
+from traintape import _ending, _native, _torch
 from traintape._errors import NonFiniteError
 
 P = ParamSpec("P")
@@ -20,7 +19,7 @@ def warn(message: str) -> None:
     try:
         warnings.warn(f"traintape: {message}", RuntimeWarning, stacklevel=2)
     except RuntimeWarning as warning:
-        print(warning, file=sys.stderr)
+        _ending.say(str(warning))
 
 
 _pauses: list[None] = []

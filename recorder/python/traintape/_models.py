@@ -2,52 +2,15 @@
 
 import json
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import Module
 
 from traintape import _native
-
-# Wrappers whose attribute would otherwise show in every name, by class name.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
-# Those among them that move parameters and gradients into flat copies.
-HIDING = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
-_wrapped_attribute: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
-
-
-def wrapped_by(module: Module) -> Module | None:
-    """The module within a wrapper; None for any other module."""
-    kind = type(module)
-    if kind not in _wrapped_attribute:
-        _wrapped_attribute[kind] = next(
-            (_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None
-        )
-    attribute = _wrapped_attribute[kind]
-    return None if attribute is None else module._modules.get(attribute)
-
-
-def unwrapped(module: Module) -> Module:
-    while (inner := wrapped_by(module)) is not None:
-        module = inner
-    return module
-
-
-def is_compiled(module: Module) -> bool:
-    return type(module).__name__ == "OptimizedModule"
-
-
-def join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
+from traintape._naming import join, unique
+from traintape._wrappers import HIDING, is_compiled, unwrapped, wrapped_by
 
 
 def has_modes(module: Module) -> bool:
@@ -211,36 +174,3 @@ class Models:
     def holds_a_layer(self, module: Module) -> bool:
         """True of a container made on the fly, such as a slice of a `Sequential`."""
         return any(id(child) in self.layers for child in module.modules())
-
-
-def unique(wanted: str, taken: set[str]) -> str:
-    numbered = (f"{wanted}#{number}" for number in range(2, len(taken) + 3))
-    return wanted if wanted not in taken else next(name for name in numbered if name not in taken)
-
-
-def named(given: Any, argument: str, kind: type, kind_name: str) -> list[tuple[str | None, Any]]:
-    """One object, a list of them, or a dict of them by name."""
-    items: list[tuple[str | None, Any]]
-    if isinstance(given, Mapping):
-        items = [(str(name), item) for name, item in given.items()]
-    else:
-        items = [(None, item) for item in (given if isinstance(given, list | tuple) else [given])]
-    for _, item in items:
-        if not isinstance(item, kind) and not isinstance(getattr(item, "optimizer", None), kind):
-            raise TypeError(
-                f"{argument} is of type {type(item).__name__}; give a {kind_name}, or a list or dict of them"
-            )
-    return items
-
-
-def prefixed(given: Any) -> list[tuple[str, Module]]:
-    """A lone model's names carry no prefix; several go by their class, numbered where it repeats."""
-    models = named(given, "model", Module, "torch.nn.Module")
-    if not models:
-        raise ValueError("there is no model to record; give a torch.nn.Module, or a list with at least one")
-    classes = [type(unwrapped(model)).__name__ for _, model in models]
-    prefixes = [
-        "" if len(models) == 1 else kind if classes.count(kind) == 1 else f"{kind}{at}"
-        for at, kind in enumerate(classes)
-    ]
-    return [(prefix if name is None else name, model) for prefix, (name, model) in zip(prefixes, models, strict=True)]

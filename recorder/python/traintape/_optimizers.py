@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from traintape import _native
-from traintape._models import unique
+from traintape._naming import unique
 
 # A group's entries that are not settings, or that schedulers change at every step.
 _NOT_SETTINGS = dict.fromkeys(("params", "param_names", "lr"))

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from traintape import _ending, _native, _ranks, _torch
 from traintape._guard import Guard, warn
 from traintape._measure.meter import Meter
-from traintape._models import Models, named, prefixed
+from traintape._models import Models
+from traintape._naming import named, prefixed
 from traintape._observe import Context
 from traintape._observe.backward import Backward
 from traintape._observe.batches import Batches

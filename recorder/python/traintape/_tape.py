@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import importlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from traintape import _ending
+from traintape import _ending, _open_tapes
 from traintape._options import Options, OptionValues
 
 if TYPE_CHECKING:
@@ -28,7 +26,6 @@ if TYPE_CHECKING:
 
 DEFAULT_PATH = "trace.parquet"
 
-_open: list[Tape] = []
 _started: Tape | None = None
 
 
@@ -37,11 +34,11 @@ class Tape:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        _open.append(self)
+        _open_tapes.tapes.append(self)
         self._handled_at_start = id(sys.exc_info()[1])
         _ending.watch_program()
-        _close_with_process()
-        session.on_open = _close_with_process
+        _open_tapes.close_with_process()
+        session.on_open = _open_tapes.close_with_process
 
     @property
     def path(self) -> Path:
@@ -80,8 +77,8 @@ class Tape:
         self._close(None if id(error) == self._handled_at_start else error)
 
     def _close(self, error: BaseException | None) -> None:
-        if self in _open:
-            _open.remove(self)
+        if self in _open_tapes.tapes:
+            _open_tapes.tapes.remove(self)
             self._session.close(error)
 
     def __enter__(self) -> Self:
@@ -144,38 +141,5 @@ def stop() -> None:
 
 def log(**scalars: float | Tensor) -> None:
     """Records numbers in whatever is being recorded, and does nothing otherwise."""
-    for tape in _open:
+    for tape in _open_tapes.tapes:
         tape.log(**scalars)
-
-
-def flush_all() -> None:
-    for tape in _open:
-        tape._session.flush()
-
-
-@atexit.register
-def close_all() -> None:
-    for tape in _open[::-1]:
-        tape._close(_ending.error_of_program())
-
-
-def _close_with_process() -> None:
-    """A process that `multiprocessing` has forked runs its own finalizers, and no exit handlers."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        importlib.import_module("multiprocessing.util").Finalize(None, close_all, exitpriority=0)
-
-
-_inherited: list[Tape] = []
-
-
-def _disown_in_child() -> None:
-    """A forked child leaves its parent's traces alone; not even their destructors may run."""
-    for tape in _open:
-        tape._session.detach()
-    _inherited.extend(_open)
-    _open.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_in_child)

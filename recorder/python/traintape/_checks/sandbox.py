@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from traintape._checks import outer_state
 from traintape._guard import paused
-from traintape._measure.meter import is_distributed
-from traintape._models import HIDING, join, unwrapped, wrapped_by
+from traintape._measure.tensors import is_distributed
+from traintape._naming import join
+from traintape._wrappers import HIDING, unwrapped, wrapped_by
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

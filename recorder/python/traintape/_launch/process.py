@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from traintape import _ending, _tape
+from traintape import _ending, _open_tapes, _tape
 from traintape._imports import ImportWatch
 from traintape._launch import SETTINGS
 from traintape._options import Options
@@ -44,7 +44,7 @@ def _begin(settings: dict[str, Any]) -> None:
     try:
         record()
     except Exception as error:
-        print(f"traintape: cannot record with this PyTorch ({error!r}); the script runs unrecorded", file=sys.stderr)
+        _ending.say(f"traintape: cannot record with this PyTorch ({error!r}); the script runs unrecorded")
         return
     if hasattr(os, "register_at_fork"):
         # A forked child that trains gets a trace of its own.
@@ -54,7 +54,7 @@ def _begin(settings: dict[str, Any]) -> None:
 def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
     if settings["process"] != os.getpid():
         return
-    _tape.close_all()
+    _open_tapes.close_all()
     # The folder is looked at only for children's traces, since its disk may have stalled.
     if any(tape._session.is_opened for tape in _tapes):
         return

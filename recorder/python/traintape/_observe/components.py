@@ -17,7 +17,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from traintape._frames import program_frames, variables
-from traintape._models import unique
+from traintape._naming import unique
 from traintape._native import Reading
 from traintape._nested import children
 from traintape._observe import Context

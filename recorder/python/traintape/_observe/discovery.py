@@ -14,10 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from traintape import _torch
 from traintape._frames import program_frames, variables
 from traintape._graph import leaves_of
-from traintape._models import unique, unwrapped
+from traintape._naming import unique
 from traintape._observe import Context
 from traintape._optimizers import held_by, inner_optimizer
 from traintape._patches import Undo, wrap
+from traintape._wrappers import unwrapped
 
 # A search takes a tenth of a second, and some programs make a copy of their model at each step.
 _MOST_SEARCHES = 32

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from traintape import _torch
-from traintape._models import Layer, unwrapped, wrapped_by
+from traintape._models import Layer
 from traintape._native import Call, Calls, Pass, Tap
 from traintape._nested import tensors_in
 from traintape._observe import COMPILED, Context, global_hooks
@@ -20,6 +20,7 @@ from traintape._observe.losses import Losses
 from traintape._observe.steps import Steps
 from traintape._observe.taps import Taps
 from traintape._patches import Undo, wrap
+from traintape._wrappers import unwrapped, wrapped_by
 
 
 class Forward:

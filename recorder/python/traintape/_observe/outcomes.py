@@ -3,13 +3,12 @@
 On a device, a step's numbers come a step or more late, and so does all of this.
 """
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from traintape import _torch
+from traintape import _ending, _torch
 from traintape._errors import NonFiniteError
 from traintape._native import Pass
 from traintape._nested import replaced
@@ -71,7 +70,7 @@ class Outcomes:
             kept, self._kept = [self._kept[number] for number in passes if number in self._kept], {}
             with _unused(path).open("xb") as file:
                 torch.save({"step": step, "passes": replaced(kept, torch.Tensor.cpu)}, file)
-            print(f"traintape: {message}; its batch and the generators' state are in {file.name}", file=sys.stderr)
+            _ending.say(f"traintape: {message}; its batch and the generators' state are in {file.name}")
 
 
 def _unused(trace: Path) -> Path:

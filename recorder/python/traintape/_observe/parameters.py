@@ -8,7 +8,8 @@ from torch import Tensor
 
 from traintape import _torch
 from traintape._guard import warn
-from traintape._measure.meter import Both, fits
+from traintape._measure.meter import Both
+from traintape._measure.tensors import fits
 from traintape._native import Reading, Step
 from traintape._observe import Context
 from traintape._observe.selection import Parameter, Selection, Selections

@@ -10,7 +10,7 @@ from torch.nn import Module
 from traintape._checks import flow, independence
 from traintape._checks.result import CheckResult
 from traintape._checks.sandbox import Arguments, CannotCheck
-from traintape._models import join
+from traintape._naming import join
 from traintape._observe import Context
 from traintape._observe.parameters import Gradients
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from traintape import _native
 from traintape._guard import warn
-from traintape._measure.meter import shard_of
+from traintape._measure.tensors import shard_of
 from traintape._observe import Context
 from traintape._optimizers import Known, Place
 

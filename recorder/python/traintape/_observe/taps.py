@@ -36,7 +36,8 @@ class Taps:
         self._take = context.guard.native(self.activations.take)
         self._on_leaves: list[RemovableHandle] = []
         self._leaves_were_used = False
-        #: Makes the hook for a tap, on the node that has its tensor as the output with a given number.
+        #: `hook(tap, number)` is `partial(self._take, tap, number)`, the hook for a node's output with that
+        #: number. As a method it would cost a Python frame for each tensor.
         self.hook = functools.partial(functools.partial, self._take)
 
     def measure(self, tensor: Tensor) -> Reading | None:
