@@ -214,3 +214,12 @@ def test_a_device_that_hangs_keeps_back_neither_the_last_step_nor_the_exit(path)
         wait_for_output("update", path, "show", path, "--step=2", "--format=csv")
         process.communicate(timeout=120)
     assert_holds_three_whole_steps(path, "KeyboardInterrupt")
+
+
+def test_a_kill_in_a_long_step_on_a_device_keeps_the_steps_tensors_so_far(path):
+    with on_device("long", path) as process:
+        assert process.stdout.readline() == "hanging\n"
+        wait_for_output("criterion", path, "show", path, "--step=3", "--format=csv")
+        process.kill()
+    analyze("recover", path, "-o", recovered := path.with_name("recovered.parquet"), status=0)
+    assert Trace(recovered).of("output", "0")["step"].to_list() == [0, 1, 2, 3]

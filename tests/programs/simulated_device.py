@@ -2,10 +2,11 @@
 
 Like CUDA, the device runs backward passes on another thread, and a non-blocking copy holds
 nothing new until its event has passed. With `fail` or `hang` as its first argument, the device does
-that after three steps.
+that after three steps. With `long`, it hangs there too, and every step counts as a long one.
 """
 
 import json
+import math
 import sys
 import threading
 
@@ -113,7 +114,9 @@ def go_wrong(fault):
 def train(place, path, fault=None):
     import traintape
     from harness import batches, mlp
+    from traintape._measure import transfer
 
+    transfer._LONGEST_WAIT = 0.0 if fault == "long" else math.inf
     torch.manual_seed(0)
     model = mlp(torch.nn.LayerNorm(32), torch.nn.ReLU())
     model[1].bias.data[:8], model[1].bias.data[8:] = -100, 1  # A quarter of the units are off.
@@ -127,7 +130,7 @@ def train(place, path, fault=None):
             error = torch.nn.functional.cross_entropy(model(place(images)), place(labels))
             penalty = model[0].weight.square().sum()
             if fault and step == 3:
-                go_wrong(fault)
+                go_wrong("hang" if fault == "long" else fault)
             (error + 0.01 * penalty).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
@@ -135,7 +138,7 @@ def train(place, path, fault=None):
         return {**seen, "copies": seen["copies"][:], "threads": len(seen["threads"])}
 
 
-if sys.argv[1] in ("fail", "hang"):
+if sys.argv[1] in ("fail", "hang", "long"):
     train(OnDevice, sys.argv[2], fault=sys.argv[1])
 else:
     train(lambda tensor: tensor, sys.argv[1])

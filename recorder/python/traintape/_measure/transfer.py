@@ -15,6 +15,8 @@ from traintape._measure.fused import Fused
 
 # Bounds what waits on the device during a long evaluation, which no step ends.
 _MOST_PARTS = 16_384
+# In seconds. Bounds what a kill costs in a long step.
+_LONGEST_WAIT = 1.0
 # In seconds. A device that hangs must not hold up the exit.
 _LONGEST_DRAIN = 3.0
 
@@ -51,6 +53,7 @@ class Outbox:
         self._parts: list[Tensor] = []
         self._fused, self._fused_manifest = Fused(device), _native.Manifest()
         self._streams: set[Any] = set()
+        self._send_at: float | None = None
         self._under_way: deque[_Copy] = deque()
         if device.type not in ("cpu", "meta"):
             landing.watch(self)
@@ -93,7 +96,11 @@ class Outbox:
         self._parts += parts
         if self._device.type == "cuda":
             self._streams.add(torch.cuda.current_stream(self._device))
-        if self._device.type == "cpu" or len(self._parts) + len(self._fused.buffers) >= _MOST_PARTS:
+        now = time.monotonic()
+        if self._send_at is None:
+            self._send_at = now + _LONGEST_WAIT
+        is_full = len(self._parts) + len(self._fused.buffers) >= _MOST_PARTS
+        if self._device.type == "cpu" or is_full or now >= self._send_at:
             self.send()
 
     def receive(self) -> bool:
@@ -110,7 +117,7 @@ class Outbox:
         with self._lock:
             self.receive()
             manifest, self._manifest = self._manifest, _native.Manifest()
-            parts, self._parts = self._parts, []
+            parts, self._parts, self._send_at = self._parts, [], None
             self._join_streams([*parts, *self._fused.buffers])
             if self._fused.buffers:
                 manifest.append(self._fused_manifest)

@@ -3,6 +3,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::{Condvar, Mutex};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use parquet::file::reader::SerializedFileReader;
 use parquet::record::Field;
@@ -16,6 +17,8 @@ use crate::Recorder;
 struct LateLink {
     state: Mutex<LateState>,
     opened: Condvar,
+    /// Whether every step counts as a long one. Otherwise none does, however slow the machine.
+    has_long_steps: bool,
 }
 
 #[derive(Default)]
@@ -34,6 +37,10 @@ impl LateLink {
 }
 
 impl Link for LateLink {
+    fn longest_wait(&self) -> Duration {
+        if self.has_long_steps { Duration::ZERO } else { Duration::MAX }
+    }
+
     fn start(&self, words: Tensor) -> Result<Tensor, TchError> {
         let garbage = words.full_like(-1);
         let mut state = self.state.lock().unwrap();
@@ -182,6 +189,17 @@ fn training_never_waits_and_makes_one_small_copy_a_step() {
     assert_eq!(sizes.len(), STEPS);
     assert!(sizes.iter().all(|&words| words < 200), "{sizes:?}");
     assert!(!link.state.lock().unwrap().waiters.contains(&thread::current().id()));
+    assert_same_trace_as_on_the_cpu(&path);
+}
+
+#[test]
+fn a_long_step_sends_its_numbers_before_it_ends() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("long.parquet");
+    let link = Arc::new(LateLink { has_long_steps: true, ..LateLink::default() });
+    link.open();
+    train(&path, Device::Cpu, Some(link.clone())).finish().unwrap();
+    assert!(link.state.lock().unwrap().sizes.len() > 10 * STEPS);
     assert_same_trace_as_on_the_cpu(&path);
 }
 

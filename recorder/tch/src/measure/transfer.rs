@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tch::{Cuda, Device, Kind, TchError, Tensor};
 use traintape_core::Manifest;
@@ -15,6 +15,10 @@ pub(crate) trait Link: Send + Sync {
     fn start(&self, words: Tensor) -> Result<Tensor, TchError>;
     /// Waits until what `start` returned can be read. It runs on the helper thread.
     fn wait(&self, started: Tensor) -> Result<Tensor, TchError>;
+    /// How long numbers wait for their step's end. It bounds what a kill costs in a long step.
+    fn longest_wait(&self) -> Duration {
+        Duration::from_secs(1)
+    }
 }
 
 impl Link for Device {
@@ -43,6 +47,7 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(3);
 pub(super) struct Outbox {
     manifest: Manifest,
     parts: Vec<Tensor>,
+    waiting_since: Option<Instant>,
     link: Arc<dyn Link>,
     copies: Sender<(Manifest, Tensor)>,
     /// Disconnects when the helper thread ends.
@@ -62,14 +67,15 @@ impl Outbox {
             }
             drop(alive);
         })?;
-        Ok(Self { manifest: Manifest::default(), parts: Vec::new(), link, copies, helper })
+        Ok(Self { manifest: Manifest::default(), parts: Vec::new(), waiting_since: None, link, copies, helper })
     }
 
     /// Adds words, and lets `note` say in the manifest what they are.
     pub fn add<T>(&mut self, parts: Vec<Tensor>, note: impl FnOnce(&mut Manifest) -> T) -> Result<T, TchError> {
         let pending = note(&mut self.manifest);
         self.parts.extend(parts);
-        if self.parts.len() >= MOST_PARTS {
+        let waited = self.waiting_since.get_or_insert_with(Instant::now).elapsed();
+        if self.parts.len() >= MOST_PARTS || waited >= self.link.longest_wait() {
             self.send()?;
         }
         Ok(pending)
@@ -77,6 +83,7 @@ impl Outbox {
 
     pub fn send(&mut self) -> Result<(), TchError> {
         let (manifest, parts) = (std::mem::take(&mut self.manifest), std::mem::take(&mut self.parts));
+        self.waiting_since = None;
         if parts.is_empty() {
             manifest.deliver(&[]);
         } else {
