@@ -59,6 +59,7 @@ def test_a_frame_that_was_cut_off_is_counted(live, path):
     text, rows, _ = recovered(path, journal[: max(frames) + 500])
     assert_frame_equal(rows, pl.concat(list(frames.values())[:-1]))
     assert "500 bytes at the end" in text
+    assert report(path)["run"]["skipped"] == ["500 bytes at the end of trace.parquet, from a write that did not finish"]
 
 
 def test_a_damaged_frame_costs_its_steps_and_the_copy_says_so(live, path):

@@ -20,18 +20,27 @@ pub struct Lost {
     pub damaged_bytes: u64,
     /// A journal's damaged frames do not tell theirs.
     pub damaged_rows: u64,
-    /// The damage in words, for a list of what was skipped.
+    /// Its values could not be checked.
+    pub has_damaged_seal: bool,
+    /// All this in words, for a list of what was skipped.
     pub remarks: Vec<String>,
 }
 
 impl Lost {
-    /// Adds the remark on what is damaged, of a file with `rows` rows.
+    /// Adds the remarks, for a file with `rows` rows.
     pub(super) fn described(mut self, file: &str, rows: u64) -> Self {
+        if self.has_damaged_seal {
+            self.remarks.push(format!("the checksums of {file}, which are damaged; so its values may be too"));
+        }
         if self.damaged_rows > 0 {
             let lost = Count(self.damaged_rows);
             self.remarks.push(format!("{lost} of the {} of {file}, which are damaged", counted(rows as usize, "row")));
         } else if self.damaged_bytes > 0 {
             self.remarks.push(format!("{} of {file}, which are damaged", counted(self.damaged_bytes as usize, "byte")));
+        }
+        if self.cut_bytes > 0 {
+            let cut = counted(self.cut_bytes as usize, "byte");
+            self.remarks.push(format!("{cut} at the end of {file}, from a write that did not finish"));
         }
         self
     }
@@ -59,7 +68,6 @@ pub struct Parts {
     /// The format's columns that it has.
     pub columns: BTreeSet<&'static str>,
     pub lost: Lost,
-    pub has_damaged_seal: bool,
 }
 
 impl Parts {
@@ -77,7 +85,8 @@ impl Parts {
         let has_damaged_seal =
             verdict == Verdict::DamagedSeal || (verdict == Verdict::Unsealed && file.is_from_the_recorder());
         let damaged = if let Verdict::Checked(damaged) = verdict { damaged } else { Vec::new() };
-        let mut parts = Self { columns: file.columns().collect(), has_damaged_seal, ..Self::default() };
+        let lost = Lost { has_damaged_seal, ..Lost::default() };
+        let mut parts = Self { columns: file.columns().collect(), lost, ..Self::default() };
         for group in 0..file.groups() {
             let is_damaged = file.byte_ranges(group).any(|own| {
                 damaged

@@ -170,9 +170,6 @@ impl Trace {
             Outcome::Failed { problem, .. } => Err(self.error(problem).into()),
         })?;
         let file = self.path.file_name().unwrap_or_default().to_string_lossy();
-        if self.parts.has_damaged_seal {
-            lost.remarks.push(format!("the checksums of {file}, which are damaged; so its values may be too"));
-        }
         Ok(lost.described(&file, self.rows))
     }
 

@@ -13,7 +13,7 @@ const ROWS_AT_ONCE: usize = 8192;
 /// What a copy must say of its original's damage, since it gets checksums of its own. It names no file.
 pub fn damage(lost: &Lost) -> Option<String> {
     match (lost.damaged_rows, lost.damaged_bytes) {
-        (0, 0) if lost.remarks.is_empty() => None,
+        (0, 0) if !lost.has_damaged_seal => None,
         (0, 0) => Some("the original's checksums, which were damaged; so its values may be too".into()),
         (0, bytes) => Some(format!("{} of the original, which were damaged", Bytes(bytes))),
         (rows, _) => Some(format!("{} of the original, which were damaged", counted(rows as usize, "row"))),
