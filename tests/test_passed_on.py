@@ -175,8 +175,11 @@ def test_later_steps_still_show_their_fault_and_say_what_they_lack(path):
     assert "lacks the `tensor` rows" in reasons(found)["not-in-optimizer"]
 
 
-def test_without_a_column_a_fault_is_found_or_said_to_be_unchecked_and_none_is_made_up(faulty, path):
-    rows, expected = pq.read_table(faulty[0]), {finding["rule"] for finding in alarms(faulty[0])}
+@pytest.mark.parametrize("faults", ["several", "flat-loss"])
+def test_without_a_column_a_fault_is_found_or_said_to_be_unchecked_and_none_is_made_up(faults, faulty, path):
+    trace = faulty[0] if faults == "several" else VANISHING
+    rows, expected = pq.read_table(trace), {finding["rule"] for finding in alarms(trace)}
+    assert faults == "several" or faults in expected
     for column in set(rows.column_names) - {"step", "kind", "name"}:
         pq.write_table(rows.drop_columns(column), path)
         found = report(path)

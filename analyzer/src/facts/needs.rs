@@ -1,5 +1,7 @@
 //! Whether a trace has what a rule needs, and how to get it if not.
 
+use traintape_schemas::column::{DETAIL, INDEX, ROLE};
+
 use super::Facts;
 use crate::words::{counted, listed};
 
@@ -34,6 +36,12 @@ impl Facts<'_> {
             || (parameters.is_empty() && !self.run.descriptions.is_empty());
         let reason = "the trace lacks the `tensor` rows that describe its tensors at their first step";
         self.need(has_any, reason, reason)
+    }
+
+    /// The level of chance rests on the shapes of a loss function's operands, or on the targets' type.
+    pub fn need_columns_for_chance(&self) -> Result<(), Lacking> {
+        let could_have_one = self.run.passes.iter().any(|pass| !pass.criteria.is_empty() || !pass.targets.is_empty());
+        if could_have_one { self.need_columns(&[INDEX, ROLE, DETAIL]) } else { Ok(()) }
     }
 
     pub fn need_ranks(&self) -> Result<(), Lacking> {

@@ -113,5 +113,9 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
 fn check(facts: &Facts) -> Verdict {
     facts.need_loss()?;
     facts.need_steps(LEAST_STEPS)?;
-    Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
+    let findings: Vec<_> = facts.tracks.iter().filter_map(|track| judge(facts, track)).collect();
+    if findings.iter().all(|finding| finding.severity == Severity::Note) {
+        facts.need_columns_for_chance()?;
+    }
+    Ok(findings)
 }
