@@ -39,6 +39,12 @@ def test_the_table_shows_the_last_step_unless_told_otherwise():
     assert [float(cell) for cell in row.split()[5:]] == pytest.approx(numbers, rel=5e-3)
 
 
+def test_a_scalar_stands_under_value():
+    _, heading, row = analyze("show", HEALTHY, "--name", "loss", "--kind", "scalar", status=0).stdout.splitlines()
+    assert heading.split() == ["kind", "name", "value"]
+    assert float(row.split()[2]) == pytest.approx(Trace(HEALTHY).values("loss")[99], rel=5e-3)
+
+
 def test_a_modules_name_covers_what_it_holds_and_steps_make_a_series():
     rows = shown(HEALTHY, "--name", "head", "--name", "lo?s", "--kind", "update,scalar", "--steps", "3..4")
     names = ["loss", "head.weight", "head.bias"]

@@ -7,8 +7,8 @@ use super::text::BOLD;
 use crate::show::Entry;
 use crate::words::{Count, Num, label, printable, shape};
 
-const TEXT_HEADINGS: [&str; 12] =
-    ["kind", "name", "of", "shape", "dtype", "norm", "mean", "std", "min", "max", "NaN", "Inf"];
+const TEXT_HEADINGS: [&str; 13] =
+    ["kind", "name", "of", "shape", "dtype", "value", "norm", "mean", "std", "min", "max", "NaN", "Inf"];
 const CSV_HEADINGS: &str = "step,rank,pass,phase,optimizer,kind,name,call,index,shape,dtype,device,\
                             l2,mean,std,min,max,numel,nan_count,inf_count,zero_count,value";
 
@@ -36,13 +36,13 @@ fn text_row(Entry { row, layout, .. }: &Entry, first_pass: Option<u64>) -> Vec<S
     cells.extend(layout.as_ref().map(|layout| [shape(&layout.shape), layout.dtype.to_string()]).unwrap_or_default());
     let number = |value: Option<f64>| value.map_or("-".into(), |value| Num(value).to_string());
     match (row.value, row.stats) {
-        // A scalar stands under `mean`.
-        (Some(_), _) => cells.extend([String::new(), number(row.value)]),
+        (Some(_), _) => cells.push(number(row.value)),
         (None, Some(stats)) => {
+            cells.push(String::new());
             cells.extend(statistics(row).map(number));
             cells.extend([stats.nan_count, stats.inf_count].map(|count| Count(count).to_string()));
         }
-        (None, None) => cells.push(if row.kind == Kind::Grad { "missing" } else { "-" }.into()),
+        (None, None) => cells.extend(["", if row.kind == Kind::Grad { "missing" } else { "-" }].map(String::from)),
     }
     cells.resize(TEXT_HEADINGS.len(), String::new());
     cells
