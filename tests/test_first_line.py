@@ -9,6 +9,7 @@ from torch import nn
 
 import traintape
 from harness import ROOT, alarms, analyze, batches, fit, mlp, report
+from traintape._open_tapes import flush_all
 
 SPOILT_AT = 13
 
@@ -89,6 +90,22 @@ def test_a_crash_comes_first_and_its_names_stay_text(path):
     assert first_line(path, "--format", "markdown").startswith(r"**the run crashed**: RuntimeError in &lt;b&gt;\|x;")
     analyze(path, "--no-plots", "--html", page := path.with_name("report.html"), status=0)
     assert "the run crashed" in page.read_text() and "<b>|x" not in page.read_text()
+
+
+def test_a_killed_or_damaged_trace_is_not_called_healthy(path):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    with traintape.record(model, optimizer, path, strict=True):
+        for first in (0, 15, 30):
+            fit(model, optimizer, batches(first + 15, first=first))
+            flush_all()
+        journal = bytearray(path.read_bytes())
+    assert first_line(path) == "no fault found in 45 steps"
+    path.write_bytes(journal)
+    assert first_line(path) == "no fault found in 45 steps, but the run was killed, or is still going"
+    journal[-100] ^= 1
+    path.write_bytes(journal)
+    assert first_line(path).endswith("steps, but parts of the trace are damaged")
 
 
 def test_anonymized_runs_with_other_layers_are_not_compared(tmp_path):

@@ -5,7 +5,9 @@ import json
 import os
 import random
 import resource
+import signal
 import struct
+import subprocess
 import zipfile
 
 import polars as pl
@@ -16,7 +18,7 @@ import torch
 from torch import nn
 
 import traintape
-from harness import ROOT, analyze, batches, fit, mlp, report
+from harness import ANALYZE, ROOT, analyze, batches, fit, mlp, report
 
 HEALTHY, VANISHING = (ROOT / "samples" / "traces" / f"{name}.parquet" for name in ("healthy", "vanishing-gradient"))
 
@@ -57,6 +59,19 @@ def test_flips_in_a_file_without_checksums_give_a_report_or_a_refusal(options, p
         found = capped(path)
         outcomes.add("refused" if isinstance(found, str) else "skipped" if found["run"]["skipped"] else "read")
     assert outcomes == {"refused", "skipped", "read"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [(signal.SIGSEGV, "crashed"), (signal.SIGBUS, "crashed"), (signal.SIGXCPU, "processor time")]
+)
+def test_a_fault_that_gets_past_the_checks_ends_in_one_line(fault, said):
+    command = [ANALYZE, "show", HEALTHY, "--steps=..", "--format=csv"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()  # It now waits for room in the pipe.
+        process.send_signal(fault)
+        assert process.wait(60) == 2
+        [line] = process.stderr.readlines()
+    assert said in line
 
 
 def test_a_page_that_fails_its_checksum_costs_its_row_group(path):

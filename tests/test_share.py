@@ -88,8 +88,11 @@ def test_a_long_run_is_thinned_around_its_findings(tmp_path):
         assert left_out in text
 
     before = bundle.read_bytes()
-    assert "raise --max-size" in analyze("share", path, "-o", bundle, "--max-size", "20kB", status=2).stderr
+    refusal = analyze("share", path, "-o", bundle, "--max-size", "20kB", status=2).stderr
     assert bundle.read_bytes() == before and sorted(tmp_path.iterdir()) == [bundle, path]
+    least = float(re.search(r"about ([\d.]+) kB; raise --max-size", refusal)[1])
+    analyze("share", path, "-o", bundle, "--max-size", f"{round(least * 1.1)}kB", status=0)
+    analyze("share", path, "-o", bundle, "--max-size", f"{round(least * 0.9)}kB", status=2)
 
 
 def test_ranks_and_the_pieces_of_a_resumed_run_keep_their_places(tmp_path):

@@ -248,3 +248,14 @@ impl Site {
         self.points.iter().filter(|point| point.norm().is_some()).map(|point| (point.step, point.rms())).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::is_unlisted;
+
+    #[test]
+    fn only_a_class_in_angle_brackets_is_unlisted() {
+        let parts = ["<Linear>", "<Linear>#2", "linear", "<script>alert(1)</script>"];
+        assert_eq!(parts.map(is_unlisted), [true, true, false, false]);
+    }
+}

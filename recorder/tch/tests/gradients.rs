@@ -10,14 +10,24 @@ use traintape::Recorder;
 
 const STEPS: usize = 3;
 
-/// The means of one kind of row of one layer, step by step.
-fn means(rows: &[Row], kind: &str, name: &str) -> Vec<f64> {
-    let mean = |row: &Row| {
+/// A column of one kind of row of one name, step by step.
+fn numbers(rows: &[Row], kind: &str, name: &str, wanted: &str) -> Vec<f64> {
+    let number = |row: &Row| {
         let field = |column: &str| row.get_column_iter().find(|(own, _)| *own == column).unwrap().1.clone();
         let is_it = [field("kind"), field("name")] == [kind, name].map(|text| Field::Str(text.into()));
-        if let (true, Field::Double(mean)) = (is_it, field("mean")) { Some(mean) } else { None }
+        if let (true, Field::Double(number)) = (is_it, field(wanted)) { Some(number) } else { None }
     };
-    rows.iter().filter_map(mean).collect()
+    rows.iter().filter_map(number).collect()
+}
+
+fn means(rows: &[Row], kind: &str, name: &str) -> Vec<f64> {
+    numbers(rows, kind, name, "mean")
+}
+
+fn finished(recorder: Recorder) -> Vec<Row> {
+    let path = recorder.path().unwrap().to_owned();
+    recorder.finish().unwrap();
+    SerializedFileReader::new(File::open(path).unwrap()).unwrap().into_iter().map(Result::unwrap).collect()
 }
 
 /// Trains on the sum of what `then` makes of a layer's output. The layer adds up its two inputs,
@@ -33,8 +43,7 @@ fn train(shape: &[i64], then: impl Fn(&Recorder, Tensor) -> Tensor) -> Vec<Row> 
     for _ in 0..STEPS {
         optimizer.backward_step(&then(&recorder, layer.forward(&leaf)).sum(None));
     }
-    recorder.finish().unwrap();
-    SerializedFileReader::new(File::open(path).unwrap()).unwrap().into_iter().map(Result::unwrap).collect()
+    finished(recorder)
 }
 
 #[test]
@@ -59,4 +68,19 @@ fn a_tensor_with_several_uses_gets_the_gradient_of_all() {
     let rows = train(&[4, 3, 2], |recorder, output| output.apply(&recorder.tap("same")) * 2 + output * 5);
     assert_eq!(means(&rows, "grad_output", "sum"), [7.0; STEPS]);
     assert_eq!(means(&rows, "grad_output", "same"), [7.0; STEPS]);
+}
+
+#[test]
+fn a_clipped_step_records_the_clipped_gradient_and_a_logged_tensor_its_mean() {
+    let (folder, store) = (tempfile::tempdir().unwrap(), VarStore::new(Device::Cpu));
+    let weight = store.root().zeros("weight", &[2]);
+    let recorder = Recorder::builder().strict(true).start(&store, folder.path().join("trace.parquet")).unwrap();
+    let mut optimizer = recorder.optimizer(nn::Sgd::default(), &store, 1.0).unwrap();
+    for _ in 0..STEPS {
+        optimizer.backward_step_clip(&weight.dot(&Tensor::from_slice(&[10f32, 1.0])), 2.0);
+        recorder.log_tensor("place", &weight);
+    }
+    let rows = finished(recorder);
+    assert_eq!(numbers(&rows, "grad", "weight", "max"), [2.0; STEPS]);
+    assert_eq!(numbers(&rows, "scalar", "place", "value"), [-1.5, -3.0, -4.5]);
 }
