@@ -40,8 +40,28 @@ class _Callback:
 class LightningCallback(_Callback):
     """Records `Trainer.fit`: `Trainer(callbacks=[traintape.LightningCallback()])`."""
 
+    #: Lightning counts each optimizer's step, and a trace counts one for those that step together.
+    _steps_shared = 0
+    _stepped: tuple[int, ...] = ()
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._start(trainer.strategy.model, trainer.optimizers or None, trainer.global_step)
+        self._steps_shared = min(self._steps_shared, trainer.global_step)
+        self._start(trainer.strategy.model, trainer.optimizers or None, trainer.global_step - self._steps_shared)
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        self._stepped = ()
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        earlier = () if id(optimizer) in self._stepped else self._stepped
+        self._steps_shared += bool(earlier)
+        self._stepped = (*earlier, id(optimizer))
+
+    def state_dict(self) -> dict[str, int]:
+        """Empty for most runs, whose checkpoints then stay as they were."""
+        return {"steps_shared": self._steps_shared} if self._steps_shared else {}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._steps_shared = state.get("steps_shared", 0)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._stop()
