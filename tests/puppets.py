@@ -91,6 +91,7 @@ class Puppet:
     @property
     def ending(self):
         (end,) = Trace(self.path).details("run", "end")
+        assert abs(end.pop("time") - time.time()) < 86_400
         return end
 
     def recovered(self):

@@ -38,7 +38,10 @@ def test_a_full_disk_keeps_the_first_steps_and_counts_the_rest(start, front_end,
     assert len(trace.rows) - len(trace.of("run", "dropped")) + dropped == rows
     assert set(range(20)) <= set(trace.of("update")["step"]) != set(range(400))
     assert f"{dropped} rows were dropped" in puppet.stderr
-    assert f"{dropped:,} rows" in analyze(puppet.path, "--no-plots").stdout
+    text = analyze(puppet.path, "--no-plots").stdout
+    assert f"{dropped:,} rows" in text
+    missing = set(range(400)) - set(trace.rows.filter(pl.col("kind") != "run")["step"])
+    assert f"but the trace lacks steps {min(missing)} to " in text.splitlines()[0]
 
 
 @pytest.mark.parametrize("how", ["return", signal.SIGKILL], ids=["return", "kill"])

@@ -64,7 +64,9 @@ def test_a_journal_that_is_cut_anywhere_is_recovered_up_to_its_last_whole_write(
 
 ENDINGS = [
     ("pytorch", "return", 0, {"reason": "finished"}),
-    ("pytorch", "exit 3", 3, {"reason": "exit"}),
+    ("pytorch", "exit 3", 3, {"reason": "exit", "status": 3}),
+    ("pytorch", "raise_exit 3", 3, {"reason": "exit"}),
+    ("pytorch", "fail_and_exit", 4, {"reason": "exception", "exception": "RuntimeError", "module": "hidden"}),
     ("pytorch", "fail", 1, {"reason": "exception", "exception": "RuntimeError", "module": "hidden"}),
     ("pytorch", signal.SIGINT, -2, {"reason": "exception", "exception": "KeyboardInterrupt"}),
     ("pytorch", signal.SIGTERM, -15, {"reason": "signal", "signal": "SIGTERM"}),
@@ -87,6 +89,28 @@ def test_the_file_is_plain_parquet_with_every_step_and_says_how_the_run_ended(pu
     assert puppet.stderr.endswith("recorded 21 steps to disk/trace.parquet; next: analyze disk/trace.parquet\n")
     if cause := ending.get("signal") or ending.get("exception"):
         assert f"ended by {cause}" in analyze(puppet.path, "--no-plots").stdout
+
+
+@pytest.mark.parametrize(
+    ("how", "steps", "line"),
+    [
+        (signal.SIGTERM, 40, "no fault found in 40 steps, but the run ended by SIGTERM"),
+        ("exit 3", 40, "no fault found in 40 steps, but the run ended by a call to exit with status 3"),
+        ("exit 0", 40, "no fault found in 40 steps"),
+        (
+            signal.SIGKILL,
+            0,
+            "nothing to judge: the trace holds no training step, and the run was killed, or is still going",
+        ),
+    ],
+)
+def test_the_first_line_tells_a_run_that_was_cut_short(start, how, steps, line):
+    puppet = start("pytorch")
+    puppet.record()
+    puppet.tell(f"train {steps}")
+    puppet.wait_for_steps(steps)
+    puppet.end(how)
+    assert analyze(puppet.path, "--no-plots", status=0).stdout.splitlines()[0] == line
 
 
 def test_sigterm_in_the_midst_of_training_closes_the_file(start, front_end, tmp_path):
@@ -146,7 +170,7 @@ def test_lightning_handles_sigterm_while_it_fits_and_the_recorder_afterwards(sta
     puppet = start("pytorch")
     puppet.record()
     assert puppet.tell("train 2", "lightning") == "stopped by Lightning"
-    assert Trace(puppet.disk / "lightning.parquet").details("run", "end")[0]["reason"] == "exit"
+    assert Trace(puppet.disk / "lightning.parquet").details("run", "end")[0]["signal"] == "SIGTERM"
     puppet.tell("train 2")
     assert (puppet.end(signal.SIGTERM), puppet.ending["signal"]) == (-signal.SIGTERM, "SIGTERM")
     assert len(Trace(puppet.path).of("update", "head.bias")) == 4

@@ -105,7 +105,7 @@ def test_a_killed_or_damaged_trace_is_not_called_healthy(path):
     assert first_line(path) == "no fault found in 45 steps, but the run was killed, or is still going"
     journal[-100] ^= 1
     path.write_bytes(journal)
-    assert first_line(path).endswith("steps, but parts of the trace are damaged")
+    assert first_line(path).endswith("but parts of the trace are damaged, and the run was killed, or is still going")
 
 
 def test_anonymized_runs_with_other_layers_are_not_compared(tmp_path):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import PROGRAMS, Trace, launch_and_compare, python, report
+from harness import PROGRAMS, Trace, analyze, launch_and_compare, python, report
 
 CLASSIFY = PROGRAMS / "classify.py"
 NAMES = {"0.weight", "0.bias", "3.weight", "3.bias"}
@@ -78,7 +78,8 @@ def test_the_exit_status_stays_and_the_trace_is_whole(how, status, reason):
 
 def test_a_script_that_never_trains_is_told_so_and_costs_no_earlier_trace(path):
     path.write_text("earlier")
-    assert "never trained" in launch_and_compare([], CLASSIFY, "inference").stderr
+    said = launch_and_compare([], CLASSIFY, "inference").stderr
+    assert "never trained" in said and "trace.parquet is of an earlier run" in said
     assert (os.listdir(), path.read_text()) == (["trace.parquet"], "earlier")
 
 
@@ -95,6 +96,18 @@ def test_children_that_train_get_a_file_each(method):
     assert sorted(name for name in os.listdir() if "trace" in name) == ["trace.rank0.parquet", "trace.rank1.parquet"]
     run = report(".")["run"]
     assert (run["ranks"], run["steps"], run["complete"]) == ([0, 1], 4, True)
+
+
+@pytest.mark.parametrize(
+    ("last_act", "said"),
+    [
+        ("raise", "the run crashed: RuntimeError in layer 0 on rank 1;"),
+        ("exit", "rank 1 ended by a call to exit with status 3"),
+    ],
+)
+def test_the_first_line_names_the_rank_that_failed_first(last_act, said):
+    python("-m", "traintape", CLASSIFY, "children", "fork", last_act, status=1)
+    assert said in analyze(".", "--no-plots").stdout.splitlines()[0]
 
 
 def test_a_worker_that_its_pool_ends_leaves_plain_parquet():

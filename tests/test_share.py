@@ -104,7 +104,9 @@ def test_ranks_and_the_pieces_of_a_resumed_run_keep_their_places(tmp_path):
     analyze("share", folder, "-o", bundle := tmp_path / "report.zip", status=0)
     names = {f"trace{piece}.rank{rank}.parquet" for piece in ("", ".part2") for rank in (0, 1)}
     assert {name for name in entries(bundle) if "parquet" in name} == names
-    assert report(bundle) == report(folder)
+    shared, original = report(bundle), report(folder)
+    assert shared["run"].pop("skipped") == [] and "went back on" in original["run"].pop("skipped")[0]
+    assert shared == original
 
 
 class ZorbError(Exception):

@@ -40,12 +40,6 @@ impl Recovery {
         };
         self.dropped_rows = self.dropped_rows.max(dropped.unwrap_or(0));
     }
-
-    /// The stretches of steps that have no row.
-    pub fn gaps(&self) -> impl Iterator<Item = (u64, u64)> {
-        let neighbours = self.steps.iter().zip(self.steps.iter().skip(1));
-        neighbours.map(|(before, after)| (before + 1, after - 1)).filter(|(first, last)| first <= last)
-    }
 }
 
 pub fn recover(traces: &Traces, output: &Path) -> Result<Recovery> {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use traintape_schemas::detail::{End, Unseen};
 
 use crate::facts::{Facts, Track};
-use crate::run::{Job, Parameter, Point, Run, Series};
+use crate::run::{Ending, Job, Parameter, Point, Run, Series};
 
 const LARGEST_MODULES: usize = 3;
 
@@ -46,7 +46,16 @@ pub struct Summary {
     pub ranks: Vec<u32>,
     /// False for a run that was killed or is still going.
     pub complete: bool,
+    /// Of the rank that failed first.
     pub end: Option<End>,
+    #[serde(skip)]
+    pub endings: Vec<Ending>,
+    /// The steps at which it was resumed.
+    #[serde(skip)]
+    pub resumed: Vec<u64>,
+    /// The stretches of steps that have no row.
+    #[serde(skip)]
+    pub gaps: Vec<(u64, u64)>,
     /// The rows that the recorder gave up, over all ranks and pieces, because the disk or a device failed.
     pub dropped_rows: u64,
     pub front_end: String,
@@ -129,8 +138,14 @@ impl Summary {
             .iter()
             .flat_map(|run| run.training_passes().filter_map(|pass| Some((run.rank, pass.step, pass.fingerprint()?))));
         let (batches, ranks) = (batches.collect(), job.ranks.iter().map(|run| run.rank).collect());
-        let (skipped, run) = (job.skipped.clone(), job.into_pooled());
-        (Self { ranks, skipped, ..Self::of_pooled(&run, &batches) }, run)
+        let (endings, skipped, run) = (Ending::all(&job.ranks), job.skipped.clone(), job.into_pooled());
+        (Self { ranks, endings, skipped, ..Self::of_pooled(&run, &batches) }, run)
+    }
+
+    /// How many steps have rows.
+    pub fn steps_held(&self) -> u64 {
+        let missing = self.gaps.iter().map(|(first, last)| self.steps.min(last + 1).saturating_sub(*first));
+        self.steps.saturating_sub(self.first_step).saturating_sub(missing.sum())
     }
 
     fn of_pooled(run: &Run, batches: &HashSet<(u32, u64, u64)>) -> Self {
@@ -144,8 +159,11 @@ impl Summary {
             id: run.id.clone(),
             steps: run.span.map_or(0, |(_, last)| last.saturating_add(1)),
             first_step: run.first_step(),
-            complete: run.end.is_some() || !(run.is_journal || run.start.format > 0),
-            end: run.end.clone(),
+            complete: run.is_complete(),
+            end: run.end.clone().map(|end| End { time: None, ..end }),
+            endings: Vec::new(),
+            resumed: run.starts.iter().skip(1).copied().collect(),
+            gaps: run.gaps.clone(),
             dropped_rows: run.dropped_rows,
             front_end: run.start.front_end.clone(),
             versions: run.start.versions.clone(),

@@ -94,6 +94,11 @@ pub fn span(first: u64, last: u64) -> String {
     if first == last { format!("step {first}") } else { format!("steps {first} to {last}") }
 }
 
+/// Several stretches of steps, each by its first and its last.
+pub fn spans(stretches: &[(u64, u64)]) -> String {
+    listed(stretches.iter().map(|&(first, last)| span(first, last)))
+}
+
 /// "1 step" or "2 steps".
 pub fn counted(count: usize, noun: &str) -> String {
     let ending = match count {

@@ -18,6 +18,9 @@ pub struct Start {
     pub versions: BTreeMap<String, String>,
     /// The recorder's options.
     pub options: BTreeMap<String, Value>,
+    /// Seconds since 1970. It orders the pieces of a resumed run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<f64>,
 }
 
 /// Why a run ended.
@@ -53,6 +56,12 @@ pub struct End {
     /// The signal's name, such as `SIGTERM`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<String>,
+    /// The status that the program asked to exit with, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<i32>,
+    /// Seconds since 1970. It tells which rank failed first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<f64>,
     /// Rows given up because the disk or the device failed, or did not keep up.
     pub dropped_rows: u64,
 }

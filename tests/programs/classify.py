@@ -101,19 +101,23 @@ def inference():
         return [network()(torch.ones(1, 8))]
 
 
-def one_rank(rank, store):
+def one_rank(rank, store, last_act):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(network())
     fit(model, torch.optim.Adam(model.parameters()), DataLoader(data(seed=rank), batch_size=16))
+    if last_act and rank == 1:
+        sys.exit(3) if last_act == "exit" else model.module(torch.ones(1, 7))
+    elif last_act:
+        torch.distributed.barrier()
     if rank == 0:
         print(digest(model.parameters()), flush=True)
     torch.distributed.destroy_process_group()
 
 
-def children(method):
+def children(method, last_act=None):
     store = os.path.abspath(f"store-{os.getpid()}")
-    torch.multiprocessing.start_processes(one_rank, (store,), nprocs=2, start_method=method)
+    torch.multiprocessing.start_processes(one_rank, (store, last_act), nprocs=2, start_method=method)
     return []
 
 

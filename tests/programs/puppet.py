@@ -68,7 +68,16 @@ class Run:
         self.model(torch.ones(1, 3))
 
     def exit(self, status):
+        sys.exit(int(status))
+
+    def raise_exit(self, status):
         raise SystemExit(int(status))
+
+    def fail_and_exit(self):
+        try:
+            self.fail()
+        except RuntimeError:
+            sys.exit(4)
 
     def segfault(self):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -11,7 +11,7 @@ use traintape_schemas::{Kind, Phase, Role, name};
 use super::table::{Record, words};
 use super::{Problem, limits};
 use crate::run::{
-    Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step,
+    Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step, gaps,
     widened,
 };
 
@@ -51,6 +51,8 @@ pub struct Builder {
     optimizers: Vec<(When, String, detail::Optimizer)>,
     /// The rows that the recorder gave up, by piece.
     dropped: BTreeMap<u64, u64>,
+    /// The steps that have rows, with repeats.
+    held_steps: Vec<u64>,
     last_start: Option<When>,
     last_end: Option<When>,
 }
@@ -59,8 +61,9 @@ impl Builder {
     /// `piece` counts the files of a resumed run.
     pub fn add(&mut self, record: Record, piece: u64) -> Result<(), Problem> {
         let point = record.point;
-        if !record.kind.is_description() {
+        if !record.kind.is_description() && self.held_steps.last() != Some(&point.step) {
             self.run.span = widened(self.run.span, point.step);
+            self.held_steps.push(point.step);
         }
         match record.kind {
             Kind::Input | Kind::Output | Kind::GradInput | Kind::GradOutput => {
@@ -241,13 +244,19 @@ impl Builder {
         }
     }
 
-    pub fn finish(self) -> Run {
+    /// No step after `last_wanted` was added.
+    pub fn finish(self, last_wanted: u64) -> Run {
         let in_order = |points: &mut Vec<Point>| points.sort_by_key(Point::when);
-        let Self { mut run, mut steps, mut optimizers, .. } = self;
+        let Self { mut run, mut steps, mut optimizers, mut held_steps, .. } = self;
         if self.last_end < self.last_start {
             run.end = None;
         }
         run.dropped_rows = self.dropped.into_values().fold(0, u64::saturating_add);
+        // After a disk has failed, only the end tells how far the run went.
+        let end = self.last_end.filter(|_| run.end.as_ref().is_some_and(|end| end.dropped_rows > 0));
+        held_steps.extend(end.map(|(step, _)| step.min(last_wanted) + 1));
+        held_steps.sort_unstable();
+        run.gaps = gaps(held_steps);
         run.unseen.sort_by(|left, right| (&left.signal, &left.reason).cmp(&(&right.signal, &right.reason)));
         run.unseen.dedup();
         run.descriptions

@@ -1,16 +1,13 @@
-//! Which files make up the run, and in what order.
+//! Which files make up the run.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use traintape_schemas::column;
-
-use super::limits::{self, Expansion};
+use super::limits::Expansion;
+use super::pieces::{self, Outline};
 use super::sniff::{self, Format};
 use super::store::Store;
-use super::table::Table;
 use super::{Error, Problem, Trace, bundle};
 use crate::guard;
 use crate::progress::Progress;
@@ -61,43 +58,6 @@ fn find(paths: &[PathBuf]) -> Result<Vec<Found>, Error> {
     paths.iter().map(find).collect()
 }
 
-/// Which run a trace is of, and where in it it begins.
-#[derive(Default)]
-struct Outline {
-    run: Option<String>,
-    /// By rank.
-    first_steps: BTreeMap<u32, u64>,
-}
-
-impl Outline {
-    fn note(&mut self, rank: u32, step: u64) {
-        self.first_steps.entry(rank).and_modify(|first| *first = step.min(*first)).or_insert(step);
-    }
-
-    fn of_table(table: Table) -> Self {
-        let (mut outline, mut noted) = (Self::default(), None);
-        for (row, step, _) in table.keys() {
-            let key = (table.rank(row), step);
-            if noted.replace(key) != Some(key) {
-                outline.run = outline.run.take().or_else(|| table.run(row).map(Into::into));
-                outline.note(key.0, step);
-            }
-        }
-        outline
-    }
-
-    fn of(trace: &Trace, progress: &Progress) -> Result<Self, Error> {
-        let mut outline = Self::default();
-        let add = |part: Self| {
-            outline.run = outline.run.take().or(part.run);
-            part.first_steps.into_iter().for_each(|(rank, step)| outline.note(rank, step));
-            limits::RANKS.check(outline.first_steps.len()).map_err(|problem| trace.error(problem))
-        };
-        trace.scan(&[column::RUN, column::RANK, column::STEP, column::KIND], None, progress, Self::of_table, add)?;
-        if outline.first_steps.is_empty() { Err(trace.error(Problem::NoRows)) } else { Ok(outline) }
-    }
-}
-
 /// The traces of the latest run among some, with a remark on each of the others.
 fn latest(found: Found, progress: &Progress, remarks: &mut Vec<String>) -> Result<Vec<(Trace, Outline)>, Error> {
     let (mut traces, mut errors) = (Vec::new(), Vec::new());
@@ -134,12 +94,7 @@ pub fn of_one_run(paths: &[PathBuf]) -> Result<(Vec<Trace>, Vec<String>), Error>
     if let Some((other, _)) = traces.iter().find(|(_, outline)| outline.run != traces[0].1.run) {
         return Err(other.error(Problem::OtherRunThan(traces[0].0.path.clone())));
     }
-    traces.sort_by_key(|(trace, outline)| (outline.first_steps.values().min().copied(), trace.modified));
-    let mut next_starts = BTreeMap::new();
-    for (trace, outline) in traces.iter_mut().rev() {
-        let ends =
-            outline.first_steps.iter().filter_map(|(&rank, &step)| Some((rank, next_starts.insert(rank, step)?)));
-        trace.ends = ends.collect();
-    }
+    pieces::put_in_order(&mut traces)?;
+    remarks.extend(pieces::hand_over(&mut traces));
     Ok((traces.into_iter().map(|(trace, _)| trace).collect(), remarks))
 }

@@ -6,6 +6,7 @@ mod files;
 mod limits;
 mod parquet;
 mod parts;
+mod pieces;
 mod problem;
 mod selection;
 mod sniff;
@@ -131,7 +132,7 @@ impl Traces {
             is_journal,
             is_damaged,
             absent_columns: absent_columns.clone(),
-            ..builder.finish()
+            ..builder.finish(*steps.end())
         };
         let mut files: Vec<_> = self.files.iter().map(|trace| trace.origin.clone()).collect();
         files.dedup();

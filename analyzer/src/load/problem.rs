@@ -24,7 +24,8 @@ pub enum Problem {
     #[error("none of its rows is a trace's; {RECORD_ONE}")]
     NoRows,
     #[error(
-        "the run was killed, or has just begun, and has written no rows; analyze it once it has run for a few seconds"
+        "the run has written no rows: it has just begun, was killed at once, or its disk was full; analyze it once it \
+         has run for a few seconds"
     )]
     NoRowsYet,
     #[error("the file is cut off before its {0}; copy or download it again")]

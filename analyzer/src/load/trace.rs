@@ -126,7 +126,7 @@ impl Trace {
         Error::new(&self.path, problem)
     }
 
-    /// Whether a later piece of a resumed run did that step again.
+    /// Whether a later piece of a resumed run began at that step or before it.
     pub fn is_superseded(&self, rank: u32, step: u64) -> bool {
         self.ends.get(&rank).is_some_and(|end| step >= *end)
     }

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod comparison;
+mod ending;
 pub mod explanation;
 mod html;
 pub mod listing;

@@ -1,41 +1,22 @@
 //! The summary as labelled lines, for the formats that people read.
 
-use traintape_schemas::detail::{End, Reason};
 use traintape_schemas::name::LEFT_OUT;
 
+use super::ending;
 use crate::summary::{Ends, Summary};
-use crate::words::{Count, Num, counted, listed, module};
+use crate::words::{Count, Num, counted, listed, span, spans};
 
 fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))
 }
 
-fn ending(run: &Summary) -> String {
-    let Some(end) = &run.end else {
-        return if run.complete {
-            String::new()
-        } else {
-            "; the run did not end: it was killed, or is still going".into()
-        };
-    };
-    match (end.reason, exception(end)) {
-        (Reason::Exception, Some(exception)) => format!("; ended by {exception}"),
-        (Reason::Exit, _) => "; ended by a call to exit".into(),
-        (Reason::Signal, _) => format!("; ended by {}", end.signal.as_deref().unwrap_or("a signal")),
-        _ => String::new(),
-    }
-}
-
-/// Its type, and the module that it came from.
-pub fn exception(end: &End) -> Option<String> {
-    let place = end.module.as_ref().map(|name| format!(" in {}", module(name))).unwrap_or_default();
-    end.exception.as_ref().map(|exception| format!("{exception}{place}"))
-}
-
 pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
     let from = if run.first_step > 0 { format!(", from step {}", run.first_step) } else { String::new() };
-    let mut lines =
-        vec![("steps", format!("{}{from}{}", Count(run.steps.saturating_sub(run.first_step)), ending(run)))];
+    let mut lines = vec![("steps", format!("{}{from}{}", Count(run.steps_held()), ending::all(&run.endings)))];
+    if !run.resumed.is_empty() {
+        lines.push(("resumed", format!("at {}", listed(run.resumed.iter().map(|&step| span(step, step))))));
+    }
+    lines.extend((!run.gaps.is_empty()).then(|| ("missing", spans(&run.gaps))));
     if run.ranks != [0] {
         let pooled = if run.ranks.len() > 1 { "; the loss is their mean" } else { "" };
         lines.push(("ranks", listed(run.ranks.iter().map(u32::to_string)) + pooled));

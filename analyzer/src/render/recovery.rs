@@ -4,18 +4,19 @@ use std::path::Path;
 
 use super::text::labelled;
 use crate::recover::Recovery;
-use crate::words::{Bytes, counted, listed, printable, span};
+use crate::run::gaps;
+use crate::words::{Bytes, counted, printable, span, spans};
 use crate::write::damage;
 
 pub fn recovery(recovery: &Recovery, output: &Path) -> String {
     let rows = |count: u64| counted(count as usize, "row");
     let steps = recovery.steps.first().zip(recovery.steps.last());
     let steps = steps.map_or("no step".into(), |(first, last)| span(*first, *last));
-    let gaps: Vec<_> = recovery.gaps().map(|(first, last)| span(first, last)).collect();
+    let gaps = gaps(recovery.steps.iter().copied());
     let unfinished = "the run did not end, so its last seconds never reached the file";
     let losses = [
         damage(&recovery.lost),
-        (!gaps.is_empty()).then(|| format!("every row of {}", listed(gaps))),
+        (!gaps.is_empty()).then(|| format!("every row of {}", spans(&gaps))),
         (recovery.lost.cut_bytes > 0)
             .then(|| format!("{} at the end, which were cut off", Bytes(recovery.lost.cut_bytes))),
         (recovery.dropped_rows > 0)

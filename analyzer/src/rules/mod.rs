@@ -2,8 +2,8 @@
 
 mod columns;
 
-use crate::facts::{Facts, Lacking};
-use crate::finding::Finding;
+use crate::facts::{Facts, Lacking, Track};
+use crate::finding::{Finding, Severity};
 use crate::guard;
 use crate::plot::Plot;
 
@@ -63,6 +63,17 @@ const RUNAWAY: &[&str] =
     &["exploding-gradient", "non-finite", "skipped-steps", "dead-units", "saturated-units", "loss-imbalance"];
 /// What follows when no gradient passes.
 const STILLNESS: &[&str] = &["zero-gradient", "vanishing-gradient", "stalled-weights", "lr-too-low", "lost-updates"];
+
+/// For a rule that needs the level of chance to tell an error from a note, or from nothing.
+fn judge_losses(facts: &Facts, least_steps: usize, judge: fn(&Facts, &Track) -> Option<Finding>) -> Verdict {
+    facts.need_loss()?;
+    facts.need_steps(least_steps)?;
+    let findings: Vec<_> = facts.tracks.iter().filter_map(|track| judge(facts, track)).collect();
+    if findings.iter().all(|finding| finding.severity == Severity::Note) {
+        facts.need_columns_for_chance()?;
+    }
+    Ok(findings)
+}
 
 impl Rule {
     pub fn apply(&self, facts: &Facts) -> Verdict {

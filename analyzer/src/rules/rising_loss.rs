@@ -1,6 +1,6 @@
 //! A loss that climbs beyond its noise and stays up.
 
-use super::{About, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
+use super::{About, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns, judge_losses};
 use crate::facts::{Facts, Track, Trend};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -118,11 +118,5 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
 }
 
 fn check(facts: &Facts) -> Verdict {
-    facts.need_loss()?;
-    facts.need_steps(LEAST_STEPS)?;
-    let findings: Vec<_> = facts.tracks.iter().filter_map(|track| judge(facts, track)).collect();
-    if findings.iter().all(|finding| finding.severity == Severity::Note) {
-        facts.need_columns_for_chance()?;
-    }
-    Ok(findings)
+    judge_losses(facts, LEAST_STEPS, judge)
 }

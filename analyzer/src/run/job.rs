@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 
-use traintape_schemas::detail::{End, Reason};
-
-use super::{Parameter, Run, Series, widened};
+use super::{Ending, Parameter, Run, Series, widened};
 
 pub struct Job {
     /// In order, and never empty. Each has the merged statistics of sharded parameters.
@@ -47,8 +45,11 @@ impl Job {
 
     /// The first rank, with the mean of all ranks' losses and the parameters of other stages.
     pub fn into_pooled(self) -> Run {
+        // The run has ended only if every rank has, and it is the first failure that matters.
+        let first = Ending::all(&self.ranks).into_iter().next().filter(|first| first.end.is_some());
+        let end = first.and_then(|first| self.ranks.iter().find(|run| run.rank == first.ranks[0])?.end.clone());
         let mut ranks = self.ranks.into_iter();
-        let mut pooled = ranks.next().unwrap_or_default();
+        let mut pooled = Run { end, ..ranks.next().unwrap_or_default() };
         let mut names: HashSet<String> = pooled.parameters.iter().map(|parameter| parameter.name.clone()).collect();
         let has_others = ranks.len() > 0;
         for run in ranks {
@@ -60,11 +61,6 @@ impl Job {
                 .parameters
                 .extend(run.parameters.into_iter().filter(|parameter| names.insert(parameter.name.clone())));
             pooled.span = run.span.map_or(pooled.span, |(first, last)| widened(widened(pooled.span, first), last));
-            // The run has ended only if every rank has, and it is the failure that matters.
-            let gravity =
-                |end: &End| [Reason::Exit, Reason::Signal, Reason::Exception].iter().position(|own| *own == end.reason);
-            pooled.end =
-                pooled.end.zip(run.end).map(|(own, other)| if gravity(&other) > gravity(&own) { other } else { own });
             pooled.dropped_rows = pooled.dropped_rows.saturating_add(run.dropped_rows);
         }
         for series in [&mut pooled.loss].into_iter().chain(pooled.components.values_mut()).filter(|_| has_others) {

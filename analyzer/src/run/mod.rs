@@ -1,5 +1,6 @@
 //! One rank's run as named series, each in step order.
 
+mod ending;
 mod job;
 mod pass;
 mod series;
@@ -12,10 +13,11 @@ use std::ops::RangeInclusive;
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
 use traintape_schemas::{Kind, Phase, Role, column, name};
 
+pub use ending::Ending;
 pub use job::Job;
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use series::{Series, median, quantile};
-pub use steps::{ALL_STEPS, widened, within};
+pub use steps::{ALL_STEPS, gaps, widened, within};
 pub use tensors::{Described, Parameter, Point, Site, is_unlisted, parent};
 
 /// One optimizer's part in a step.
@@ -80,6 +82,8 @@ pub struct Run {
     pub absent_columns: Vec<&'static str>,
     /// The first and the last step.
     pub span: Option<(u64, u64)>,
+    /// The stretches of steps that the run took and that have no row.
+    pub gaps: Vec<(u64, u64)>,
     pub steps: Vec<Step>,
     pub passes: Vec<Pass>,
     pub loss: Series,
@@ -108,6 +112,11 @@ impl Run {
 
     pub fn last_step(&self) -> u64 {
         self.span.map_or(0, |(_, last)| last)
+    }
+
+    /// False if it was killed or is still going. A trace without a start need not have an end.
+    pub fn is_complete(&self) -> bool {
+        self.end.is_some() || !(self.is_journal || self.start.format > 0)
     }
 
     /// From a step to the end of the run.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use traintape_schemas::detail::{self, End};
 use traintape_schemas::{FORMAT_VERSION, Kind, Row, name};
@@ -35,6 +36,11 @@ pub(crate) struct Closer {
     is_continued: bool,
 }
 
+/// Seconds since 1970, to the millisecond.
+fn now() -> Option<f64> {
+    SystemTime::now().duration_since(UNIX_EPOCH).ok().map(|since| since.as_millis() as f64 / 1e3)
+}
+
 fn fresh_state(options: &Options, start: &Row) -> State {
     let mut state = State::new(options, start.clone());
     // So that even a run that is killed at once has its first row.
@@ -52,6 +58,7 @@ impl Recorder {
             front_end: front_end.into(),
             versions,
             options: options.describe(),
+            time: now(),
         };
         let start = Row::new(Kind::Run, name::START).with_detail(&start);
         let state = Arc::new(Mutex::new(fresh_state(&options, &start)));
@@ -146,7 +153,7 @@ impl Recorder {
 
 /// The process's id keeps forked children apart, which inherit the hasher's keys.
 fn new_run_id() -> String {
-    format!("{:016x}", RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now())))
+    format!("{:016x}", RandomState::new().hash_one((std::process::id(), SystemTime::now())))
 }
 
 impl Closer {
@@ -155,6 +162,7 @@ impl Closer {
     }
 
     pub fn finish(&self, mut end: End) -> Option<Summary> {
+        end.time = now();
         let _turn = lock(&self.turn);
         let mut state = lock(&self.state);
         let Sink::Writing(writer) = std::mem::replace(&mut state.sink, Sink::Ended) else { return None };

@@ -14,6 +14,10 @@ from traintape import _native
 _outermost: FrameType | None = None
 
 
+class _Unwound(SystemExit):
+    """Stands for the `SystemExit` that is ending the program, which an exit handler cannot get at."""
+
+
 def watch_program() -> None:
     """Keeps the frame that the program runs in. Nothing else shows an exit handler that `SystemExit` was raised."""
     global _outermost
@@ -39,7 +43,39 @@ def error_of_program() -> BaseException | None:
     # The interpreter keeps any other exception here, but so do debuggers and test runners.
     error = getattr(sys, "last_value", None)
     trace = getattr(error, "__traceback__", None)
-    return error if trace is not None and trace.tb_frame is _outermost else SystemExit()
+    return error if trace is not None and trace.tb_frame is _outermost else _Unwound()
+
+
+class Endings:
+    """Puts the end of a recording into the words of the trace."""
+
+    def __init__(self, origin_of: Callable[[BaseException], str | None]) -> None:
+        self._origin_of = origin_of
+        self._last_exit: dict[str, Any] = {"reason": "exit"}
+
+    def note_exit(self, exit_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """Wraps `sys.exit`. It keeps words and not the exception, whose frames must die as they always did."""
+        try:
+            exit_(*args, **kwargs)
+        except SystemExit as error:
+            if threading.current_thread() is threading.main_thread():
+                self._last_exit = self.describe(error)
+            raise
+
+    def describe(self, error: BaseException | None) -> dict[str, Any]:
+        if error is None:
+            return {"reason": "finished"}
+        if isinstance(error, _Unwound):
+            return self._last_exit
+        if not isinstance(error, SystemExit):
+            return {"reason": "exception", "exception": type(error).__name__, "module": self._origin_of(error)}
+        if type(error).__name__ == "SIGTERMException":  # Lightning's answer to that signal.
+            return {"reason": "signal", "signal": "SIGTERM"}
+        status = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
+        # `mp.spawn` and many scripts catch an exception only to exit with a failure.
+        if status and error.__context__ is not None and not isinstance(error.__context__, SystemExit):
+            return self.describe(error.__context__)
+        return {"reason": "exit", "status": status}
 
 
 def set_handler(set_signal: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import signal
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,11 @@ class Session:
         self._forward = Forward(context, taps, self._batches, losses, self._steps, extras)
         backward = Backward(context, taps, self._batches, self._components, self._steps, extras)
         mirror = Mirror(context, self._log)
-        self._undo: list[Undo] = [wrap(signal, "signal", _ending.set_handler)]
+        self._endings = _ending.Endings(self._forward.origin_of)
+        self._undo: list[Undo] = [
+            wrap(signal, "signal", _ending.set_handler),
+            wrap(sys, "exit", self._endings.note_exit),
+        ]
         #: The models and optimizers that the user named, which the registries hold only weakly.
         self._given: list[object] = []
         for observer in (
@@ -155,12 +160,7 @@ class Session:
         self._given.clear()
 
     def close(self, error: BaseException | None) -> None:
-        guard = self._context.guard
-        end = {"reason": "finished" if error is None else "exit" if isinstance(error, SystemExit) else "exception"}
-        if error is not None and not isinstance(error, SystemExit):
-            end["exception"] = type(error).__name__
-            if (module := self._forward.origin_of(error)) is not None:
-                end["module"] = module
+        guard, end = self._context.guard, self._endings.describe(error)
         try:
             guard.run(self._losses.close, error)
             guard.run(self._steps.close)

@@ -26,6 +26,8 @@ pub struct Anonymizer {
     hasher: RandomState,
     run: String,
     knows_front_end: bool,
+    /// Times are counted from here, so that they keep their order and tell no date.
+    epoch: f64,
 }
 
 fn holds_text(value: &Value) -> bool {
@@ -64,6 +66,7 @@ impl Anonymizer {
             hasher: RandomState::new(),
             run: format!("{:016x}", RandomState::new().hash_one(())),
             knows_front_end,
+            epoch: runs().find_map(|run| run.start.time.or(run.end.as_ref()?.time)).unwrap_or_default(),
         }
     }
 
@@ -134,6 +137,7 @@ impl Anonymizer {
             (Kind::Run, name::END) => rewritten(text, |end: &mut detail::End| {
                 end.exception.iter_mut().for_each(|class| self.rename(Space::Exception, class));
                 self.rename_paths(&mut end.module);
+                end.time = self.time(end.time);
             }),
             (Kind::Run, name::UNSEEN) => rewritten(text, |unseen| self.unseen(unseen)),
             (Kind::Run, name::THINNED) => rewritten(text, |_: &mut detail::Thinned| ()),
@@ -151,7 +155,12 @@ impl Anonymizer {
         }
     }
 
+    fn time(&self, time: Option<f64>) -> Option<f64> {
+        time.map(|time| ((time - self.epoch) * 1e3).round() / 1e3)
+    }
+
     fn start(&self, start: &mut detail::Start) {
+        start.time = self.time(start.time);
         start.versions.retain(|library, _| has(LIBRARIES, library));
         // Globs of names.
         start.options.values_mut().filter(|value| holds_text(value)).for_each(|value| *value = HIDDEN.into());

@@ -66,4 +66,5 @@ def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
         cause = (
             "ran no backward pass and no optimizer step" if "torch" in sys.modules else "trained nothing with PyTorch"
         )
-        _ending.say(f"traintape: nothing was recorded, because the script never trained: it {cause}")
+        stale = f"; {path.name} is of an earlier run" if path in traces else ""
+        _ending.say(f"traintape: nothing was recorded, because the script never trained: it {cause}{stale}")
