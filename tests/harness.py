@@ -45,6 +45,10 @@ def report(*arguments):
     return json.loads(done.stdout)
 
 
+def first_line(*arguments, status=None):
+    return analyze(*arguments, "--no-plots", status=status).stdout.splitlines()[0]
+
+
 def alarms(*arguments):
     """The warnings and errors, the cause first."""
     return [finding for finding in report(*arguments)["findings"] if finding["severity"] != "note"]

@@ -6,7 +6,7 @@ import signal
 import polars as pl
 import pytest
 
-from harness import Trace, analyze
+from harness import Trace, analyze, first_line
 from puppets import wait_until
 
 
@@ -125,5 +125,5 @@ def test_every_still_checks_each_steps_gradients(puppet):
     assert set(trace.of("grad")["step"]) == {0, 50, *range(60, 77), 100}
     assert set(trace.of("output")["step"]) == {0, 50, *range(61, 77), 100}
     assert trace.of("grad", step=60).filter(pl.col("nan_count") > 0)["name"].to_list() == ["head.bias"]
-    line = analyze(puppet.path, "--no-plots", status=1).stdout.splitlines()[0]
+    line = first_line(puppet.path, status=1)
     assert "non-finite" in line and "step 60" in line and "head" in line

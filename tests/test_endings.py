@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from harness import PROGRAMS, ROOT, Trace, analyze, report
+from harness import PROGRAMS, ROOT, Trace, analyze, first_line, report
 from puppets import PIPES, wait_for_output
 
 
@@ -110,7 +110,7 @@ def test_the_first_line_tells_a_run_that_was_cut_short(start, how, steps, line):
     puppet.tell(f"train {steps}")
     puppet.wait_for_steps(steps)
     puppet.end(how)
-    assert analyze(puppet.path, "--no-plots", status=0).stdout.splitlines()[0] == line
+    assert first_line(puppet.path, status=0) == line
 
 
 def test_sigterm_in_the_midst_of_training_closes_the_file(start, front_end, tmp_path):

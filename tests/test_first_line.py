@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import traintape
-from harness import ROOT, alarms, analyze, batches, fit, mlp, report
+from harness import ROOT, alarms, analyze, batches, first_line, fit, mlp, report
 from traintape._open_tapes import flush_all
 
 SPOILT_AT = 13
@@ -37,10 +37,6 @@ def record(path, model, data, **options):
     with contextlib.suppress(RuntimeError), traintape.record(model, optimizer, path, strict=True, **options):
         fit(model, optimizer, data)
     return path
-
-
-def first_line(*arguments):
-    return analyze(*arguments, "--no-plots").stdout.splitlines()[0]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import PROGRAMS, Trace, analyze, launch_and_compare, python, report
+from harness import PROGRAMS, Trace, first_line, launch_and_compare, python, report
 
 CLASSIFY = PROGRAMS / "classify.py"
 NAMES = {"0.weight", "0.bias", "3.weight", "3.bias"}
@@ -107,7 +107,7 @@ def test_children_that_train_get_a_file_each(method):
 )
 def test_the_first_line_names_the_rank_that_failed_first(last_act, said):
     python("-m", "traintape", CLASSIFY, "children", "fork", last_act, status=1)
-    assert said in analyze(".", "--no-plots").stdout.splitlines()[0]
+    assert said in first_line(".")
 
 
 def test_a_worker_that_its_pool_ends_leaves_plain_parquet():

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from harness import PROGRAMS, Trace, alarms, analyze, launch_and_compare, printed, python, report
+from harness import PROGRAMS, Trace, alarms, analyze, first_line, launch_and_compare, printed, python, report
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 FILES = ["trace.rank0.parquet", "trace.rank1.parquet"]
@@ -76,7 +76,7 @@ def test_a_finding_names_its_rank_and_a_folder_gives_its_latest_run():
     record("ddp", "nan")
     [finding] = alarms(".")
     assert (finding["rule"], finding["ranks"], finding["first_step"]) == ("non-finite", [1], 6)
-    assert "in the batch's inputs, on rank 1" in analyze(".", "--no-plots").stdout.splitlines()[0]
+    assert "in the batch's inputs, on rank 1" in first_line(".")
     refusal = analyze("older.parquet", FILES[1], status=2).stderr
     assert "older.parquet" in refusal and FILES[1] in refusal and "one run at a time" in refusal
 

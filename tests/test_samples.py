@@ -3,7 +3,7 @@
 import pytest
 
 import digits
-from harness import BUILT, ROOT, Trace, alarms, analyze, bits, run
+from harness import BUILT, ROOT, Trace, alarms, analyze, bits, first_line, run
 
 
 def train_with_pytorch(fault, path):
@@ -22,7 +22,7 @@ front_ends = pytest.mark.parametrize("train", [train_with_pytorch, train_with_tc
 def test_the_fault_is_the_only_cause(train, fault, path):
     train(fault, path)
     assert [finding["rule"] for finding in alarms(path) if finding["caused_by"] is None] == [fault]
-    assert f"[{fault}]" in analyze(path, "--no-plots", status=1).stdout.splitlines()[0]
+    assert f"[{fault}]" in first_line(path, status=1)
 
 
 @front_ends

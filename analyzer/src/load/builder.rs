@@ -12,7 +12,6 @@ use super::table::{Record, words};
 use super::{Problem, limits};
 use crate::run::{
     Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step, gaps,
-    widened,
 };
 
 fn parsed<T: DeserializeOwned + Default>(record: &Record) -> T {
@@ -62,7 +61,6 @@ impl Builder {
     pub fn add(&mut self, record: Record, piece: u64) -> Result<(), Problem> {
         let point = record.point;
         if !record.kind.is_description() && self.held_steps.last() != Some(&point.step) {
-            self.run.span = widened(self.run.span, point.step);
             self.held_steps.push(point.step);
         }
         match record.kind {
@@ -252,6 +250,7 @@ impl Builder {
             run.end = None;
         }
         run.dropped_rows = self.dropped.into_values().fold(0, u64::saturating_add);
+        run.span = held_steps.iter().min().copied().zip(held_steps.iter().max().copied());
         // After a disk has failed, only the end tells how far the run went.
         let end = self.last_end.filter(|_| run.end.as_ref().is_some_and(|end| end.dropped_rows > 0));
         held_steps.extend(end.map(|(step, _)| step.min(last_wanted) + 1));

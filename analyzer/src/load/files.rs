@@ -74,7 +74,7 @@ fn latest(found: Found, progress: &Progress, remarks: &mut Vec<String>) -> Resul
     remarks.extend(errors.iter().map(Error::to_string));
     let others: Vec<_> = traces.extract_if(.., |(_, outline)| outline.run != run).collect();
     if !others.is_empty() {
-        let names = others.iter().map(|(other, _)| other.path.file_name().unwrap_or_default().to_string_lossy());
+        let names = others.iter().map(|(other, _)| other.file_name());
         remarks.push(format!("{} of earlier runs: {}", counted(others.len(), "file"), listed(names)));
     }
     Ok(traces)

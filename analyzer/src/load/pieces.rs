@@ -86,7 +86,7 @@ pub fn hand_over(traces: &mut [(Trace, Outline)]) -> Option<String> {
             next_starts.insert(rank, end.map_or(first, |end| end.min(first)));
             if let Some(end) = end.filter(|end| *end <= outline.last_step) {
                 given_up = widened(widened(given_up, end.max(first)), outline.last_step);
-                files.push(trace.path.file_name().unwrap_or_default().to_string_lossy().into_owned());
+                files.push(trace.file_name());
             }
         }
     }

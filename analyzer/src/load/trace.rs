@@ -122,6 +122,10 @@ impl Trace {
         Ok(Self { path, origin, is_journal, rows, size, modified, ends, parts, expansion })
     }
 
+    pub(super) fn file_name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     pub(super) fn error(&self, problem: Problem) -> Error {
         Error::new(&self.path, problem)
     }
@@ -169,8 +173,7 @@ impl Trace {
             }
             Outcome::Failed { problem, .. } => Err(self.error(problem).into()),
         })?;
-        let file = self.path.file_name().unwrap_or_default().to_string_lossy();
-        Ok(lost.described(&file, self.rows))
+        Ok(lost.described(&self.file_name(), self.rows))
     }
 
     /// Visits the rows that are wanted, each with its run and rank, in the file's order.

@@ -1,11 +1,11 @@
 //! A report's first line, which answers the question that the reader came with.
 
-use traintape_schemas::detail::{End, Reason};
+use traintape_schemas::detail::End;
 
 use super::ending;
 use crate::finding::{Finding, Severity};
 use crate::report::Report;
-use crate::run::Ending;
+use crate::run::{Ending, is_failure};
 use crate::summary::Summary;
 use crate::words::{counted, spans};
 
@@ -41,8 +41,7 @@ fn stop(endings: &[Ending]) -> Option<String> {
     let Some(end) = &first.end else {
         return Some(if endings.len() > 1 { who + " did not end" } else { who + " was killed, or is still going" });
     };
-    let has_failed = (end.reason == Reason::Signal && !is_interrupt(end)) || end.status.is_some_and(|own| own != 0);
-    ending::cause(end).filter(|_| has_failed).map(|cause| format!("{who} ended by {cause}"))
+    ending::cause(end).filter(|_| is_failure(end) && !is_interrupt(end)).map(|cause| format!("{who} ended by {cause}"))
 }
 
 /// What may hide a fault.

@@ -12,7 +12,7 @@ pub struct Ending {
     pub end: Option<End>,
 }
 
-fn is_failure(end: &End) -> bool {
+pub fn is_failure(end: &End) -> bool {
     matches!(end.reason, Reason::Exception | Reason::Signal) || end.status.is_some_and(|status| status != 0)
 }
 

@@ -13,7 +13,7 @@ use std::ops::RangeInclusive;
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
 use traintape_schemas::{Kind, Phase, Role, column, name};
 
-pub use ending::Ending;
+pub use ending::{Ending, is_failure};
 pub use job::Job;
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use series::{Series, median, quantile};
