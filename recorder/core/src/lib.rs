@@ -23,6 +23,7 @@ mod outcome;
 mod pass;
 mod reading;
 mod recorder;
+pub mod room;
 mod schedule;
 mod state;
 mod step;

@@ -6,13 +6,18 @@ use tch::{TchError, Tensor};
 use traintape_core::BatchTensor;
 use traintape_schemas::Role;
 
+use crate::libtorch::Weak;
 use crate::measure::Meter;
 
-/// tch shows no tensor's identity; the same memory, seen the same way, comes closest.
-pub(crate) fn is_same_view(left: &Tensor, right: &Tensor) -> bool {
-    !left.is_sparse()
-        && !right.is_sparse()
-        && (left.data_ptr(), left.size(), left.stride()) == (right.data_ptr(), right.size(), right.stride())
+/// A tensor's memory, and how it is seen. It does not keep that memory alive.
+#[derive(PartialEq)]
+pub(crate) struct View(Weak, usize, Vec<i64>, Vec<i64>);
+
+impl View {
+    /// `None` unless it is strided.
+    pub fn of(tensor: &Tensor) -> Option<Self> {
+        Some(Self(Weak::to_storage(tensor)?, tensor.data_ptr().addr(), tensor.size(), tensor.stride()))
+    }
 }
 
 /// Whether a tensor is cut from a larger one, as a mini-batch is from a data set.
@@ -22,8 +27,7 @@ fn is_slice(tensor: &Tensor) -> bool {
 
 #[derive(Default)]
 pub(crate) struct Batches {
-    /// Held so that their memory cannot be handed to a new batch, which would then look reused.
-    last: HashMap<(&'static str, usize, bool), Tensor>,
+    last: HashMap<(&'static str, usize, bool), Option<View>>,
 }
 
 impl Batches {
@@ -37,8 +41,8 @@ impl Batches {
     ) -> Result<Vec<BatchTensor>, TchError> {
         let mut measured = Vec::new();
         for (index, &tensor) in tensors.iter().enumerate() {
-            let last = self.last.insert((part, index, training), tensor.f_detach()?);
-            let is_reused = last.is_some_and(|last| is_same_view(&last, tensor) && !is_slice(tensor));
+            let last = self.last.insert((part, index, training), View::of(tensor)).flatten();
+            let is_reused = last.is_some() && last == View::of(tensor) && !is_slice(tensor);
             let role = if tensor.requires_grad() { Some(Role::Computed) } else { is_reused.then_some(Role::Reused) };
             measured.push(BatchTensor { reading: meter.tensor(tensor)?, samples: meter.samples(tensor)?, role });
         }

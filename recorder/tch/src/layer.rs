@@ -7,7 +7,7 @@ use tch::Tensor;
 use tch::nn::{Module, ModuleT};
 use traintape_schemas::{Text, detail};
 
-use crate::batch::is_same_view;
+use crate::batch::View;
 use crate::checks::watch;
 use crate::session::Session;
 
@@ -62,8 +62,8 @@ impl Named {
         let tapped = session.observe(|state| session.input(state, &call, input, self.unit_axis)).flatten();
         let input = tapped.as_ref().unwrap_or(input);
         let output = forward(input);
-        let is_new = !is_same_view(input, &output);
-        session.observe(|state| session.end_call(state, &call, &output, is_new)).flatten().unwrap_or(output)
+        let is_new = || View::of(input) != View::of(&output);
+        session.observe(|state| session.end_call(state, &call, &output, is_new())).flatten().unwrap_or(output)
     }
 }
 

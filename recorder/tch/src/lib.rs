@@ -32,6 +32,7 @@ mod measure;
 mod optimizer;
 mod recorder;
 mod session;
+mod snapshots;
 mod taps;
 mod variables;
 

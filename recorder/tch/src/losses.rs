@@ -4,7 +4,7 @@ use tch::{Reduction, TchError, Tensor};
 use traintape_schemas::{detail, name};
 
 use crate::Recorder;
-use crate::libtorch::is_grad_enabled;
+use crate::libtorch::{Form, form, is_grad_enabled};
 use crate::session::State;
 
 /// The target that tch's classification losses ignore.
@@ -42,7 +42,8 @@ impl Recorder {
         reduction: Reduction,
     ) -> Tensor {
         let session = &self.session;
-        let is_over_classes = ["cross_entropy", "nll_loss"].contains(&function) && target.kind() == tch::Kind::Int64;
+        let is_over_classes =
+            ["cross_entropy", "nll_loss"].contains(&function) && matches!(target.f_kind(), Ok(tch::Kind::Int64));
         let observe = |state: &mut State| -> Result<(), TchError> {
             let pass = session.pass_of_loss(state, is_grad_enabled())?;
             let how = detail::Criterion {
@@ -55,7 +56,10 @@ impl Recorder {
             ];
             session.core.criterion(&pass, function, &how, state.meter.tensor(&loss)?, operands);
             state.has_seen_criterion = true;
-            if let (true, Some(&classes)) = (is_over_classes, prediction.size().get(1)) {
+            if is_over_classes
+                && form(prediction) == Form::Strided
+                && let Some(&classes) = prediction.size().get(1)
+            {
                 let tally = state.meter.classes(target, classes, IGNORED)?;
                 name::TARGET_TALLY
                     .into_iter()

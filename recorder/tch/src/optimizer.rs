@@ -53,6 +53,7 @@ impl Optimizer {
         let inner = config.build(store, rate)?;
         let variables = &mut session.state().variables;
         let store = variables.add(store, None);
+        variables.snapshots.expect_state();
         let name = variables.name_optimizer(store, &detail.class);
         session.core.optimizer(&name, &detail);
         let is_stateless =
@@ -140,11 +141,13 @@ impl Optimizer {
             }
             state.variables.introduce(core, &mut state.meter, &variables)?;
             state.variables.gradients(&mut step, &mut state.meter, &variables, are_gradients_untouched)?;
+            state.variables.snapshots.borrow(core, &variables, step.is_detailed());
             Ok(variables)
         });
         self.inner.step();
         self.session.observe(|state| {
             let measured = state.variables.weights(&mut step, &mut state.meter, &variables.unwrap_or_default());
+            state.variables.snapshots.give_back();
             core.end_step(step);
             state.has_gradients = false;
             state.meter.send().and(measured)

@@ -1,6 +1,9 @@
 //! What a recorder shares with its layers and optimizers.
 
+use std::collections::HashMap;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::thread::{self, ThreadId};
 
 use tch::{TchError, Tensor};
 use traintape_core::{self as core, Backward, BatchTensor, Component, Entry, Pass, Reading, Site};
@@ -14,6 +17,11 @@ use crate::taps::{self, Taps};
 use crate::variables::Variables;
 
 type Result<T> = std::result::Result<T, TchError>;
+
+/// The last resort, since many of tch's functions panic where libtorch refuses.
+pub(crate) fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(TchError::Torch("it panicked".into())))
+}
 
 /// A term of the coming loss.
 struct Term {
@@ -52,17 +60,23 @@ pub(crate) struct State {
     declared: Option<[Vec<BatchTensor>; 2]>,
     is_told_of_batches: bool,
     terms: Vec<Term>,
-    /// The layers that are being called, outermost first.
-    stack: Vec<(Text, Pass)>,
+    /// The layers that each thread is calling, outermost first.
+    stacks: HashMap<ThreadId, Vec<(Text, Pass)>>,
     has_begun: bool,
     has_warned: bool,
     is_closed: bool,
 }
 
+impl State {
+    fn innermost_call(&self) -> Option<&(Text, Pass)> {
+        self.stacks.get(&thread::current().id())?.last()
+    }
+}
+
 pub(crate) struct Session {
     pub core: core::Recorder,
     state: Mutex<State>,
-    strict: bool,
+    pub strict: bool,
 }
 
 impl Session {
@@ -80,11 +94,11 @@ impl Session {
         if state.is_closed || crate::checks::watch::is_on() {
             return None;
         }
-        let error = match observe(&mut state) {
+        let error = match without_panics(|| observe(&mut state)) {
             Ok(observed) => return Some(observed),
             Err(error) => error,
         };
-        assert!(!self.strict || std::thread::panicking(), "traintape: {error}");
+        assert!(!self.strict || thread::panicking(), "traintape: {error}");
         if !std::mem::replace(&mut state.has_warned, true) {
             let cause = error.to_string();
             let cause = cause.lines().next().unwrap_or_default();
@@ -117,6 +131,7 @@ impl Session {
     /// The pass of an outermost call.
     fn enter(&self, state: &mut State, layer: &Text, input: Option<&Tensor>, training: bool) -> Result<Pass> {
         let differentiable = is_grad_enabled();
+        state.variables.review();
         if differentiable && !std::mem::replace(&mut state.has_begun, true) {
             let variables = state.variables.select(&self.core, None);
             state.variables.introduce(&self.core, &mut state.meter, &variables)?;
@@ -143,12 +158,12 @@ impl Session {
     }
 
     pub fn begin_call(&self, state: &mut State, layer: &Text, input: Option<&Tensor>, training: bool) -> Result<Call> {
-        let pass = match state.stack.last() {
+        let pass = match state.innermost_call() {
             Some((_, pass)) => pass.clone(),
             None => self.enter(state, layer, input, training)?,
         };
         let number = (pass.is_detailed() && self.core.options().selects(layer)).then(|| pass.count_call(layer, false));
-        state.stack.push((layer.clone(), pass.clone()));
+        state.stacks.entry(thread::current().id()).or_default().push((layer.clone(), pass.clone()));
         Ok(Call { pass, name: layer.clone(), number })
     }
 
@@ -192,7 +207,10 @@ impl Session {
         output: &Tensor,
         is_new: bool,
     ) -> Result<Option<Tensor>> {
-        state.stack.pop();
+        let thread = thread::current().id();
+        if state.stacks.get_mut(&thread).is_some_and(|stack| stack.pop().is_none() || stack.is_empty()) {
+            state.stacks.remove(&thread);
+        }
         self.at_side(state, (call, Kind::Output), output, None, is_new)
     }
 
@@ -226,6 +244,7 @@ impl Session {
         self.core.begin_backward(Backward { roots: vec![state.meter.tensor(loss)?], ..Backward::default() });
         state.has_gradients = true;
         state.taps.begin_backward();
+        state.variables.review();
         state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_BEFORE)
     }
 
@@ -248,7 +267,7 @@ impl Session {
     /// The panicking thread may hold the lock.
     pub fn end_by_panic(&self) -> End {
         let module = match self.state.try_lock() {
-            Ok(state) => state.stack.last().map(|(layer, _)| layer.to_string()),
+            Ok(state) => state.innermost_call().map(|(layer, _)| layer.to_string()),
             Err(_) => None,
         };
         End { reason: Reason::Exception, exception: Some("panic".into()), module, ..End::default() }
@@ -260,7 +279,7 @@ impl Session {
             return None;
         }
         self.state.clear_poison();
-        let end = if std::thread::panicking() { self.end_by_panic() } else { End::default() };
+        let end = if thread::panicking() { self.end_by_panic() } else { End::default() };
         self.observe(|state| {
             if state.has_gradients {
                 let mut step = self.core.begin_step(None);

@@ -5,25 +5,28 @@ use std::sync::{Arc, Mutex};
 use tch::{TchError, Tensor};
 use traintape_core::{Reading, Site, lock};
 
-use crate::libtorch;
-use crate::session::{Session, State};
+use crate::libtorch::{self, Form, Weak};
+use crate::session::{Session, State, without_panics};
 
 type Result<T> = std::result::Result<T, TchError>;
 
 /// The gradient that has reached a leaf, if any has.
 pub(crate) fn gradient(leaf: &Tensor) -> Option<Tensor> {
-    Some(leaf.grad()).filter(Tensor::defined)
+    leaf.f_grad().ok().filter(Tensor::defined)
 }
 
 /// A tensor to go on with in a leaf's place. A leaf outlives its graph, so hooks would pile up on it.
 pub(crate) fn stand_in(tensor: &Tensor) -> Result<Option<Tensor>> {
-    let is_needed = tensor.requires_grad() && tensor.is_leaf() && !tensor.is_sparse() && libtorch::is_grad_enabled();
+    let is_needed = libtorch::form(tensor) == Form::Strided
+        && tensor.requires_grad()
+        && tensor.f_is_leaf()?
+        && libtorch::is_grad_enabled();
     is_needed.then(|| tensor.f_alias()).transpose()
 }
 
 /// The tensor that was recorded last. It is often the next layer's input, and is measured once.
 struct Last {
-    tensor: Tensor,
+    tensor: Weak,
     version: Option<u64>,
     pass: u64,
     reading: Reading,
@@ -34,7 +37,7 @@ struct Last {
 impl Last {
     fn is(&self, tensor: &Tensor, site: &Site) -> bool {
         let is_unchanged = self.version.is_some() && self.version == libtorch::version(tensor);
-        libtorch::identity(&self.tensor) == libtorch::identity(tensor) && is_unchanged && self.pass == site.pass.id()
+        self.tensor.is(tensor) && is_unchanged && self.pass == site.pass.id()
     }
 }
 
@@ -69,7 +72,7 @@ impl Session {
         libtorch::on_gradient(tensor, move |gradient| {
             let Some(session) = session.upgrade() else { return };
             let mut state = session.state();
-            match state.taps.is_listening.then(|| state.meter.tensor(gradient)) {
+            match state.taps.is_listening.then(|| without_panics(|| state.meter.tensor(gradient))) {
                 Some(Ok(reading)) => take(&session, reading),
                 Some(Err(error)) => state.taps.failure = Some(error),
                 None => {}
@@ -90,13 +93,12 @@ impl Session {
             None => (state.meter.tensor(tensor)?, None),
         };
         self.core.activation(&site, reading.clone());
-        if let Some(axis) =
-            unit_axis.filter(|_| tensor.requires_grad() && tensor.dim() > 1 && self.core.is_rectified(&site, &reading))
-        {
+        let has_units = tensor.requires_grad() && libtorch::form(tensor) == Form::Strided && tensor.dim() > 1;
+        if let Some(axis) = unit_axis.filter(|_| has_units && self.core.is_rectified(&site, &reading)) {
             let axis = axis.rem_euclid(tensor.dim() as i64) as usize;
             self.core.units(&site, state.meter.units(tensor, axis)?, tensor.size()[axis] as usize);
         }
-        if sites.is_none() && tensor.requires_grad() && !tensor.is_leaf() && libtorch::is_grad_enabled() {
+        if sites.is_none() && tensor.requires_grad() && !tensor.f_is_leaf()? && libtorch::is_grad_enabled() {
             let filled = sites.insert(Arc::default()).clone();
             self.listen(tensor, move |session, reading| {
                 lock(&filled).iter().rev().for_each(|site| session.core.gradient(site, reading.clone()));
@@ -106,7 +108,7 @@ impl Session {
         if let Some(sites) = &sites {
             lock(sites).push(site);
         }
-        state.taps.last = Some(Last { tensor: tensor.shallow_clone(), version, pass, reading, sites });
+        state.taps.last = Weak::to_tensor(tensor).map(|tensor| Last { tensor, version, pass, reading, sites });
         Ok(())
     }
 }

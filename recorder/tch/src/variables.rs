@@ -1,7 +1,7 @@
 //! Gradients, weights, updates and buffers of the recorded `VarStore`s.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use tch::nn::{self, VarStore};
 use tch::{TchError, Tensor};
@@ -10,18 +10,20 @@ use traintape_schemas::Text;
 use traintape_schemas::detail::Holding;
 
 use crate::libtorch::identity;
-use crate::measure::{Meter, Snapshot};
+use crate::measure::Meter;
+use crate::snapshots::Snapshots;
 use crate::taps::gradient;
 
 struct Store {
     prefix: String,
-    variables: Arc<Mutex<nn::Variables>>,
+    variables: Weak<Mutex<nn::Variables>>,
     optimizer: Option<Text>,
 }
 
 pub(crate) struct Variable {
-    name: Text,
-    tensor: Tensor,
+    pub name: Text,
+    pub tensor: Tensor,
+    pub store: usize,
     /// `None` for a buffer.
     pub holding: Option<Holding>,
 }
@@ -29,7 +31,7 @@ pub(crate) struct Variable {
 #[derive(Default)]
 pub(crate) struct Variables {
     stores: Vec<Store>,
-    snapshots: HashMap<Text, Snapshot>,
+    pub snapshots: Snapshots,
     introduced: HashSet<Text>,
     /// The gradients as they were last measured, by each variable's identity.
     gradients: HashMap<usize, Reading>,
@@ -47,16 +49,26 @@ fn measure_gradients<'a>(
 
 impl Variables {
     fn position(&self, store: &VarStore) -> Option<usize> {
-        self.stores.iter().position(|known| Arc::ptr_eq(&known.variables, &store.variables_))
+        self.stores.iter().position(|known| known.variables.as_ptr() == Arc::as_ptr(&store.variables_))
     }
 
     /// Returns the store's number. One that is known keeps its prefix.
     pub fn add(&mut self, store: &VarStore, prefix: Option<&str>) -> usize {
+        self.review();
         self.position(store).unwrap_or_else(|| {
             let prefix = prefix.map_or_else(|| format!("store{}", self.stores.len()), str::to_owned);
-            self.stores.push(Store { prefix, variables: store.variables_.clone(), optimizer: None });
+            self.stores.push(Store { prefix, variables: Arc::downgrade(&store.variables_), optimizer: None });
             self.stores.len() - 1
         })
+    }
+
+    /// Frees the snapshots of stores that are gone, and those that a device no longer has room for.
+    pub fn review(&mut self) {
+        let is_alive = |store: &Store| store.variables.strong_count() > 0;
+        if !self.stores.iter().all(is_alive) {
+            self.snapshots.retain_stores(|number| is_alive(&self.stores[number]));
+        }
+        self.snapshots.review();
     }
 
     /// Names a store's optimizer after its class, numbered if another store's has that name.
@@ -74,15 +86,16 @@ impl Variables {
         let wanted =
             |(number, store): &(usize, &Store)| only.is_none_or(|only| only == *number || store.optimizer.is_none());
         let mut selected = Vec::new();
-        for (_, store) in self.stores.iter().enumerate().filter(wanted) {
-            let variables = lock(&store.variables);
+        for (number, store) in self.stores.iter().enumerate().filter(wanted) {
+            let Some(variables) = store.variables.upgrade() else { continue };
+            let variables = lock(&variables);
             let trainable = variables.trainable_variables.iter().enumerate();
             let places: HashMap<_, _> =
-                trainable.map(|(at, variable)| (variable.tensor.data_ptr(), (at, variable.group))).collect();
+                trainable.map(|(at, variable)| (identity(&variable.tensor), (at, variable.group))).collect();
             let mut named: Vec<_> = variables
                 .named_variables
                 .iter()
-                .map(|(name, tensor)| (places.get(&tensor.data_ptr()), name, tensor))
+                .map(|(name, tensor)| (places.get(&identity(tensor)), name, tensor))
                 .collect();
             named.sort_by_key(|&(place, name, _)| (place.is_none(), place, name));
             for (place, name, tensor) in named {
@@ -98,7 +111,7 @@ impl Variables {
                     shard: None,
                 });
                 if core.options().selects(&name) {
-                    selected.push(Variable { name, tensor: tensor.shallow_clone(), holding });
+                    selected.push(Variable { name, tensor: tensor.shallow_clone(), store: number, holding });
                 }
             }
         }
@@ -109,10 +122,10 @@ impl Variables {
     pub fn stores(&self) -> Vec<VarStore> {
         let handle = |known: &Store| {
             let mut store = VarStore::new(tch::Device::Cpu);
-            store.variables_ = known.variables.clone();
-            store
+            store.variables_ = known.variables.upgrade()?;
+            Some(store)
         };
-        self.stores.iter().map(handle).collect()
+        self.stores.iter().filter_map(handle).collect()
     }
 
     pub fn without_gradient(&self, core: &Recorder) -> Vec<String> {
@@ -127,8 +140,8 @@ impl Variables {
     pub fn gradient_norms(&mut self, core: &Recorder, meter: &mut Meter, moment: &str) -> Result<(), TchError> {
         self.gradients.clear();
         for store in &self.stores {
-            let Some(optimizer) = &store.optimizer else { continue };
-            let variables = lock(&store.variables);
+            let (Some(optimizer), Some(variables)) = (&store.optimizer, store.variables.upgrade()) else { continue };
+            let variables = lock(&variables);
             let found = measure_gradients(meter, variables.trainable_variables.iter().map(|own| &own.tensor))?;
             core.gradient_norm(moment, optimizer, found.iter().map(|(_, reading)| reading.clone()).collect());
             self.gradients.extend(found);
@@ -136,17 +149,16 @@ impl Variables {
         Ok(())
     }
 
-    /// Records new parameters as they are, and gives each trainable one a fitting snapshot.
+    /// Records new parameters as they are, and takes the snapshots that can be kept.
     pub fn introduce(&mut self, core: &Recorder, meter: &mut Meter, variables: &[Variable]) -> Result<(), TchError> {
-        for Variable { name, tensor, holding } in variables {
+        for Variable { name, tensor, holding, .. } in variables {
             let Some(holding) = holding else { continue };
             if self.introduced.insert(name.clone()) {
                 core.initial_weight(name, holding.clone(), meter.tensor(tensor)?);
             }
-            let is_needed = self.snapshots.get(name).map_or(holding.requires_grad, |snapshot| !snapshot.fits(tensor));
-            if is_needed && core.options().updates {
-                self.snapshots.insert(name.clone(), Snapshot::of(tensor)?);
-            }
+        }
+        if core.options().updates {
+            self.snapshots.keep(variables);
         }
         Ok(())
     }
@@ -172,9 +184,9 @@ impl Variables {
     }
 
     pub fn weights(&mut self, step: &mut Step, meter: &mut Meter, variables: &[Variable]) -> Result<(), TchError> {
-        let mut snapshots: HashMap<_, _> = self.snapshots.iter_mut().collect();
+        let mut snapshots = self.snapshots.by_name();
         let (mut followed, mut others, mut is_followed) = (Vec::new(), Vec::new(), Vec::new());
-        for Variable { name, tensor, holding } in variables {
+        for Variable { name, tensor, holding, .. } in variables {
             let snapshot = snapshots.remove(name).filter(|_| holding.is_some());
             is_followed.push(snapshot.is_some());
             match snapshot {

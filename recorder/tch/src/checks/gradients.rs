@@ -6,6 +6,7 @@ use tch::nn::VarStore;
 use tch::{Kind, TchError, Tensor};
 
 use super::{Check, watch};
+use crate::measure::values;
 use crate::{Error, taps};
 
 /// The norm of the gradient at each tensor, where there is one.
@@ -16,9 +17,7 @@ fn norms_at(root: &Tensor, tensors: &[&Tensor]) -> Result<Vec<Option<f64>>, TchE
         if is_possible { Tensor::f_run_backward(&[root], &wanted, true, false)? } else { Vec::new() }.into_iter();
     let norm = |tensor: &&Tensor| {
         let gradient = tensor.requires_grad().then(|| gradients.next()).flatten().filter(Tensor::defined);
-        gradient
-            .map(|gradient| gradient.f_to_dense(None, false)?.f_to_kind(Kind::Float)?.f_norm()?.f_double_value(&[]))
-            .transpose()
+        gradient.map(|gradient| values(&gradient)?.f_to_kind(Kind::Float)?.f_norm()?.f_double_value(&[])).transpose()
     };
     tensors.iter().map(norm).collect()
 }

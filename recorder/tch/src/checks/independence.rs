@@ -2,31 +2,51 @@
 //! looks at what changes with them. That needs no gradient, so it works for token ids.
 
 use tch::nn::VarStore;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind, TchError, Tensor};
 
 use super::{Check, watch};
 use crate::Error;
+use crate::libtorch::{Form, form};
+use crate::measure::pieces::{ranges, stretch};
+
+/// The elements that are compared at once.
+const PIECE: i64 = 1 << 18;
 
 /// A tensor as it is; again; with the sample changed; and with the others changed.
 type Four<'a> = [&'a Tensor; 4];
 
 /// The elements that changed with the sample, and those that changed with the others.
 fn changes(runs: Four) -> Option<[Tensor; 2]> {
-    runs.iter().all(|run| run.size() == runs[0].size() && run.numel() > 1).then_some(())?;
+    runs.iter()
+        .all(|run| form(run) == Form::Strided && run.size() == runs[0].size() && run.numel() > 1)
+        .then_some(())?;
     let rounding = match runs[0].kind() {
         Kind::Half | Kind::BFloat16 => 0.03,
         Kind::Float => 1e-5,
         _ => 1e-13,
     };
-    let [base, again, changed @ ..] =
-        runs.map(|run| run.to_device(Device::Cpu).to_kind(Kind::Double).nan_to_num(0.0, 0.0, 0.0));
-    let largest = |tensor: Tensor| tensor.abs().max().double_value(&[]);
-    let tolerance = (4.0 * largest(&base - again)).max(rounding * largest(base.shallow_clone()));
-    Some(changed.map(|run| (run - &base).abs().gt(tolerance)))
+    let pieces = || ranges(0, runs[0].numel() as i64, PIECE);
+    let on_host = |run: &Tensor, range| {
+        stretch(run, range)?.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?.f_nan_to_num(0.0, 0.0, 0.0)
+    };
+    let distance = |run, range| on_host(run, range)?.f_sub(&on_host(runs[0], range)?)?.f_abs();
+    let largest = |values: Tensor| values.f_abs()?.f_max()?.f_double_value(&[]);
+    let tolerance = pieces()
+        .try_fold(0f64, |most, range| {
+            Ok::<_, TchError>(
+                most.max(4.0 * largest(distance(runs[1], range)?)?).max(rounding * largest(on_host(runs[0], range)?)?),
+            )
+        })
+        .ok()?;
+    let flags = |run| {
+        let parts: Result<Vec<_>, _> = pieces().map(|range| distance(run, range)?.f_gt(tolerance)).collect();
+        Tensor::f_cat(&parts?, 0)?.f_reshape(runs[0].size())
+    };
+    Some([flags(runs[2]).ok()?, flags(runs[3]).ok()?])
 }
 
 fn count(flags: &Tensor) -> i64 {
-    flags.sum(Kind::Int64).int64_value(&[])
+    flags.count_nonzero(None).int64_value(&[])
 }
 
 /// The batch with other samples' values in place of one sample's, or of all others'. Those are
@@ -58,6 +78,9 @@ pub fn check_batch_independence(
     sample_idx: usize,
 ) -> Result<Check, Error> {
     let refuse = |reason: &str| Err(Error::Check(reason.into()));
+    if inputs.iter().any(|input| form(input) != Form::Strided) {
+        return refuse("an input is sparse or nested; give dense ones, and convert them in the closure");
+    }
     let (size, sample) =
         (inputs.first().and_then(|input| input.size().first().copied()).unwrap_or(0), sample_idx as i64);
     if size < 2 {

@@ -4,7 +4,8 @@ use tch::Tensor;
 use traintape_schemas::detail::Probe;
 use traintape_schemas::name;
 
-use super::{check_batch_independence, check_gradient_flow};
+use super::{Check, check_batch_independence, check_gradient_flow};
+use crate::session::without_panics;
 use crate::{Error, Recorder};
 
 impl Recorder {
@@ -13,9 +14,15 @@ impl Recorder {
     pub fn probe(&self, forward: impl Fn(&[Tensor], bool) -> Vec<Tensor>, inputs: &[&Tensor]) {
         let Some(stores) = self.session.observe(|state| Ok(state.variables.stores())) else { return };
         let stores: Vec<_> = stores.iter().collect();
+        // tch's own `no_grad` would leave gradients off after a panic.
+        let _mode = tch::no_grad_guard();
+        let guarded = |check: &dyn Fn() -> Result<Check, Error>| match self.session.strict {
+            true => check(),
+            false => without_panics(|| Ok(check()))?,
+        };
         let checks = [
-            (name::GRADIENT_FLOW, check_gradient_flow(&stores, &forward, inputs)),
-            (name::BATCH_INDEPENDENCE, check_batch_independence(&stores, &forward, inputs, 0)),
+            (name::GRADIENT_FLOW, guarded(&|| check_gradient_flow(&stores, &forward, inputs))),
+            (name::BATCH_INDEPENDENCE, guarded(&|| check_batch_independence(&stores, &forward, inputs, 0))),
         ];
         for (name, check) in checks {
             let result = match check {

@@ -1,17 +1,24 @@
-//! What tch lacks of libtorch: hooks on gradients, the gradient mode, and a tensor's identity.
+//! What tch lacks of libtorch: hooks on gradients, the gradient mode, a tensor's identity and
+//! layout, weak references, free memory, and a wait for a device that does not panic.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::panic::{self, AssertUnwindSafe};
 
-use tch::{TchError, Tensor};
+use tch::{Device, TchError, Tensor};
 use torch_sys::C_tensor;
+use traintape_core::room;
 
 type Listener = Box<dyn Fn(&Tensor) + Send + Sync>;
 
 unsafe extern "C" {
     safe fn traintape_is_grad_enabled() -> bool;
     fn traintape_identity(tensor: *const C_tensor) -> *const c_void;
+    fn traintape_form(tensor: *const C_tensor) -> Form;
+    fn traintape_weak(tensor: *const C_tensor, to_storage: bool) -> *mut c_void;
+    fn traintape_release_weak(weak: *mut c_void);
+    safe fn traintape_synchronize(cuda_index: i64) -> bool;
+    safe fn traintape_free_bytes(is_cuda: bool, index: i64) -> i64;
     fn traintape_version(tensor: *const C_tensor) -> i64;
     fn traintape_on_gradient(
         tensor: *const C_tensor,
@@ -29,6 +36,71 @@ pub(crate) fn is_grad_enabled() -> bool {
 pub(crate) fn identity(tensor: &Tensor) -> usize {
     // SAFETY: the pointer is to a live tensor.
     unsafe { traintape_identity(tensor.as_ptr()) }.addr()
+}
+
+/// How a tensor holds its elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+#[expect(dead_code, reason = "the C++ makes them")]
+pub(crate) enum Form {
+    Strided = 0,
+    Mkldnn = 1,
+    SparseCoordinates = 2,
+    /// CSR and its like.
+    SparseCompressed = 3,
+    /// Undefined, nested, or without values.
+    Unreadable = 4,
+}
+
+pub(crate) fn form(tensor: &Tensor) -> Form {
+    // SAFETY: the pointer is to a live tensor, and the result is one of the enum's numbers.
+    unsafe { traintape_form(tensor.as_ptr()) }
+}
+
+/// Recognises a tensor or its storage later on, without keeping its memory or its graph alive.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Weak(*mut c_void);
+
+// SAFETY: libtorch counts references atomically, and nothing else is done with the pointer.
+unsafe impl Send for Weak {}
+
+impl Weak {
+    pub fn to_tensor(tensor: &Tensor) -> Option<Self> {
+        // SAFETY: the pointer is to a live, defined tensor.
+        tensor.defined().then(|| Self(unsafe { traintape_weak(tensor.as_ptr(), false) }))
+    }
+
+    pub fn to_storage(tensor: &Tensor) -> Option<Self> {
+        // SAFETY: the pointer is to a live tensor that has a storage.
+        (form(tensor) == Form::Strided).then(|| Self(unsafe { traintape_weak(tensor.as_ptr(), true) }))
+    }
+
+    pub fn is(&self, tensor: &Tensor) -> bool {
+        self.0.addr() == identity(tensor)
+    }
+}
+
+impl Drop for Weak {
+    fn drop(&mut self) {
+        // SAFETY: it is a weak reference, and is released once.
+        unsafe { traintape_release_weak(self.0) }
+    }
+}
+
+/// Waits for all the work on a CUDA device.
+pub(crate) fn synchronize(cuda_index: usize) -> Result<(), TchError> {
+    let is_sound = traintape_synchronize(cuda_index as i64);
+    is_sound.then_some(()).ok_or_else(|| TchError::Torch("the CUDA device has failed".into()))
+}
+
+/// `None` if the system does not tell.
+pub(crate) fn free_bytes(device: Device) -> Option<u64> {
+    match device {
+        Device::Cpu => room::free_host_bytes(),
+        Device::Cuda(index) => traintape_free_bytes(true, index as i64).try_into().ok(),
+        Device::Mps => traintape_free_bytes(false, 0).try_into().ok(),
+        Device::Vulkan => None,
+    }
 }
 
 /// Counts a tensor's changes in place. Inference tensors keep no count.

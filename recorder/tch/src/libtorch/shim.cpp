@@ -1,7 +1,9 @@
 // What tch lacks of libtorch. tch pins libtorch's version, and its tensors are pointers to `at::Tensor`.
 
 #include <ATen/core/TensorBase.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/api/include/torch/cuda.h>
 
 #include <memory>
 
@@ -12,6 +14,45 @@ extern "C" {
 bool traintape_is_grad_enabled() { return c10::GradMode::is_enabled(); }
 
 const void* traintape_identity(const TensorBase* tensor) { return tensor->unsafeGetTensorImpl(); }
+
+// The numbers are those of `Form`. tch panics when it asks a tensor for strides, sizes or an address that it lacks.
+uint8_t traintape_form(const TensorBase* tensor) {
+  if (!tensor->defined() || tensor->is_nested() || tensor->is_meta()) return 4;
+  if (tensor->layout() == c10::kStrided) {
+    const bool has_values = tensor->has_storage() && (tensor->numel() == 0 || tensor->storage().data() != nullptr);
+    return has_values ? 0 : 4;
+  }
+  return tensor->is_mkldnn() ? 1 : tensor->is_sparse() ? 2 : 3;
+}
+
+// A weak reference to a tensor, or to a strided tensor's storage. It keeps the address in use, and nothing else.
+c10::intrusive_ptr_target* traintape_weak(const TensorBase* tensor, bool to_storage) {
+  c10::intrusive_ptr_target* target = tensor->unsafeGetTensorImpl();
+  return c10::raw::intrusive_ptr::make_weak(to_storage ? tensor->storage().unsafeGetStorageImpl() : target);
+}
+
+void traintape_release_weak(c10::intrusive_ptr_target* weak) { c10::raw::weak_intrusive_ptr::decref(weak); }
+
+// False if the device has failed.
+bool traintape_synchronize(int64_t cuda_index) {
+  try {
+    torch::cuda::synchronize(cuda_index);
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
+// What is free on a CUDA device, or else on MPS, with what libtorch has cached. -1 if that cannot be told.
+int64_t traintape_free_bytes(bool is_cuda, int64_t index) {
+  try {
+    auto* allocator = c10::getDeviceAllocator(is_cuda ? c10::kCUDA : c10::kMPS);
+    const auto stats = allocator->getDeviceStats(index);
+    return allocator->getMemoryInfo(index).first + stats.reserved_bytes[0].current - stats.allocated_bytes[0].current;
+  } catch (...) {
+    return -1;
+  }
+}
 
 int64_t traintape_version(const TensorBase* tensor) {
   const auto& counter = tensor->unsafeGetTensorImpl()->version_counter();
@@ -38,7 +79,7 @@ bool traintape_on_gradient(const TensorBase* tensor, void* listener, void (*call
     hook(*tensor, [](bool has_changed) { return !has_changed; });
     hook(tensor->_base(), [](bool has_changed) { return has_changed; });
     return true;
-  } catch (const std::exception&) {
+  } catch (...) {
     return false;
   }
 }

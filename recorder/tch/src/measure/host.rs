@@ -4,6 +4,8 @@
 use tch::{Device, Kind, Tensor};
 use traintape_core::kernel::{DType, HostTensor, byte_span};
 
+use crate::libtorch::{Form, form};
+
 pub(super) fn dtype(kind: Kind) -> Option<DType> {
     Some(match kind {
         Kind::Float => DType::Float32,
@@ -26,7 +28,7 @@ fn unsigned(sizes: Vec<i64>) -> Option<Vec<usize>> {
 
 /// `None` unless the tensor is plain, strided and on the CPU.
 pub(super) fn view(tensor: &Tensor) -> Option<HostTensor<'_>> {
-    if tensor.device() != Device::Cpu || tensor.is_sparse() || tensor.is_mkldnn() || tensor.is_neg() {
+    if form(tensor) != Form::Strided || tensor.device() != Device::Cpu || tensor.is_neg() {
         return None;
     }
     let dtype = dtype(tensor.f_kind().ok()?)?;
@@ -41,7 +43,7 @@ pub(super) fn view(tensor: &Tensor) -> Option<HostTensor<'_>> {
     HostTensor::new(bytes, dtype, &shape, &strides)
 }
 
-/// A copy of a weight that nothing else can reach.
+/// A copy of a weight that the program cannot reach.
 #[derive(Debug)]
 pub(crate) struct Snapshot(Tensor);
 
@@ -52,25 +54,46 @@ impl Snapshot {
         Ok(snapshot)
     }
 
+    /// Of weights on one device. On the CPU they share one block, which goes back to the system as a
+    /// whole; many small ones would leave holes in the heap.
+    pub fn of_all(weights: &[&Tensor]) -> Result<Vec<Self>, tch::TchError> {
+        let Some(first) = weights.first() else { return Ok(Vec::new()) };
+        let kind = first.f_kind()?;
+        let is_packed = |weight: &Tensor| {
+            weight.device() == Device::Cpu && weight.is_contiguous() && weight.f_kind().ok() == Some(kind)
+        };
+        let count: usize = weights.iter().filter(|weight| is_packed(weight)).map(|weight| weight.numel()).sum();
+        let (block, mut start) = (Tensor::f_empty([count as i64], (kind, Device::Cpu))?, 0);
+        let copy = |weight: &&Tensor| {
+            if !is_packed(weight) {
+                return Self::of(weight);
+            }
+            let mut snapshot = Self(block.f_as_strided(weight.size(), weight.stride(), start)?);
+            start += weight.numel() as i64;
+            snapshot.refresh(weight).map(|()| snapshot)
+        };
+        weights.iter().map(copy).collect()
+    }
+
+    pub fn tensor(&self) -> &Tensor {
+        &self.0
+    }
+
     /// False once the weight has been moved, cast or resized.
     pub fn fits(&self, weight: &Tensor) -> bool {
-        (self.0.size(), self.0.kind(), self.0.device()) == (weight.size(), weight.kind(), weight.device())
+        let layout = |tensor: &Tensor| (tensor.size(), tensor.f_kind().ok(), tensor.device());
+        form(weight) == Form::Strided && layout(&self.0) == layout(weight)
     }
 
     pub fn refresh(&mut self, weight: &Tensor) -> Result<(), tch::TchError> {
         self.0.f_copy_(&weight.f_detach()?)
     }
 
-    /// The weight less the snapshot, in `kind`.
-    pub(super) fn change(&self, weight: &Tensor, kind: Kind) -> Result<Tensor, tch::TchError> {
-        weight.f_detach()?.f_to_kind(kind)?.f_sub(&self.0.f_to_kind(kind)?)
-    }
-
     /// Its memory, if it is on the CPU and laid out as `weight` is.
     pub(super) fn bytes(&mut self, weight: &Tensor) -> Option<&mut [u8]> {
         let length = self.0.numel() * view(&self.0)?.dtype().size();
         let usable = length > 0 && self.fits(weight) && self.0.stride() == weight.stride();
-        // SAFETY: `empty_like` made the tensor dense, and only this struct refers to its storage.
+        // SAFETY: the tensor was made dense, and only this struct refers to that stretch of memory.
         usable.then(|| unsafe { std::slice::from_raw_parts_mut(self.0.data_ptr().cast(), length) })
     }
 }

@@ -1,6 +1,7 @@
 //! Chooses how each tensor is measured: in place by the CPU kernel, or with torch ops.
 
 mod host;
+pub(crate) mod pieces;
 mod reduce;
 #[cfg(test)]
 mod tests;
@@ -17,18 +18,22 @@ use traintape_core::{Reading, Samples};
 use traintape_schemas::detail::Layout;
 
 pub(crate) use host::Snapshot;
+use pieces::PieceSize;
 use transfer::{Link, Outbox};
+
+use crate::libtorch::{Form, form};
 
 #[derive(Default)]
 pub(crate) struct Meter {
     outboxes: HashMap<Device, Outbox>,
+    piece_size: PieceSize,
     /// Treats the CPU as a device behind this link, so that the device path can be tested.
     simulated: Option<Arc<dyn Link>>,
 }
 
-fn layout(tensor: &Tensor) -> Layout {
-    let dtype = host::dtype(tensor.kind())
-        .map_or_else(|| format!("{:?}", tensor.kind()).to_lowercase(), |dtype| <&str>::from(dtype).into());
+fn layout(tensor: &Tensor, kind: Kind) -> Layout {
+    let dtype =
+        host::dtype(kind).map_or_else(|| format!("{kind:?}").to_lowercase(), |dtype| <&str>::from(dtype).into());
     let device = match tensor.device() {
         Device::Cuda(index) => format!("cuda:{index}"),
         other => format!("{other:?}").to_lowercase(),
@@ -40,11 +45,16 @@ fn layout(tensor: &Tensor) -> Layout {
     }
 }
 
-/// A dense, real tensor without a graph.
-fn values(tensor: &Tensor) -> Result<Tensor, TchError> {
-    let tensor = tensor.f_detach()?;
-    let dense = if tensor.is_sparse() || tensor.is_mkldnn() { tensor.f_to_dense(None, false)? } else { tensor };
-    if dense.is_complex() { dense.f_abs() } else { dense.f_resolve_neg() }
+/// A dense, real tensor without a graph, with all the elements that may not be zero.
+pub(crate) fn values(tensor: &Tensor) -> Result<Tensor, TchError> {
+    let dense = match form(tensor) {
+        Form::Strided => tensor.f_detach()?,
+        Form::Mkldnn => tensor.f_detach()?.f_to_dense(None, false)?,
+        Form::SparseCoordinates => tensor.f_detach()?.f_coalesce()?.f_values()?,
+        Form::SparseCompressed => tensor.f_detach()?.f_values()?,
+        Form::Unreadable => return Err(TchError::Kind("a tensor is undefined, nested or without values".into())),
+    };
+    if dense.f_is_complex()? { dense.f_abs() } else { dense.f_resolve_neg() }
 }
 
 impl Meter {
@@ -64,11 +74,14 @@ impl Meter {
             return Ok(Reading::of_tensor(&view));
         }
         let values = values(tensor)?;
+        self.reduce(layout(tensor, tensor.f_kind()?), &values, None)
+    }
+
+    fn reduce(&mut self, layout: Layout, values: &Tensor, minus: Option<&Tensor>) -> Result<Reading, TchError> {
         let precision =
-            if reduce::working_kind(&values) == Kind::Double { Precision::Double } else { Precision::Single };
-        let parts = reduce::moments(&values)?;
-        self.outbox(tensor.device())?
-            .add(parts, |manifest| manifest.expect_moments(layout(tensor), values.numel(), precision))
+            if reduce::working_kind(values) == Kind::Double { Precision::Double } else { Precision::Single };
+        let parts = self.piece_size.fit(|most| reduce::moments(values, minus, most))?;
+        self.outbox(values.device())?.add(parts, |manifest| manifest.expect_moments(layout, values.numel(), precision))
     }
 
     /// Like [`tensor`](Self::tensor) for each, with the threads woken once.
@@ -85,7 +98,16 @@ impl Meter {
         if let Some(view) = self.on_host(tensor) {
             return Ok(Samples::of_tensor(&view));
         }
-        let parts = reduce::fingerprints(&values(tensor)?)?;
+        let parts = if let form @ (Form::SparseCoordinates | Form::SparseCompressed) = form(tensor) {
+            let sparse = tensor.f_detach()?;
+            let sparse =
+                if form == Form::SparseCompressed { sparse.f_to_sparse(None, None::<&[i64]>, None)? } else { sparse };
+            let sparse = sparse.f_coalesce()?;
+            vec![reduce::sparse_fingerprints(&sparse.size(), &sparse.f_indices()?, &values(&sparse)?)?]
+        } else {
+            let values = values(tensor)?;
+            self.piece_size.fit(|most| reduce::fingerprints(&values, most))?
+        };
         self.outbox(tensor.device())?
             .add(parts, |manifest| manifest.expect_samples(reduce::sample_count(tensor) as usize))
     }
@@ -95,7 +117,8 @@ impl Meter {
         if let Some(on) = self.on_host(tensor).and_then(|view| Samples::of_units(&view, axis)) {
             return Ok(on);
         }
-        let words = reduce::units_on(&values(tensor)?, axis as i64)?;
+        let values = values(tensor)?;
+        let words = self.piece_size.fit(|most| reduce::units_on(&values, axis as i64, most))?;
         let count = words.numel();
         self.outbox(tensor.device())?.add(vec![words], |manifest| manifest.expect_samples(count))
     }
@@ -116,10 +139,13 @@ impl Meter {
     }
 
     fn update(&mut self, weight: &Tensor, snapshot: &mut Snapshot) -> Result<(Reading, Reading), TchError> {
-        let change =
-            snapshot.change(weight, if weight.is_complex() { weight.kind() } else { reduce::working_kind(weight) })?;
+        let change = if weight.f_is_complex()? {
+            self.tensor(&weight.f_detach()?.f_sub(snapshot.tensor())?)
+        } else {
+            self.reduce(layout(weight, reduce::working_kind(weight)), &values(weight)?, Some(snapshot.tensor()))
+        };
         snapshot.refresh(weight)?;
-        Ok((self.tensor(weight)?, self.tensor(&change)?))
+        Ok((self.tensor(weight)?, change?))
     }
 
     /// Starts each device's copy to the host.

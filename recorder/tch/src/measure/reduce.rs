@@ -6,20 +6,49 @@ use tch::{Device, Kind, TchError, Tensor};
 use traintape_core::device::CHUNK;
 use traintape_core::fingerprint::{GOLDEN, ROUNDS};
 
+use super::pieces::{ranges, stretch};
+
 type Result<T> = std::result::Result<T, TchError>;
 
 pub(super) fn working_kind(tensor: &Tensor) -> Kind {
-    let is_wide = matches!(tensor.kind(), Kind::Double | Kind::Int | Kind::Int64);
+    let is_wide = matches!(tensor.f_kind(), Ok(Kind::Double | Kind::Int | Kind::Int64));
     if is_wide && tensor.device() != Device::Mps { Kind::Double } else { Kind::Float }
 }
 
-pub(super) fn moments(tensor: &Tensor) -> Result<Vec<Tensor>> {
-    if tensor.numel() == 0 {
-        return Ok(Vec::new());
-    }
+/// Of a tensor, or of its difference from another, in pieces of at most `most` elements.
+pub(super) fn moments(tensor: &Tensor, minus: Option<&Tensor>, most: i64) -> Result<Vec<Tensor>> {
     let kind = working_kind(tensor);
-    let chunks = tensor.f_reshape([-1])?.f_split(CHUNK as i64, 0)?;
-    chunks.iter().map(|chunk| record(&chunk.f_to_kind(kind)?, kind)?.f_view_dtype(Kind::Int64)).collect()
+    let piece = |range| {
+        let mut values = stretch(tensor, range)?.f_to_kind(kind)?;
+        if let Some(minus) = minus {
+            values = values.f_sub(&stretch(minus, range)?.f_to_kind(kind)?)?;
+        }
+        record(&values, kind)
+    };
+    let chunk = |(start, stop)| {
+        let mut records = ranges(start, stop, most).map(piece).collect::<Result<Vec<_>>>()?;
+        let record = if records.len() == 1 { records.remove(0) } else { merged(&records, most, stop - start, kind)? };
+        record.f_view_dtype(Kind::Int64)
+    };
+    ranges(0, tensor.numel() as i64, CHUNK as i64).map(chunk).collect()
+}
+
+/// The record of several pieces, with `count` elements together. All but the last have `size`.
+fn merged(records: &[Tensor], size: i64, count: i64, kind: Kind) -> Result<Tensor> {
+    let table = Tensor::f_stack(records, 0)?;
+    let (column, pieces) = (|at| table.f_select(1, at), records.len() as i64);
+    let finite = table.f_narrow(1, 6, 3)?.f_sum_dim_intlist(1, false, kind)?.f_neg()?.f_add_scalar(size)?;
+    _ = finite.f_narrow(0, pieces - 1, 1)?.f_sub_scalar_(pieces * size - count)?;
+    let unit = column(0)?.f_max()?;
+    let scales = column(0)?.f_div(&unit)?;
+    let totals = column(1)?.f_mul(&scales)?;
+    let total = totals.f_sum(kind)?;
+    let mean = total.f_div(&finite.f_sum(kind)?.f_clamp_min(1)?)?;
+    let between = totals.f_div(&finite.f_clamp_min(1)?)?.f_sub(&mean)?.f_square()?.f_mul(&finite)?;
+    let deviations = column(2)?.f_mul(&scales.f_square()?)?.f_add(&between)?.f_sum(kind)?;
+    let magnitudes = column(3)?.f_mul(&scales)?.f_sum(kind)?;
+    let moments = [unit, total, deviations, magnitudes, column(4)?.f_min()?, column(5)?.f_max()?];
+    Tensor::f_cat(&[Tensor::f_stack(&moments, 0)?, table.f_narrow(1, 6, 4)?.f_sum_dim_intlist(0, false, kind)?], 0)
 }
 
 fn record(x: &Tensor, kind: Kind) -> Result<Tensor> {
@@ -44,39 +73,72 @@ pub(super) fn sample_count(tensor: &Tensor) -> i64 {
     tensor.size().first().copied().unwrap_or(1)
 }
 
-pub(super) fn fingerprints(tensor: &Tensor) -> Result<Vec<Tensor>> {
-    let (count, options) = (sample_count(tensor), (Kind::Int64, tensor.device()));
-    if tensor.numel() == 0 {
-        return Ok(vec![Tensor::f_zeros([count], options)?]);
-    }
-    let (integer, mask) = match tensor.kind().elt_size_in_bytes() {
+/// The elements as integers, in `rows` rows, and the mask that undoes their sign's extension.
+fn bits(tensor: &Tensor, rows: i64) -> Result<(Tensor, i64)> {
+    let (integer, mask) = match tensor.f_kind()?.elt_size_in_bytes() {
         1 => (Kind::Uint8, 0xFF),
         2 => (Kind::Int16, 0xFFFF),
         4 => (Kind::Int, 0xFFFF_FFFF),
         _ => (Kind::Int64, -1),
     };
-    let width = tensor.numel() as i64 / count;
-    let bits = tensor.f_reshape([-1])?.f_contiguous()?.f_view_dtype(integer)?.f_reshape([count, width])?;
-    let salt = Tensor::f_arange_start(1, width + 1, options)?.f_mul_scalar(GOLDEN as i64)?;
-    let sum = |chunk: &Tensor| {
-        let mut words = chunk.f_to_kind(Kind::Int64)?.f_bitwise_and(mask)?.f_add(&salt)?;
-        for (shift, multiplier) in ROUNDS {
-            // The mask makes the shift a logical one.
-            let shifted = words
-                .f_bitwise_right_shift_tensor_scalar(i64::from(shift))?
-                .f_bitwise_and((u64::MAX >> shift) as i64)?;
-            words = words.f_bitwise_xor_tensor(&shifted)?.f_mul_scalar(multiplier as i64)?;
-        }
-        words.f_sum_dim_intlist(1, false, Kind::Int64)
+    Ok((tensor.f_reshape([-1])?.f_contiguous()?.f_view_dtype(integer)?.f_reshape([rows, -1])?, mask))
+}
+
+/// A word for each row. `positions` count the elements of a sample from 1.
+fn hashed(bits: &Tensor, mask: i64, positions: &Tensor) -> Result<Tensor> {
+    let mut words = bits.f_to_kind(Kind::Int64)?.f_bitwise_and(mask)?.f_add(&positions.f_mul_scalar(GOLDEN as i64)?)?;
+    for (shift, multiplier) in ROUNDS {
+        // The mask makes the shift a logical one.
+        let shifted =
+            words.f_bitwise_right_shift_tensor_scalar(i64::from(shift))?.f_bitwise_and((u64::MAX >> shift) as i64)?;
+        words = words.f_bitwise_xor_tensor(&shifted)?.f_mul_scalar(multiplier as i64)?;
+    }
+    words.f_sum_dim_intlist(1, false, Kind::Int64)
+}
+
+pub(super) fn fingerprints(tensor: &Tensor, most: i64) -> Result<Vec<Tensor>> {
+    let (count, options) = (sample_count(tensor), (Kind::Int64, tensor.device()));
+    if tensor.numel() == 0 {
+        return Ok(vec![Tensor::f_zeros([count], options)?]);
+    }
+    let ((bits, mask), width) = (bits(tensor, count)?, tensor.numel() as i64 / count);
+    let of_samples = |rows: &Tensor| {
+        let block = |(start, stop)| {
+            hashed(
+                &rows.f_narrow(1, start, stop - start)?,
+                mask,
+                &Tensor::f_arange_start(start + 1, stop + 1, options)?,
+            )
+        };
+        ranges(most, width, most).try_fold(block((0, most.min(width)))?, |sum, range| sum.f_add(&block(range)?))
     };
-    bits.f_split((CHUNK as i64 / width).max(1), 0)?.iter().map(sum).collect()
+    bits.f_split((most / width).max(1), 0)?.iter().map(of_samples).collect()
+}
+
+/// Of the elements that a sparse tensor stores, and their places. `indices` are coalesced coordinates.
+pub(super) fn sparse_fingerprints(shape: &[i64], indices: &Tensor, values: &Tensor) -> Result<Tensor> {
+    let options = (Kind::Int64, values.device());
+    let sums = Tensor::f_zeros([shape.first().copied().unwrap_or(1)], options)?;
+    if values.numel() == 0 || indices.numel() == 0 {
+        return Ok(sums);
+    }
+    let (axes, entries) = indices.size2()?;
+    let ((bits, mask), width) = (bits(values, entries)?, values.numel() as i64 / entries);
+    let mut places = Tensor::f_zeros([entries], options)?;
+    for (axis, &length) in (1..axes).zip(&shape[1..]) {
+        places = places.f_mul_scalar(length)?.f_add(&indices.f_get(axis)?)?;
+    }
+    let positions =
+        places.f_mul_scalar(width)?.f_unsqueeze(1)?.f_add(&Tensor::f_arange_start(1, width + 1, options)?)?;
+    sums.f_index_add(0, &indices.f_get(0)?, &hashed(&bits, mask, &positions)?)
 }
 
 /// A byte for each unit, eight to a word.
-pub(super) fn units_on(tensor: &Tensor, axis: i64) -> Result<Tensor> {
+pub(super) fn units_on(tensor: &Tensor, axis: i64, most: i64) -> Result<Tensor> {
     let units = tensor.size()[axis as usize];
-    let on =
-        tensor.f_ne(0)?.f_transpose(0, axis)?.f_reshape([units, -1])?.f_any_dim(1, false)?.f_to_kind(Kind::Uint8)?;
+    let groups = tensor.f_transpose(0, axis)?.f_split((most * units / tensor.numel().max(1) as i64).max(1), 0)?;
+    let flags = |group: &Tensor| group.f_ne(0)?.f_flatten(1, -1)?.f_any_dim(1, false);
+    let on = Tensor::f_cat(&groups.iter().map(flags).collect::<Result<Vec<_>>>()?, 0)?.f_to_kind(Kind::Uint8)?;
     on.f_constant_pad_nd([0, (-units).rem_euclid(8)])?.f_view_dtype(Kind::Int64)
 }
 

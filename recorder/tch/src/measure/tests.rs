@@ -109,6 +109,21 @@ fn the_device_reducer_agrees_with_the_cpu_kernel() {
     assert_agrees_with_the_cpu_kernel(Meter { simulated: Some(link), ..Meter::default() }, Device::Cpu);
 }
 
+#[test]
+fn small_pieces_give_the_same_numbers() {
+    let link = Arc::new(LateLink::default());
+    link.open();
+    let meter = Meter { simulated: Some(link), piece_size: PieceSize(250), ..Meter::default() };
+    assert_agrees_with_the_cpu_kernel(meter, Device::Cpu);
+}
+
+#[test]
+fn a_cuda_error_is_no_panic() {
+    let missing = Device::Cuda(tch::Cuda::device_count() as usize);
+    assert!(missing.wait(Tensor::from(1i64)).is_err());
+    assert_eq!(crate::libtorch::free_bytes(missing), None);
+}
+
 const STEPS: usize = 6;
 
 fn train(path: &Path, device: Device, link: Option<Arc<LateLink>>) -> Recorder {

@@ -6,8 +6,10 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tch::{Cuda, Device, Kind, TchError, Tensor};
+use tch::{Device, Kind, TchError, Tensor};
 use traintape_core::Manifest;
+
+use crate::libtorch;
 
 /// The way from a device to the host.
 pub(crate) trait Link: Send + Sync {
@@ -31,7 +33,7 @@ impl Link for Device {
 
     fn wait(&self, started: Tensor) -> Result<Tensor, TchError> {
         if let Self::Cuda(index) = self {
-            Cuda::synchronize(*index as i64);
+            libtorch::synchronize(*index)?;
         }
         // tch can synchronise no other device, so there the helper thread makes the copy.
         started.f_to_device(Self::Cpu)
@@ -61,6 +63,7 @@ impl Outbox {
         let (alive, helper) = mpsc::channel();
         thread::Builder::new().name("traintape-transfer".into()).spawn(move || {
             for (manifest, copy) in started {
+                // After a failure the readings count as lost, and the program's own next op tells the cause.
                 if let Ok(words) = far_end.wait(copy).and_then(Vec::<i64>::try_from) {
                     manifest.deliver(&words);
                 }
