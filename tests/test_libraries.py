@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 
 
 def by_callback(program, callback, *arguments):
-    assert bits(program.train(*arguments, [callback(strict=True)])) == bits(program.train(*arguments))
+    assert bits(program.train(*arguments, [callback(strict=True, probe=True)])) == bits(program.train(*arguments))
 
 
 def by_launcher(program, _, *arguments):
@@ -52,6 +52,13 @@ def test_the_trainer(record):
     assert len(trace.of("grad_output", "transformer.h.0.attn.c_attn")) == 8
     assert [result["passed"] for result in trace.details("probe")] == [True] * 3
     assert alarms(trace.path) == []
+
+
+def test_a_callback_probes_only_on_request():
+    with_trainer.train([traintape.TrainerCallback("trainer.parquet")])
+    with_lightning.train(1, [traintape.LightningCallback("lightning.parquet")])
+    for trace in map(Trace, ["trainer.parquet", "lightning.parquet"]):
+        assert trace.steps and trace.of("probe").is_empty()
 
 
 @pytest.mark.parametrize("with_adapters", [False, True])

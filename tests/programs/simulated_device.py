@@ -17,6 +17,8 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 aten = torch.ops.aten
 seen = {"blocking": [], "copies": [], "waits": 0, "threads": set()}
 under_way, events, faults = [], [], set()
+#: Each sees every new tensor's values, and may refuse them.
+allocators = []
 
 
 class Event:
@@ -60,6 +62,8 @@ class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
+        for allocate in allocators:
+            allocate(values)
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=DEVICE, **layout)
         tensor.held = values
@@ -138,8 +142,8 @@ def train(place, path, fault=None):
         return {**seen, "copies": seen["copies"][:], "threads": len(seen["threads"])}
 
 
-if sys.argv[1] in ("fail", "hang", "long"):
+if __name__ == "__main__" and sys.argv[1] in ("fail", "hang", "long"):
     train(OnDevice, sys.argv[2], fault=sys.argv[1])
-else:
+elif __name__ == "__main__":
     train(lambda tensor: tensor, sys.argv[1])
     print(json.dumps(train(OnDevice, sys.argv[2])))

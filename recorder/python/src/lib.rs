@@ -9,6 +9,7 @@ mod lifecycle;
 mod measure;
 mod outline;
 mod recorder;
+mod room;
 
 use pyo3::prelude::*;
 
@@ -32,6 +33,8 @@ mod _native {
     use super::outline::outline;
     #[pymodule_export]
     use super::recorder::{Pass, Recorder, Roster, Step};
+    #[pymodule_export]
+    use super::room::{free_host_bytes, needed_to_borrow, needed_to_keep};
 
     #[pymodule_export]
     const CHUNK: usize = device::CHUNK;

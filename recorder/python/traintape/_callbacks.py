@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 class _Callback:
     def __init__(self, path: str | os.PathLike[str] = DEFAULT_PATH, **options: Unpack[OptionValues]) -> None:
-        """Takes the options of `record`. Here `probe` is on unless it is set to False."""
+        """Takes the options of `record`."""
         Options.checked(options)
         self._path, self._options = path, options
         self._tape: Tape | None = None
 
     def _start(self, model: Any, optimizers: Any, step: int) -> None:
         self._stop()
-        options: OptionValues = {"probe": True, "start_step": step, **self._options}
+        options: OptionValues = {"start_step": step, **self._options}
         self._tape = record(model, optimizers, self._path, **options)
 
     def _stop(self, error: BaseException | None = None) -> None:

@@ -1,11 +1,13 @@
 """Whether a loss reaches every trainable parameter."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from traintape._checks.comparison import on_host
 from traintape._checks.result import CheckResult
 from traintape._checks.sandbox import checkable, named_modules, sandbox
 from traintape._graph import leaves_of, nodes_of
@@ -15,8 +17,9 @@ from traintape._naming import join, prefixed
 def norm_of(gradient: Tensor | None) -> float | None:
     if gradient is None:
         return None
-    values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    return float(values.detach().abs().cpu().double().norm())
+    values = gradient.coalesce() if gradient.is_sparse else gradient
+    values = values if values.layout == torch.strided else values.values()
+    return math.hypot(*(float(piece.norm()) for piece in on_host(values)))
 
 
 def _gradients(loss: Tensor, parameters: list[Tensor]) -> Sequence[Tensor | None]:
@@ -57,7 +60,7 @@ def check_differentiable(loss: Tensor, model: Module | Sequence[Module] | Mappin
     if not names:
         raise ValueError("the model has no trainable parameter; set requires_grad=True on those that should learn")
     try:
-        with sandbox([root for _, root in models], with_parameters=False):
+        with sandbox([root for _, root in models], loss, runs_forward=False):
             norms = dict(zip(names.values(), map(norm_of, _gradients(loss, list(names))), strict=True))
     except RuntimeError as error:
         if "a second time" in str(error):

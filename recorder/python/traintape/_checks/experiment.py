@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from traintape._checks.comparison import Comparison
 from traintape._checks.result import CheckResult, shown
 from traintape._checks.sandbox import (
     Arguments,
@@ -24,30 +25,15 @@ from traintape._checks.sandbox import (
 from traintape._nested import named_tensors, replaced, tensors_in
 
 Mapper = Callable[[Any], Any]
-#: A tensor as it is; again; with the sample changed; and with the others changed.
-Four = tuple[Tensor, ...]
+#: What each run changes: nothing, twice; the sample; and the others.
+_RUNS = (None, None, True, False)
 
 
-def _changes(runs: Four) -> tuple[Tensor, Tensor]:
-    """The elements that changed with the sample, and those that changed with the others."""
-    rounding = (
-        torch.finfo(runs[0].dtype).eps * (64 if runs[0].element_size() > 2 else 4) if runs[0].is_floating_point() else 0
-    )
-    base, again, *changed = (run.detach().cpu().double().nan_to_num(0, 0, 0) for run in runs)
-    tolerance = max(4 * (base - again).abs().max(), rounding * base.abs().max())
-    with_sample, with_others = ((run - base).abs() > tolerance for run in changed)
-    return with_sample, with_others
-
-
-def _copies(value: Any) -> list[Tensor]:
-    return [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(value)]
-
-
-def _are_comparable(runs: Four) -> bool:
-    return (
-        all(run.layout == torch.strided and not run.is_nested and run.shape == runs[0].shape for run in runs)
-        and runs[0].numel() > 1
-    )
+@dataclass
+class _Call:
+    name: str
+    inputs: list[Comparison]
+    outputs: list[Comparison]
 
 
 @dataclass
@@ -83,7 +69,7 @@ class Experiment:
         return all(axis is None or bool((tensor == tensor.narrow(axis, 0, 1)).all()) for tensor, axis in tensors)
 
     def _run(self, change_the_sample: bool | None, watch: Callable[[str, Any, Any], None] | None) -> Any:
-        with sandbox([self.model]), torch.no_grad():
+        with sandbox([self.model], self.arguments), torch.no_grad():
             arguments = _copy(self.arguments, self.input_mapping)
             if change_the_sample is not None:
                 first, *others = batch_tensors(arguments, self.input_mapping)
@@ -95,44 +81,65 @@ class Experiment:
             output = self.model(*arguments[0], **arguments[1])
             return self.output_mapping(output) if self.output_mapping else output
 
-    def outputs(self) -> dict[str, Four]:
-        runs = [dict(named_tensors(self._run(change, None), "output")) for change in (None, None, True, False)]
-        found = {name: tuple(run[name] for run in runs) for name in runs[0] if all(name in run for run in runs)}
-        return {name: four for name, four in found.items() if _are_comparable(four)}
+    def outputs(self) -> dict[str, Comparison]:
+        found = {name: Comparison(tensor) for name, tensor in named_tensors(self._run(None, None), "output")}
+        for change in _RUNS[1:]:
+            outputs = dict(named_tensors(self._run(change, None), "output"))
+            for name in found.keys() & outputs.keys():
+                found[name].add(outputs.pop(name))
+        return {name: comparison for name, comparison in found.items() if comparison.is_complete}
 
-    def _is_mixed(self, runs: Four) -> bool:
-        if not _are_comparable(runs):
+    def _is_mixed(self, comparison: Comparison) -> bool:
+        if not comparison.is_complete:
             return False
-        with_sample, with_others = _changes(runs)
+        with_sample, with_others = comparison.changes
         axes = [axis for axis, size in enumerate(with_sample.shape) if size == self.size]
-        strays = [with_sample.sum() > with_sample.select(axis, self.sample).sum() for axis in axes]
+        strays = [with_sample.count_nonzero() > with_sample.select(axis, self.sample).count_nonzero() for axis in axes]
         return bool((with_sample & with_others).any()) or (bool(strays) and all(strays))
+
+    def _calls(self) -> list[_Call]:
+        """The modules' calls, for as long as all runs make the same ones."""
+        calls: list[_Call] = []
+        seen = 0
+
+        def begin(name: str, *sides: Any) -> None:
+            calls.append(_Call(name, *([Comparison(tensor) for tensor in tensors_in(side)] for side in sides)))
+
+        def compare(name: str, inputs: Any, output: Any) -> None:
+            nonlocal seen
+            if seen < len(calls) and calls[seen].name == name:
+                for known, side in ((calls[seen].inputs, inputs), (calls[seen].outputs, output)):
+                    for comparison, tensor in zip(known, tensors_in(side), strict=False):
+                        comparison.add(tensor)
+            else:
+                del calls[seen:]
+            seen += 1
+
+        self._run(None, begin)
+        for change in _RUNS[1:]:
+            seen = 0
+            self._run(change, compare)
+        return calls
 
     def first_mixer(self) -> tuple[str, str]:
         """The first module whose own code mixes, and where in it."""
-        calls: list[list[tuple[str, list[Tensor], list[Tensor]]]] = []
-        for change in (None, None, True, False):
-            calls.append([])
-            self._run(change, lambda name, inputs, output: calls[-1].append((name, _copies(inputs), _copies(output))))
-        for call in zip(*calls, strict=False):
-            names, inputs, outputs = zip(*call, strict=True)
-            if len(set(names)) > 1:
-                break
-            if any(map(self._is_mixed, zip(*inputs, strict=False))):
-                outer = names[0].rpartition(".")[0]
-                called = {name for name, _, _ in calls[0]}
+        calls = self._calls()
+        for call in calls:
+            if any(map(self._is_mixed, call.inputs)):
+                outer = call.name.rpartition(".")[0]
+                called = {other.name for other in calls}
                 while outer and outer not in called:
                     outer = outer.rpartition(".")[0]
-                return outer, f"in the code of {shown(outer)}, just before module {names[0]}"
-            if any(map(self._is_mixed, zip(*outputs, strict=False))):
-                return names[0], f"in module {names[0]}" if names[0] else "in the model's own code"
+                return outer, f"in the code of {shown(outer)}, just before module {call.name}"
+            if any(map(self._is_mixed, call.outputs)):
+                return call.name, f"in module {call.name}" if call.name else "in the model's own code"
         return "", "in the model"
 
-    def judge(self, outputs: dict[str, Four]) -> CheckResult:
+    def judge(self, outputs: dict[str, Comparison]) -> CheckResult:
         rows: list[dict[str, str | float | None]] = []
         mixed, is_alive = [], False
-        for name, runs in outputs.items():
-            by_sample = _by_sample(_changes(runs), self.axis, self.size, self.sample)
+        for name, comparison in outputs.items():
+            by_sample = _by_sample(comparison.changes, self.axis, self.size, self.sample)
             if not by_sample:
                 continue
             own, reaches_others, is_reached = (
@@ -140,7 +147,7 @@ class Experiment:
                 by_sample[0].sum() > by_sample[0][self.sample],
                 by_sample[1][self.sample],
             )
-            is_alive |= own or not torch.equal(runs[0], runs[2])
+            is_alive |= own or comparison.differs_with_sample
             mixed += [name] * bool(reaches_others or is_reached)
             answers = {"depends on its input": own, "depends on others": is_reached, "changes others": reaches_others}
             rows.append(
@@ -196,14 +203,14 @@ def _sample_axis(tensor: Tensor, usual: int, size: int) -> int | None:
     return usual if usual in axes else axes[0] if axes else None
 
 
-def _by_sample(changes: tuple[Tensor, Tensor], usual: int, size: int, sample: int) -> list[Tensor]:
+def _by_sample(changes: list[Tensor], usual: int, size: int, sample: int) -> list[Tensor]:
     """Whether each sample's part of an output changed, in both trials; nothing if it has no such parts.
 
     Positions may be folded into the first axis, and a recurrent state has its layers there."""
     shape = changes[0].shape
     if len(shape) == 2 and shape[0] != size and shape[0] % size == 0:
         folded = (size, -1) if usual == 0 else (-1, size, shape[1])
-        changes = changes[0].reshape(folded), changes[1].reshape(folded)
+        changes = [flags.reshape(folded) for flags in changes]
     axes = sorted(
         (axis for axis, length in enumerate(changes[0].shape) if length == size), key=lambda axis: axis != usual
     )

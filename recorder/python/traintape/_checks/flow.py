@@ -79,6 +79,17 @@ def _backward(outputs: list[Tensor]) -> None:
         torch.autograd.backward(roots, weights)
 
 
+def _watch_parameters(model: Module) -> dict[str, list[_Gradient]]:
+    """Within a sandbox. Each gradient is freed once its norm is known."""
+    watched = {tensor: _Gradient() for tensor in model.parameters() if tensor.requires_grad}
+    for tensor, gradient in watched.items():
+        gradient.watch(tensor).register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    return {
+        name: [watched[tensor] for tensor in module.parameters(recurse=False) if tensor.requires_grad]
+        for name, module in named_modules(model)
+    }
+
+
 def check(model: Module, arguments: Arguments) -> CheckResult:
     model = checkable(model)
     at_modules: dict[str, _Gradient] = {}
@@ -102,7 +113,7 @@ def check(model: Module, arguments: Arguments) -> CheckResult:
         )
         return replaced(output, gradient.watch_copy) if gradient else output
 
-    with sandbox([model]), torch.enable_grad():
+    with sandbox([model], arguments), torch.enable_grad():
         ignore_the_batch(model, lambda module: isinstance(module, nn.SyncBatchNorm))
         watch_outputs(model, watch_output)
         args, kwargs = replaced(arguments, watch_input)
@@ -116,19 +127,16 @@ def check(model: Module, arguments: Arguments) -> CheckResult:
             inner.pop(next(iter(returned)))
         for name, gradient in inner.items():
             gradient.watch(returned[name])
+        own = _watch_parameters(model)
         _backward([tensor for name, tensor in returned.items() if name not in inner])
-        own = {
-            name: [tensor.grad for tensor in module.parameters(recurse=False) if tensor.requires_grad]
-            for name, module in named_modules(model)
-        }
     return _result(at_modules, at_inputs | inner, own)
 
 
 def _result(
-    at_modules: dict[str, _Gradient], at_tensors: dict[str, _Gradient], own: dict[str, list[Tensor | None]]
+    at_modules: dict[str, _Gradient], at_tensors: dict[str, _Gradient], own: dict[str, list[_Gradient]]
 ) -> CheckResult:
     def parameters_norm(name: str) -> str | float | None:
-        norms = [norm for norm in map(norm_of, own.get(name, [])) if norm is not None]
+        norms = [gradient.norm for gradient in own.get(name, []) if gradient.norm is not None]
         return math.hypot(*norms) if norms else None if own.get(name) else ""
 
     rows: list[dict[str, str | float | None]] = [

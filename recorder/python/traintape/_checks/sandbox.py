@@ -5,21 +5,24 @@ not do: it would invalidate a graph that is still to be used.
 """
 
 import contextlib
+import importlib
 import inspect
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from traintape._backends import accelerators_in_use, backend_of, generators_of
 from traintape._checks import outer_state
 from traintape._guard import paused
 from traintape._measure.tensors import is_distributed
 from traintape._naming import join
+from traintape._nested import tensors_in
 from traintape._wrappers import HIDING, unwrapped, wrapped_by
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -78,16 +81,36 @@ class _NoCollectives(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def _same_generators() -> Iterator[None]:
+def _same_generators(devices: Iterable[torch.device]) -> Iterator[None]:
     numpy = sys.modules.get("numpy")
     python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
+    host_state = torch.default_generator.get_state()
+    device_states = generators_of([*map(backend_of, devices), *accelerators_in_use(only_current=False)])
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-            yield
+        yield
     finally:
+        torch.default_generator.set_state(host_state)
+        for backend, state in device_states.items():
+            backend.call("set_rng_state", state)
         random.setstate(python_state)
         if numpy:
             numpy.random.set_state(numpy_state)
+
+
+def _without_compiling(stance: Literal["force_eager", "eager_on_recompile"]) -> contextlib.AbstractContextManager[Any]:
+    """A check's shapes and hooks would use up the compiler's limit on recompiling. And a compiled
+    function that meets a dispatch mode is, in some versions of PyTorch, never compiled again."""
+    if hasattr(torch.compiler, "set_stance"):
+        return cast(contextlib.AbstractContextManager[Any], torch.compiler.set_stance(stance))
+    # Before PyTorch 2.6, each compiled function turns the compiler on by this name. False only runs what exists.
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    callback = None if stance == "force_eager" else False
+    name = "_maybe_set_eval_frame" if hasattr(frames, "_maybe_set_eval_frame") else "set_eval_frame"
+    original = getattr(frames, name)
+    restore = contextlib.ExitStack()
+    restore.callback(setattr, frames, name, original)
+    setattr(frames, name, lambda wanted: original(wanted and callback))
+    return restore
 
 
 def _twin(value: Any, twins: dict[int, Any], is_changed: bool = True) -> Any:
@@ -127,19 +150,22 @@ def _lend(module: Module, twins: dict[int, Any], with_parameters: bool) -> None:
 
 
 @contextlib.contextmanager
-def sandbox(models: Iterable[Module], with_parameters: bool = True) -> Iterator[None]:
+def sandbox(models: Iterable[Module], inputs: Any, runs_forward: bool = True) -> Iterator[None]:
+    """Where no forward pass runs, a graph exists already, with the parameters and the compiled code that made it."""
     modules = {id(module): module for model in models for module in model.modules() if wrapped_by(module) is None}
+    owned = [tensor for module in modules.values() for tensor in (*module.parameters(False), *module.buffers(False))]
     with contextlib.ExitStack() as stack:
         stack.enter_context(paused())
-        stack.enter_context(_same_generators())
+        stack.enter_context(_without_compiling("force_eager" if runs_forward else "eager_on_recompile"))
+        stack.enter_context(_same_generators({tensor.device for tensor in (*owned, *tensors_in(inputs))}))
         stack.enter_context(outer_state.kept(modules.values()))
         stack.enter_context(torch.inference_mode(False))
         twins: dict[int, Any] = {}
         for module in modules.values():
             if isinstance(module, torch.jit.ScriptModule):
-                stack.callback(_lend_scripted(module, twins, with_parameters))
+                stack.callback(_lend_scripted(module, twins, with_parameters=runs_forward))
             else:
-                _lend(module, twins, with_parameters)
+                _lend(module, twins, with_parameters=runs_forward)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             stack.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
         yield

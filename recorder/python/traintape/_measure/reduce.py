@@ -3,13 +3,16 @@
 Each returns 64-bit words, as the core's device module lays them out.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
+from traintape._backends import backend_of
+from traintape._measure.pieces import in_pieces, stretch
 from traintape._native import CHUNK, GOLDEN, ROUNDS
 
 _WIDER_THAN_FLOAT32 = {"float64", "int32", "int64", "uint32", "uint64"}
-_WITHOUT_FLOAT64 = {"mps"}
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -18,14 +21,25 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
-    is_wide = dtype_name(tensor) in _WIDER_THAN_FLOAT32 and tensor.device.type not in _WITHOUT_FLOAT64
+    is_wide = dtype_name(tensor) in _WIDER_THAN_FLOAT32 and backend_of(tensor.device).has_float64
     return torch.float64 if is_wide else torch.float32
 
 
-def moments(tensor: Tensor) -> list[Tensor]:
-    if not tensor.numel():
-        return []
-    return [_record(chunk.to(working_dtype(tensor))).view(torch.int64) for chunk in tensor.reshape(-1).split(CHUNK)]
+def moments(tensor: Tensor, minus: Tensor | None = None) -> list[Tensor]:
+    """Of a tensor, or of its difference from another."""
+    dtype, count = working_dtype(tensor), tensor.numel()
+
+    def values(start: int, stop: int) -> Tensor:
+        own = stretch(tensor, start, stop).to(dtype)
+        return own if minus is None else own - stretch(minus, start, stop).to(dtype)
+
+    def chunk(first: int, most: int) -> Tensor:
+        last = min(first + CHUNK, count)
+        bounds = [(start, min(start + most, last)) for start in range(first, last, most)]
+        records = [_record(values(*own)) for own in bounds]
+        return records[0] if len(records) == 1 else _merged(records, [stop - start for start, stop in bounds])
+
+    return in_pieces(tensor.device, lambda most: [chunk(at, most).view(torch.int64) for at in range(0, count, CHUNK)])
 
 
 def _record(x: Tensor) -> Tensor:
@@ -40,6 +54,21 @@ def _record(x: Tensor) -> Tensor:
     return torch.stack([unit, total, deviations, y.abs().sum(), low, high, *counts])
 
 
+def _merged(records: list[Tensor], sizes: list[int]) -> Tensor:
+    """The record of several pieces together. All but the last have one size."""
+    table = torch.stack(records)
+    units, totals, deviations, magnitudes, lows, highs = table[:, :6].unbind(1)
+    finite = sizes[0] - table[:, 6:9].sum(1)
+    finite[-1:].sub_(sizes[0] - sizes[-1])
+    unit = units.amax()
+    scales = units / unit
+    totals = totals * scales
+    offsets = totals / finite.clamp_min(1) - totals.sum() / finite.sum().clamp_min(1)
+    deviations = (deviations * scales.square() + finite * offsets.square()).sum()
+    moments = [unit, totals.sum(), deviations, (magnitudes * scales).sum(), lows.amin(), highs.amax()]
+    return torch.cat([torch.stack(moments), table[:, 6:].sum(0)])
+
+
 def sample_bits(tensor: Tensor) -> tuple[Tensor, int]:
     """The elements as integers, a row for each sample, and the mask that undoes their sign's extension."""
     size = tensor.element_size()
@@ -51,15 +80,20 @@ def fingerprints(tensor: Tensor) -> list[Tensor]:
     if not tensor.numel():
         return [torch.zeros(len(tensor), dtype=torch.int64, device=tensor.device)]
     bits, mask = sample_bits(tensor)
-    salt = torch.arange(1, bits.shape[1] + 1, device=tensor.device) * _signed(GOLDEN)
-    sums = []
-    for chunk in bits.split(max(1, CHUNK // bits.shape[1])):
-        words = (chunk.to(torch.int64) & mask) + salt
+
+    def hashed(block: Tensor, first: int) -> Tensor:
+        salt = torch.arange(first + 1, first + block.shape[1] + 1, device=tensor.device) * _signed(GOLDEN)
+        words = (block.to(torch.int64) & mask) + salt
         for shift, multiplier in ROUNDS:
             # The mask makes the shift a logical one.
             words = (words ^ ((words >> shift) & ((1 << 64 - shift) - 1))) * _signed(multiplier)
-        sums.append(words.sum(dim=1))
-    return sums
+        return words.sum(dim=1)
+
+    def of_samples(rows: Tensor, most: int) -> Tensor:
+        return functools.reduce(torch.add, (hashed(rows[:, at : at + most], at) for at in range(0, width, most)))
+
+    width = bits.shape[1]
+    return in_pieces(tensor.device, lambda most: [of_samples(rows, most) for rows in bits.split(max(1, most // width))])
 
 
 def _signed(word: int) -> int:
@@ -68,7 +102,13 @@ def _signed(word: int) -> int:
 
 def units_on(tensor: Tensor, axis: int) -> Tensor:
     """A byte for each unit, eight to a word."""
-    on = (tensor != 0).movedim(axis, 0).reshape(tensor.shape[axis], -1).any(dim=1).to(torch.uint8)
+    units = tensor.movedim(axis, 0)
+
+    def flags(most: int) -> list[Tensor]:
+        groups = units.split(max(1, most * len(units) // units.numel()))
+        return [(group != 0).reshape(len(group), -1).any(dim=1) for group in groups]
+
+    on = torch.cat(in_pieces(tensor.device, flags)).to(torch.uint8)
     return torch.nn.functional.pad(on, (0, -len(on) % 8)).view(torch.int64)
 
 

@@ -1,5 +1,6 @@
 """Brings a device's reduced numbers to the host: one non-blocking copy a step, read later."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from traintape import _native
+from traintape._backends import Backend, backend_of
 from traintape._measure import landing, reduce
 from traintape._measure.fused import Fused
 
@@ -25,21 +27,28 @@ class _Arrival(Protocol):
     def query(self) -> bool: ...
 
 
-class _HelperThread:
-    """For a backend without events: another thread does the waiting."""
+class _Landing:
+    """For a backend without events: a copy has arrived once it has overwritten its target."""
 
-    def __init__(self, backend: Any) -> None:
-        self._thread = threading.Thread(target=getattr(backend, "synchronize", None), daemon=True)
-        self._thread.start()
+    def __init__(self, words: Tensor) -> None:
+        self._words = words
 
     def query(self) -> bool:
-        return not self._thread.is_alive()
+        return landing.landed(self._words) is not None
+
+
+def _finish_work(backend: Backend) -> None:
+    # If the device has failed, the program's own next op says so.
+    with contextlib.suppress(Exception):
+        backend.call("synchronize")
 
 
 class _Copy(NamedTuple):
     manifest: _native.Manifest
     words: Tensor
     arrival: _Arrival
+    #: What other streams made. They must not reuse its memory before the copy is done.
+    foreign_parts: list[Tensor]
 
 
 class Outbox:
@@ -47,20 +56,20 @@ class Outbox:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._backend = getattr(torch, device.type, None)
+        self._backend = backend_of(device)
         self._lock = threading.RLock()
         self._manifest = _native.Manifest()
         self._parts: list[Tensor] = []
         self._fused, self._fused_manifest = Fused(device), _native.Manifest()
-        self._streams: set[Any] = set()
+        self._streams: list[Any] = []
         self._send_at: float | None = None
         self._under_way: deque[_Copy] = deque()
         if device.type not in ("cpu", "meta"):
             landing.watch(self)
 
-    def moments(self, values: Tensor, of: Tensor) -> _native.Reading:
+    def moments(self, values: Tensor, of: Tensor, minus: Tensor | None = None) -> _native.Reading:
         """Reduces `values`, which are all the elements of the tensor `of` that may not be zero."""
-        parts = reduce.moments(values)
+        parts = reduce.moments(values, minus)
         double = reduce.working_dtype(values) == torch.float64
         shape = [values.numel()] if of.is_nested else list(of.shape)
         with self._lock:
@@ -94,8 +103,9 @@ class Outbox:
 
     def _add(self, parts: list[Tensor]) -> None:
         self._parts += parts
-        if self._device.type == "cuda":
-            self._streams.add(torch.cuda.current_stream(self._device))
+        stream = self._backend.call("current_stream")
+        if hasattr(stream, "wait_stream") and stream not in self._streams:
+            self._streams.append(stream)
         now = time.monotonic()
         if self._send_at is None:
             self._send_at = now + _LONGEST_WAIT
@@ -112,13 +122,13 @@ class Outbox:
 
     def send(self) -> None:
         """Reads the earlier copies that have arrived, and starts the next."""
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._backend.is_capturing():
             return  # A graph would capture the copy, and a query would end the capture.
         with self._lock:
             self.receive()
             manifest, self._manifest = self._manifest, _native.Manifest()
             parts, self._parts, self._send_at = self._parts, [], None
-            self._join_streams([*parts, *self._fused.buffers])
+            foreign_parts = [*parts, *self._fused.buffers] if self._join_streams() else []
             if self._fused.buffers:
                 manifest.append(self._fused_manifest)
                 parts.append(self._fused.merge())
@@ -129,7 +139,7 @@ class Outbox:
                 manifest.deliver(torch.cat(parts).tolist())
             else:
                 words = landing.start_copy(torch.cat(parts))
-                self._under_way.append(_Copy(manifest, words, self._mark_arrival()))
+                self._under_way.append(_Copy(manifest, words, self._mark_arrival(words), foreign_parts))
 
     def drain(self) -> None:
         """Waits, for a bounded time, for everything. Only the end of a recording may do that."""
@@ -152,26 +162,18 @@ class Outbox:
         copy = self._under_way.popleft()
         copy.manifest.deliver(copy.words.tolist())
 
-    def _join_streams(self, parts: list[Tensor]) -> None:
-        """Makes the current stream, not the host, wait for parts that other streams made."""
-        streams, self._streams = self._streams, set()
-        if not streams:
-            return
-        current = torch.cuda.current_stream(self._device)
-        if others := streams - {current}:
-            for stream in others:
-                current.wait_stream(stream)
-            for part in parts:
-                part.record_stream(current)
+    def _join_streams(self) -> bool:
+        """Makes the current stream, not the host, wait for the others that made parts. True if there are any."""
+        streams, self._streams = self._streams, []
+        current = self._backend.call("current_stream")
+        others = [stream for stream in streams if stream != current]
+        for stream in others:
+            current.wait_stream(stream)
+        return bool(others)
 
-    def _mark_arrival(self) -> _Arrival:
-        backend: Any = self._backend
-        if not hasattr(backend, "Event"):
-            return _HelperThread(backend)
-        event = backend.Event()
-        if hasattr(backend, "current_stream"):
-            event.record(backend.current_stream(self._device))
-        else:
-            event.record()
-        arrival: _Arrival = event
-        return arrival
+    def _mark_arrival(self, words: Tensor) -> _Arrival:
+        event: _Arrival | None = self._backend.record_event()
+        if not self._backend.has("Event") and self._backend.has("synchronize"):
+            # Such a device may put its work off until somebody waits for it.
+            threading.Thread(target=_finish_work, args=[self._backend], daemon=True).start()
+        return _Landing(words) if event is None else event

@@ -160,7 +160,7 @@ class Forward:
             and not call.is_recomputed
             and all(wrapped_by(outer.module) is not None for outer in stack)
         ):
-            probe.after_call(unwrapped(module), call.layer.name, (args, kwargs), self._batches.batch_size)
+            probe.after_call(unwrapped(module), call.layer.name, (args, kwargs), output, self._batches.batch_size)
 
     def _after_compiled(self, call: Call) -> None:
         self._context.guard.unseen("activations", COMPILED)

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from traintape import _native, _torch
+from traintape._backends import accelerators_in_use, generators_of
 from traintape._observe import Context
 from traintape._patches import Undo, wrap
 
 
 def generator_states() -> dict[str, Tensor]:
-    """By device. They live on the host, so nothing waits."""
-    states = {"cpu": torch.default_generator.get_state()}
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        states["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()].get_state()
-    return states
+    """By kind of device."""
+    on_devices = generators_of(accelerators_in_use(only_current=True))
+    return {"cpu": torch.default_generator.get_state()} | {own.device.type: state for own, state in on_devices.items()}
 
 
 class Generators:
