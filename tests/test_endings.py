@@ -95,7 +95,7 @@ def test_the_file_is_plain_parquet_with_every_step_and_says_how_the_run_ended(pu
     ("how", "steps", "line"),
     [
         (signal.SIGTERM, 40, "no fault found in 40 steps, but the run ended by SIGTERM"),
-        ("exit 3", 40, "no fault found in 40 steps, but the run ended by a call to exit with status 3"),
+        ("exit 3", 40, "error[crashed]: the run crashed after step 39: a call to exit with status 3"),
         ("exit 0", 40, "no fault found in 40 steps"),
         (
             signal.SIGKILL,
@@ -110,7 +110,7 @@ def test_the_first_line_tells_a_run_that_was_cut_short(start, how, steps, line):
     puppet.tell(f"train {steps}")
     puppet.wait_for_steps(steps)
     puppet.end(how)
-    assert first_line(puppet.path, status=0) == line
+    assert first_line(puppet.path, status=int(how == "exit 3")) == line
 
 
 def test_sigterm_in_the_midst_of_training_closes_the_file(start, front_end, tmp_path):

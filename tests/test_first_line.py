@@ -82,9 +82,9 @@ def test_a_copy_makes_up_no_column_that_was_cut_away(command, copy, spoilt, path
 def test_a_crash_comes_first_and_its_names_stay_text(path):
     model = Named(**{"<b>|x": nn.Linear(64, 10)})
     record(path, model, [*batches(3), (torch.ones(16, 5), None)])
-    assert first_line(path).startswith("the run crashed: RuntimeError in <b>|x; no fault found in its")
-    assert first_line(path, "--format", "markdown").startswith(r"**the run crashed**: RuntimeError in &lt;b&gt;\|x;")
-    analyze(path, "--no-plots", "--html", page := path.with_name("report.html"), status=0)
+    assert first_line(path) == "error[crashed]: the run crashed at step 3: RuntimeError in <b>|x"
+    assert first_line(path, "--format", "markdown").endswith(r"RuntimeError in &lt;b&gt;\|x")
+    analyze(path, "--no-plots", "--html", page := path.with_name("report.html"), status=1)
     assert "the run crashed" in page.read_text() and "<b>|x" not in page.read_text()
 
 

@@ -101,8 +101,8 @@ def test_children_that_train_get_a_file_each(method):
 @pytest.mark.parametrize(
     ("last_act", "said"),
     [
-        ("raise", "the run crashed: RuntimeError in layer 0 on rank 1;"),
-        ("exit", "rank 1 ended by a call to exit with status 3"),
+        ("raise", ": RuntimeError in layer 0 on rank 1"),
+        ("exit", ": a call to exit with status 3 on rank 1"),
     ],
 )
 def test_the_first_line_names_the_rank_that_failed_first(last_act, said):

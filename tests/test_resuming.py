@@ -40,9 +40,10 @@ def test_after_a_rollback_the_newest_piece_counts(piece, tmp_path):
     for age, file in enumerate(sorted(tmp_path.iterdir())):  # As after copying.
         os.utime(file, (1000 - age, 1000 - age))
     found = report(tmp_path)
-    assert (alarms(tmp_path), found["run"]["steps"], found["run"]["complete"]) == ([], 60, True)
+    assert (found["run"]["steps"], found["run"]["complete"]) == (60, True)
+    assert {finding["discarded"]["resumed_from"] for finding in alarms(tmp_path)} == {10}
     assert found["run"]["skipped"] == [
-        "steps 10 to 49 of trace.1.parquet and trace.2.parquet, which the run went back on"
+        "steps 10 to 49 of trace.1.parquet and trace.2.parquet, discarded when the run resumed from step 10"
     ]
     assert "resumed        at step 10\n" in analyze(tmp_path, "--no-plots").stdout
 
@@ -52,7 +53,8 @@ def test_pieces_without_times_go_by_their_first_steps(piece, path, tmp_path):
     for file in (path, path.with_name("trace.1.parquet")):
         pl.read_parquet(file).with_columns(pl.col("detail").str.replace('"time"', '"other"')).write_parquet(file)
     run = report(tmp_path)["run"]
-    assert (run["steps"], run["skipped"]) == (40, ["steps 25 to 29 of trace.1.parquet, which the run went back on"])
+    assert run["skipped"] == ["steps 25 to 29 of trace.1.parquet, discarded when the run resumed from step 25"]
+    assert run["steps"] == 40
 
 
 def test_steps_between_pieces_are_said_to_be_missing(piece, tmp_path):
@@ -67,7 +69,7 @@ def test_an_anonymized_bundle_keeps_the_order_of_pieces_and_tells_no_date(piece,
     with zipfile.ZipFile(bundle) as archive:
         rows = [pl.read_parquet(archive.read(name)) for name in ("trace.parquet", "trace.part2.parquet")]
     times = [json.loads(detail)["time"] for detail in pl.concat(rows).filter(kind="run")["detail"]]
-    assert len(times) == 3 and times == sorted(times) and max(map(abs, times)) < 86_400
+    assert len(times) == 4 and times == sorted(times) and max(map(abs, times)) < 86_400
     assert report(bundle)["run"]["steps"] == 40
 
 

@@ -105,7 +105,9 @@ def test_ranks_and_the_pieces_of_a_resumed_run_keep_their_places(tmp_path):
     names = {f"trace{piece}.rank{rank}.parquet" for piece in ("", ".part2") for rank in (0, 1)}
     assert {name for name in entries(bundle) if "parquet" in name} == names
     shared, original = report(bundle), report(folder)
-    assert shared["run"].pop("skipped") == [] and "went back on" in original["run"].pop("skipped")[0]
+    for found in (shared, original):
+        [remark] = found["run"].pop("skipped")
+        assert remark.startswith("steps 5 to 7 of") and remark.endswith("discarded when the run resumed from step 5")
     assert shared == original
 
 

@@ -10,7 +10,7 @@ QUICK = [case for case in CASES if case.quick and case.family == "tuning"]
 
 def test_the_quick_part_covers_every_rule_from_both_sides():
     known = {line.split()[0] for line in analyze("explain").stdout.splitlines()[:-1] if line[:1].isalpha()}
-    assert len(known) == 37
+    assert len(known) == 38
     assert known == set(RULES)
     assert known == {rule for case in QUICK for rule in case.expects}
     assert known == {rule for case in QUICK if not case.expects for rule in case.resembles}

@@ -40,6 +40,9 @@ fn share_a_place(cause: &Finding, symptom: &Finding) -> bool {
 }
 
 fn explains(cause: &Finding, symptom: &Finding) -> bool {
+    if symptom.rule == rules::CRASHED {
+        return cause.is_alarm() && rules::crashed::follows(symptom, cause);
+    }
     let reach = rules::by_id(cause.rule).and_then(|rule| rule.reach(symptom.rule));
     let is_near = |reach| reach == Reach::Anywhere || share_a_place(cause, symptom);
     cause.severity > Severity::Note && began_no_later(cause, symptom) && reach.is_some_and(is_near)

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::run::Series;
+use crate::run::{Run, Series};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -35,6 +36,17 @@ pub struct Chart {
     pub curves: Vec<(String, Series)>,
 }
 
+/// The steps that a rollback discarded.
+#[derive(Clone, Debug, Serialize)]
+pub struct Discarded {
+    pub resumed_from: u64,
+    pub first_step: u64,
+    pub last_step: u64,
+    /// The run as it was with them, for the finding's plot.
+    #[serde(skip)]
+    pub run: Arc<Run>,
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     /// Filled in by the registry.
@@ -53,6 +65,9 @@ pub struct Finding {
     pub caused_by: Option<&'static str>,
     /// The ranks on which it was found, in a run that has several.
     pub ranks: Vec<u32>,
+    /// Only for a finding that lay in such steps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub discarded: Option<Discarded>,
     /// For a cause, the name of the picture that shows its evidence.
     #[serde(skip)]
     pub picture: Option<String>,
@@ -83,6 +98,7 @@ impl Finding {
             hint: String::new(),
             caused_by: None,
             ranks: Vec::new(),
+            discarded: None,
             picture: None,
             plot: None,
             chart: None,
@@ -98,9 +114,14 @@ impl Finding {
         self
     }
 
+    /// Whether it is a warning or an error.
+    pub fn is_alarm(&self) -> bool {
+        self.severity > Severity::Note
+    }
+
     /// Whether it is a warning or an error that no other finding explains.
     pub fn is_leading(&self) -> bool {
-        self.severity > Severity::Note && self.caused_by.is_none()
+        self.is_alarm() && self.caused_by.is_none()
     }
 
     pub fn line(self, line: impl Into<String>) -> Self {

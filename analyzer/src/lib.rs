@@ -9,6 +9,8 @@
 mod causes;
 pub mod cli;
 mod compare;
+mod discarded;
+mod endings;
 mod facts;
 mod finding;
 pub mod guard;
@@ -19,6 +21,7 @@ mod plot;
 mod progress;
 mod ranks;
 mod recover;
+mod remark;
 mod render;
 mod report;
 mod rules;

@@ -1,26 +1,28 @@
 //! Everything that the analyzer has to say about a run.
 
 use std::ffi::OsStr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use serde::Serialize;
 
 use crate::finding::{Finding, NotChecked, Severity};
+use crate::load::{self, Traces};
 use crate::rules::{self, Rule};
 use crate::run::{Job, Run};
 use crate::summary::Summary;
-use crate::{causes, ranks};
+use crate::{causes, discarded, ranks};
 
-#[derive(Debug, Serialize)]
+#[derive(Serialize)]
 pub struct Report {
     pub run: Summary,
     /// Each cause is followed by its symptoms.
     pub findings: Vec<Finding>,
     pub not_checked: Vec<NotChecked>,
     pub plots: Vec<PathBuf>,
-    /// How many rules were asked for.
+    /// Those that were asked for.
     #[serde(skip)]
-    pub rules: usize,
+    pub rules: Vec<&'static Rule>,
 }
 
 impl Report {
@@ -33,7 +35,16 @@ impl Report {
         findings.retain(|finding| finding.last_step >= run.first_step());
         let mut findings = causes::arrange(findings);
         findings.iter_mut().for_each(|finding| finding.first_step = finding.first_step.max(run.first_step()));
-        (Self { run: summary, findings, not_checked, plots: Vec::new(), rules: rules.len() }, run)
+        (Self { run: summary, findings, not_checked, plots: Vec::new(), rules }, run)
+    }
+
+    /// Adds the faults that lay in steps which a rollback discarded, after those of the steps that were kept.
+    pub fn add_discarded(&mut self, traces: &Traces, steps: &RangeInclusive<u64>) -> Result<(), load::Error> {
+        let found = discarded::findings(traces, steps, &self.rules, &self.findings)?;
+        let notes = self.findings.iter().position(|own| !own.is_alarm() && own.caused_by.is_none());
+        let at = notes.unwrap_or(self.findings.len());
+        self.findings.splice(at..at, found);
+        Ok(())
     }
 
     /// Points each cause to the file of its picture.

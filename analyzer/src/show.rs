@@ -10,7 +10,7 @@ use traintape_schemas::{Kind, Role, Row, Text};
 use wildmatch::WildMatch;
 
 use crate::facts::Flow;
-use crate::load::Traces;
+use crate::load::{Rollback, Traces};
 use crate::run::widened;
 use crate::words::{Count, listed, span};
 
@@ -156,6 +156,7 @@ fn survey(traces: &Traces) -> Result<Steps> {
 
 fn gather(traces: &Traces, filter: &Filter, steps: &RangeInclusive<u64>) -> Result<Listing> {
     let (mut entries, mut layouts, mut remarks) = (Vec::new(), Layouts::default(), traces.skipped.clone());
+    remarks.extend(traces.remark_on_discarded_steps());
     let is_wanted = |step, kind| match kind {
         Kind::Tensor => step <= *steps.end(),
         _ => steps.contains(&step) && filter.kinds.contains(&kind),
@@ -183,8 +184,20 @@ fn gather(traces: &Traces, filter: &Filter, steps: &RangeInclusive<u64>) -> Resu
     Ok(Listing { entries, remarks: remarks.into_iter().map(|remark| format!("skipped: {remark}")).collect() })
 }
 
+/// Steps that the run has not reached again since a rollback are shown as they were before it.
 pub fn list(traces: &Traces, filter: &Filter) -> Result<Listing> {
     let known = survey(traces)?;
+    let beyond =
+        filter.steps.as_ref().map(|steps| *steps.start()).filter(|step| known.all.is_some_and(|all| *step > all.1));
+    let has_it =
+        |rollback: &Rollback| beyond.is_some_and(|step| (rollback.first_step..=rollback.last_step).contains(&step));
+    let Some(rollback) = traces.rollbacks().into_iter().rfind(has_it) else { return list_known(traces, filter, known) };
+    let mut listing = list_known(&rollback.abandoned, filter, survey(&rollback.abandoned)?)?;
+    listing.remarks.push(format!("these steps were discarded when the run resumed from step {}", rollback.first_step));
+    Ok(listing)
+}
+
+fn list_known(traces: &Traces, filter: &Filter, known: Steps) -> Result<Listing> {
     let (first, last) = known.all.unwrap_or_default();
     let wants_tensors = filter.kinds.iter().any(|kind| kind.is_of_a_tensor());
     let usual = match known.with_tensors.last() {

@@ -6,6 +6,7 @@ use serde::Serialize;
 use traintape_schemas::detail::{End, Unseen};
 
 use crate::facts::{Facts, Track};
+use crate::remark::Remark;
 use crate::run::{Ending, Job, Parameter, Point, Run, Series};
 
 const LARGEST_MODULES: usize = 3;
@@ -82,7 +83,7 @@ pub struct Summary {
     #[serde(skip)]
     pub is_damaged: bool,
     pub unseen: Vec<Unseen>,
-    pub skipped: Vec<String>,
+    pub skipped: Vec<Remark>,
 }
 
 /// A gradient's norm, which is not finite if any element is not.

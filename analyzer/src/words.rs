@@ -103,7 +103,7 @@ pub fn spans(stretches: &[(u64, u64)]) -> String {
 pub fn counted(count: usize, noun: &str) -> String {
     let ending = match count {
         1 => "",
-        _ if noun.ends_with("ch") || noun.ends_with('s') => "es",
+        _ if noun.ends_with("ch") || noun.ends_with("sh") || noun.ends_with('s') => "es",
         _ => "s",
     };
     format!("{} {noun}{ending}", Count(count as u64))

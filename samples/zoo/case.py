@@ -18,6 +18,7 @@ RULES = (
     *("class-imbalance", "rng-replay"),
     *("dead-units", "saturated-units", "bad-init", "train-eval-mode", "batch-mixing"),
     *("rank-divergence", "rank-duplicate-data"),
+    "crashed",
 )
 
 Change = Callable[[Run], None]

@@ -48,6 +48,7 @@ impl Arguments {
             Format::Text => render::comparison(&comparison),
             Format::Json => render::json(&comparison)?,
         })?;
-        Ok(if comparison.parting.first_difference.is_some() { FOUND.into() } else { ExitCode::SUCCESS })
+        let differ = comparison.parting.first_difference.is_some() || comparison.crash().is_some();
+        Ok(if differ { FOUND.into() } else { ExitCode::SUCCESS })
     }
 }

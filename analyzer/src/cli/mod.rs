@@ -7,8 +7,10 @@ mod recover;
 mod report;
 mod share;
 mod show;
+mod slips;
 mod values;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -38,7 +40,10 @@ enum Command {
     /// Print a step's tensors as a table, or as CSV
     Show(show::Arguments),
     /// Say where two runs part, and why
-    #[command(after_help = "Exit status: 0 if the runs agree, 1 if they differ, 2 if they could not be compared.")]
+    #[command(
+        after_help = "Exit status: 0 if the runs agree, 1 if they differ or one crashed, 2 if they could not be \
+                            compared."
+    )]
     Compare(compare::Arguments),
     /// Pack a run and its report into a zip for a bug report
     Share(share::Arguments),
@@ -56,11 +61,28 @@ fn completions(shell: Shell) -> Result<ExitCode> {
     print(&String::from_utf8(script)?).map(|()| ExitCode::SUCCESS)
 }
 
+fn could_not(error: anyhow::Error) -> ExitCode {
+    complain(&format!("{error:#}"));
+    COULD_NOT.into()
+}
+
 /// Runs the command with the process's arguments.
 pub fn main() -> ExitCode {
-    let Cli { report, command } = Cli::parse();
+    let arguments = slips::with_help_as_a_flag(std::env::args_os().collect());
+    let Cli { report, command } = match Cli::try_parse_from(&arguments) {
+        Ok(parsed) => parsed,
+        Err(error) => {
+            // With a command in the wrong place, its flags are unknown too.
+            let words: Vec<PathBuf> = arguments.iter().skip(1).map(Into::into).collect();
+            let is_first = words.first().is_some_and(|word| Cli::command().find_subcommand(word).is_some());
+            match slips::ensure_no_command(&words, &Cli::command()) {
+                Err(slip) if error.use_stderr() && !is_first => return could_not(slip),
+                _ => error.exit(),
+            }
+        }
+    };
     let done = match command {
-        None => report.run(),
+        None => slips::ensure_no_command(&report.traces, &Cli::command()).and_then(|()| report.run()),
         Some(Command::Show(arguments)) => arguments.run(),
         Some(Command::Compare(arguments)) => arguments.run(),
         Some(Command::Share(arguments)) => arguments.run(),
@@ -68,8 +90,5 @@ pub fn main() -> ExitCode {
         Some(Command::Explain(arguments)) => arguments.run(),
         Some(Command::Completions { shell }) => completions(shell),
     };
-    done.unwrap_or_else(|error| {
-        complain(&format!("{error:#}"));
-        COULD_NOT.into()
-    })
+    done.unwrap_or_else(could_not)
 }

@@ -6,13 +6,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 
-use super::print;
+use super::output::{complain, print};
 use crate::load::Traces;
 use crate::{recover, render};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The trace of a run that was killed or is still going, or a damaged one; it is only read
+    /// The trace of a run that was killed or is still going, a damaged one, or a folder of parts; it is only read
     trace: PathBuf,
     /// The Parquet file to write
     #[arg(short, long, value_name = "OUT")]
@@ -21,7 +21,9 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
-        let recovery = recover::recover(&Traces::open(&[self.trace])?, &self.output)?;
+        let traces = Traces::open(&[self.trace])?;
+        let recovery = recover::recover(&traces, &self.output)?;
+        traces.skipped.iter().for_each(|files| complain(&format!("skipped: {files}")));
         print(&render::recovery(&recovery, &self.output)).map(|()| ExitCode::SUCCESS)
     }
 }

@@ -17,7 +17,7 @@ use crate::report::Report;
 use crate::rules::Rule;
 use crate::run::ALL_STEPS;
 use crate::words::counted;
-use crate::write::Draft;
+use crate::write::{Draft, Output};
 use crate::{plot, render};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -43,7 +43,7 @@ fn page(path: PathBuf) -> Result<PathBuf, &'static str> {
 pub struct Arguments {
     /// A run's trace, its ranks' or pieces' traces, their folder, or a zip of them
     #[arg(required = true, value_name = "TRACE")]
-    traces: Vec<PathBuf>,
+    pub traces: Vec<PathBuf>,
     /// How to print the report
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
@@ -70,13 +70,14 @@ impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
         let (traces, steps) = (Traces::open(&self.traces)?, self.steps.unwrap_or(ALL_STEPS));
         let job = traces.load(&steps, 0)?;
-        let (folder, inputs) = (self.plots.folder(output::beside(&job, "plots")), job.files.clone());
+        let folder = self.plots.folder(output::beside(&job, "plots"));
         let is_wanted =
             |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
         // What went before the steps still counts as evidence: a converged run is not a flat one.
         let is_cut = job.ranks.iter().any(|run| run.first_step() < *steps.start());
         let shown = is_cut.then(|| traces.load(&steps, *steps.start())).transpose()?;
         let (mut report, run) = Report::of(job, shown, is_wanted);
+        report.add_discarded(&traces, &steps)?;
 
         let are_wanted = folder.is_some() || self.html.is_some();
         let pictures = if are_wanted { output::drawn(plot::draw_all(&run, &mut report.findings)) } else { Vec::new() };
@@ -93,7 +94,11 @@ impl Arguments {
             complain(&format!("wrote {} to {}", counted(report.plots.len(), "plot"), folder.display()));
         }
         let page = self.html.map(|path| -> Result<()> {
-            Draft::new(&path, &inputs)?.publish_text(&render::html(&report, &run, &pictures))?;
+            let draft = Draft::new(&path, &traces.inputs)?;
+            if !values::has_extension(&path, "html") {
+                Output::Page.ensure_replaceable(&path)?;
+            }
+            draft.publish_text(&render::html(&report, &run, &pictures))?;
             if self.format == Format::Text {
                 text += &render::wrote("the page", &path);
             }

@@ -12,6 +12,7 @@ use super::values;
 use crate::load::Traces;
 use crate::render;
 use crate::share::{self, Request};
+use crate::write::Output;
 
 /// GitHub goes by the extension, and a trace's name given by mistake must not cost the trace.
 fn zip(path: PathBuf) -> Result<PathBuf, &'static str> {
@@ -38,6 +39,10 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
         let traces = Traces::open(&self.traces)?;
+        Output::Bundle.ensure_replaceable(&self.output)?;
+        if self.anonymize {
+            Output::Key.ensure_replaceable(&self.output.with_extension("key.json"))?;
+        }
         traces.skipped.iter().for_each(|files| complain(&format!("skipped: {files}")));
         let request = Request { output: &self.output, anonymize: self.anonymize, max_size: self.max_size };
         let shared = share::share(&traces, &request)?;

@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod distance;
+mod early_end;
 mod evidence;
 mod pairs;
 mod parting;
@@ -15,12 +16,13 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 
 pub use behaviour::Contrast;
+pub use early_end::{EarlyEnd, Why};
 pub use parting::{Difference, Parting};
 pub use setup::Change;
 
-use crate::finding::{Finding, Severity};
+use crate::finding::Finding;
 use crate::report::Report;
-use crate::run::{Job, Run};
+use crate::run::{Job, Run, is_crash};
 use crate::summary::Summary;
 use crate::words::span;
 
@@ -47,6 +49,9 @@ pub struct Comparison {
     /// The steps that both runs have.
     pub first_step: u64,
     pub last_step: u64,
+    /// Only if a run crashed, or is the shorter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended_early: Option<EarlyEnd>,
     pub changes: Vec<Change>,
     /// Layers and then scalars, each with the most different first; empty for runs that agree.
     pub most_different: Vec<Contrast>,
@@ -64,11 +69,19 @@ fn paired_ranks([good, bad]: &[Job; 2]) -> Vec<[&Run; 2]> {
     if pairs.is_empty() { vec![[&good.ranks[0], &bad.ranks[0]]] } else { pairs }
 }
 
-fn ensure_comparable(runs: [&Run; 2]) -> Result<()> {
+fn ensure_steps_in_common(runs: [&Run; 2]) -> Result<()> {
     let [is_good_empty, is_bad_empty] = runs.map(|run| run.span.is_none());
     if is_good_empty != is_bad_empty {
         bail!("{} holds no training step; `analyze` says how that run ended", SIDES[usize::from(is_bad_empty)]);
     }
+    if runs[0].first_step().max(runs[1].first_step()) > runs[0].last_step().min(runs[1].last_step()) {
+        let [good, bad] = runs.map(|run| span(run.first_step(), run.last_step()));
+        bail!("the runs have no step in common: GOOD has {good}, and BAD {bad}; give runs that overlap");
+    }
+    Ok(())
+}
+
+fn ensure_names_match(runs: [&Run; 2]) -> Result<()> {
     // Each bundle numbers its names by itself, so one more name shifts all after it.
     let [good, bad] = runs.map(|run| -> BTreeSet<_> {
         run.modules.keys().chain(run.parameters.iter().map(|parameter| &parameter.name)).collect()
@@ -91,14 +104,14 @@ impl Comparison {
     ) -> Result<(Self, [Run; 2])> {
         let ranks = paired_ranks(&jobs);
         let [good, bad] = ranks[0];
-        ensure_comparable(ranks[0])?;
-        let (first_step, last_step) = (good.first_step().max(bad.first_step()), good.last_step().min(bad.last_step()));
-        if first_step > last_step {
-            let [good, bad] = [good, bad].map(|run| span(run.first_step(), run.last_step()));
-            bail!("the runs have no step in common: GOOD has {good}, and BAD {bad}; give runs that overlap");
-        }
+        // A run that crashed at once may leave nothing to compare, and then its crash is the answer.
+        let has_crash = jobs.iter().flat_map(|job| &job.ranks).any(|run| run.end.as_ref().is_some_and(is_crash));
+        ensure_steps_in_common(ranks[0]).or_else(|error| if has_crash { Ok(()) } else { Err(error) })?;
+        ensure_names_match(ranks[0])?;
+        let first_step = good.first_step().max(bad.first_step());
+        let last_step = good.last_step().min(bad.last_step()).max(first_step);
         let changes = setup::changes(&jobs, ranks[0]);
-        let Some(mut parting) = Parting::of(&ranks, tolerance, &changes) else {
+        let Some(mut parting) = Parting::of(&ranks, tolerance, &changes).or(has_crash.then(Parting::default)) else {
             bail!("the runs have no tensor, batch or loss in common; give two runs of one program");
         };
         // A long run is loaded with tensors for some steps only, and the first difference may lie between those.
@@ -112,12 +125,29 @@ impl Comparison {
             Some(_) => behaviour::most_different(&runs, first_step..=last_step),
             None => Vec::new(),
         };
-        let is_alarm = |finding: &Finding| finding.severity > Severity::Note;
-        let is_known = |rule| good.findings.iter().any(|known| known.rule == rule && is_alarm(known));
+        let ended_early = EarlyEnd::of([&good, &bad]);
+        let is_known = |rule| good.findings.iter().any(|known| known.rule == rule && known.is_alarm());
         let new_findings =
-            bad.findings.into_iter().filter(|finding| is_alarm(finding) && !is_known(finding.rule)).collect();
+            bad.findings.into_iter().filter(|finding| finding.is_alarm() && !is_known(finding.rule)).collect();
         let (good, bad, plots) = (good.run, bad.run, Vec::new());
-        Ok((Self { parting, first_step, last_step, changes, most_different, new_findings, good, bad, plots }, runs))
+        let comparison = Self {
+            parting,
+            first_step,
+            last_step,
+            ended_early,
+            changes,
+            most_different,
+            new_findings,
+            good,
+            bad,
+            plots,
+        };
+        Ok((comparison, runs))
+    }
+
+    /// The crash of one run, which counts as a difference.
+    pub fn crash(&self) -> Option<&EarlyEnd> {
+        self.ended_early.as_ref().filter(|end| end.reason == Why::Crashed)
     }
 }
 
@@ -140,7 +170,7 @@ mod tests {
             for points in run.sites.iter_mut().map(|site| &mut site.points).chain(of_parameters) {
                 points.retain(|point| has_tensors(point.step));
             }
-            job.skipped.push("the tensors of most steps".into());
+            job.skipped.push(crate::remark::Remark::plain("the tensors of most steps"));
         }
         jobs
     }

@@ -117,7 +117,7 @@ impl<'a> Scan<'a> {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Parting {
     pub first_difference: Option<Difference>,
     /// Later ones that do not follow from it.

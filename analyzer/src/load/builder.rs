@@ -107,6 +107,11 @@ impl Builder {
         limits::NAMES.check(names)
     }
 
+    /// Takes the `end` row of a piece that a later one continues, even if its step was discarded.
+    pub fn add_earlier_end(&mut self, record: &Record) {
+        self.run.earlier_ends.push((record.point.step, parsed(record)));
+    }
+
     fn add_scalar(&mut self, record: &Record) {
         let is_optimizers = record.role.is_none() && [name::LR, name::OPTIMIZER_STEPS].contains(&record.name);
         let optimizer = record.optimizer.filter(|_| is_optimizers).unwrap_or_default();
@@ -249,6 +254,8 @@ impl Builder {
         if self.last_end < self.last_start {
             run.end = None;
         }
+        run.end_step = self.last_end.map(|(step, _)| step).filter(|step| run.end.is_some() && *step <= last_wanted);
+        run.earlier_ends.retain(|(step, _)| *step <= last_wanted);
         run.dropped_rows = self.dropped.into_values().fold(0, u64::saturating_add);
         run.span = held_steps.iter().min().copied().zip(held_steps.iter().max().copied());
         // After a disk has failed, only the end tells how far the run went.

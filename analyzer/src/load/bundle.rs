@@ -27,9 +27,12 @@ pub struct Entry {
 }
 
 /// Hidden files are left out: macOS puts a `._trace.parquet` beside each file that it zips or copies.
+/// So are Spark's unfinished parts and Delta Lake's log.
 pub fn names_a_trace(path: &str) -> bool {
-    let name = path.rsplit(['/', '\\']).next().unwrap_or_default();
-    !name.starts_with("._") && name.to_ascii_lowercase().ends_with(".parquet")
+    let mut names = path.rsplit(['/', '\\']);
+    let name = names.next().unwrap_or_default();
+    let is_bookkeeping = names.any(|folder| ["_temporary", "_delta_log"].contains(&folder));
+    !is_bookkeeping && !name.starts_with("._") && name.to_ascii_lowercase().ends_with(".parquet")
 }
 
 fn problem(error: ZipError) -> Problem {

@@ -24,6 +24,7 @@ pub const DETAIL_BYTES: Limit = Limit { most: 16 * MIB, what: "bytes in a row's 
 pub const NAMES: Limit = Limit { most: 500_000, what: "distinct names" };
 pub const OPTIMIZERS: Limit = Limit { most: 10_000, what: "optimizers" };
 pub const RANKS: Limit = Limit { most: 65_536, what: "ranks" };
+pub const PIECES: Limit = Limit { most: 1024, what: "pieces of a resumed run in one table" };
 pub const STEP: Limit = Limit { most: 1 << 53, what: "for step numbers, which begin at 0" };
 pub const ZIP_ENTRIES: Limit = Limit { most: 20_000, what: "entries in a zip" };
 

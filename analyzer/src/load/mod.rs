@@ -2,45 +2,62 @@
 
 mod builder;
 mod bundle;
+mod datasets;
 mod files;
+mod folders;
 mod limits;
+mod outline;
 mod parquet;
+mod partitions;
 mod parts;
 mod pieces;
 mod problem;
+mod rollbacks;
+mod scan;
 mod selection;
 mod sniff;
+mod source;
 mod store;
 mod table;
 #[cfg(test)]
 mod tests;
 mod thrift;
 mod trace;
+mod untangle;
+mod verbatim;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use traintape_schemas::{Kind, column};
+use traintape_schemas::{Kind, column, name};
 
 pub use parts::Lost;
 pub use problem::Error;
+pub use rollbacks::Rollback;
+pub use table::Table;
 pub use trace::Trace;
+pub use verbatim::is_a_recovered_copy;
 
 use crate::progress::Progress;
+use crate::remark::Remark;
 use crate::run::{ALL_STEPS, Job, Run, widened};
 use crate::words::listed;
 use builder::Builder;
 use problem::Problem;
 use selection::Selection;
-use table::{Record, Table};
+use table::Record;
 
 /// The traces of one run.
 pub struct Traces {
     /// In the order in which they began.
     pub files: Vec<Trace>,
     /// The files that were left out, and why.
-    pub skipped: Vec<String>,
+    pub skipped: Vec<Remark>,
+    /// Every file on the disk that was opened, whether it is used or not.
+    pub inputs: Vec<PathBuf>,
+    /// Whether one of a table's part files is too damaged to be read.
+    pub lacks_a_part: bool,
 }
 
 /// Sorts the rows of a run's traces by rank.
@@ -54,7 +71,13 @@ struct Ranks {
 }
 
 impl Ranks {
-    fn add(&mut self, table: &Table, piece: u64, is_wanted: impl Fn(&Record) -> bool) -> Result<(), Problem> {
+    fn add(
+        &mut self,
+        trace: &Trace,
+        table: &Table,
+        piece: u64,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Result<(), Problem> {
         self.filled.extend(table.filled());
         for (row, step, kind) in table.keys() {
             let record = table.record(row, step, kind);
@@ -63,6 +86,9 @@ impl Ranks {
                 (Some(own), None) => self.id = Some(own.into()),
                 (Some(own), Some(known)) if own != known => return Err(Problem::OtherRun(own.into(), known.clone())),
                 _ => {}
+            }
+            if (kind, record.name) == (Kind::Run, name::END) && trace.ends.contains_key(&record.rank) {
+                self.builders.entry(record.rank).or_default().add_earlier_end(&record);
             }
             if is_wanted(&record) {
                 self.builders.entry(record.rank).or_default().add(record, piece)?;
@@ -75,7 +101,7 @@ impl Ranks {
 impl Traces {
     /// Opens the files of one run. Of a folder or a zip, that is the latest.
     pub fn open(paths: &[PathBuf]) -> Result<Self, Error> {
-        files::of_one_run(paths).map(|(files, skipped)| Self { files, skipped })
+        files::of_one_run(paths)
     }
 
     fn rows(&self) -> u64 {
@@ -93,6 +119,10 @@ impl Traces {
         column::ALL.into_iter().filter(is_absent).collect()
     }
 
+    pub fn remark_on_discarded_steps(&self) -> Option<Remark> {
+        pieces::remark_on_discarded_steps(&self.files)
+    }
+
     pub fn load_all(&self) -> Result<Job, Error> {
         self.load(&ALL_STEPS, 0)
     }
@@ -101,8 +131,9 @@ impl Traces {
     pub fn load(&self, steps: &RangeInclusive<u64>, from: u64) -> Result<Job, Error> {
         let selection = Selection::of(self, steps)?;
         let choice = selection.as_ref().map(|kept| move |step, kind: Kind| !kind.is_of_a_tensor() || kept.has(step));
-        let (mut skipped, mut is_damaged) = (self.skipped.clone(), false);
-        skipped.extend(selection.as_ref().and_then(Selection::remark));
+        let (mut skipped, mut is_damaged) = (self.skipped.clone(), self.lacks_a_part);
+        skipped.extend(self.remark_on_discarded_steps());
+        skipped.extend(selection.as_ref().and_then(Selection::remark).map(Remark::plain));
         let (mut ranks, progress) = (Ranks::default(), Progress::new("reading", self.rows()));
         for (trace, piece) in self.files.iter().zip(0..) {
             let is_wanted = |&Record { rank, kind, point, .. }: &Record| {
@@ -111,12 +142,13 @@ impl Traces {
                     || (kind.is_description() && point.step < from);
                 is_in_range && !trace.is_superseded(rank, point.step)
             };
-            let add = |table: Table| ranks.add(&table, piece, is_wanted).map_err(|problem| trace.error(problem));
-            let choice = choice.as_ref().map(|choice| choice as trace::Choice);
+            let add = |table: Table| ranks.add(trace, &table, piece, is_wanted).map_err(|problem| trace.error(problem));
+            let choice = choice.as_ref().map(|choice| choice as scan::Choice);
             let lost = trace.scan(&column::ALL, choice, &progress, |table| table, add)?;
             is_damaged |= lost.damaged_bytes > 0;
             skipped.extend(lost.remarks);
         }
+        skipped.dedup();
         let (first, last) = ranks.span.ok_or_else(|| self.files[0].error(Problem::NoRows))?;
         if first > *steps.end() || last < *steps.start() {
             return Err(self.files[0].error(Problem::NoSuchSteps(first, last)));
@@ -124,7 +156,8 @@ impl Traces {
         let (absent_columns, is_journal) =
             (self.absent_columns(&ranks.filled), self.files.iter().any(|trace| trace.is_journal));
         if !absent_columns.is_empty() {
-            skipped.push(format!("what needs a column that the trace lacks: {}", listed(&absent_columns)));
+            skipped
+                .push(Remark::plain(format!("what needs a column that the trace lacks: {}", listed(&absent_columns))));
         }
         let finish = |(rank, builder): (u32, Builder)| Run {
             rank,

@@ -3,11 +3,13 @@
 use std::io::Cursor;
 use std::ops::Range;
 
-use polars::prelude::{ArrowDataType, ArrowField, PolarsResult, Series};
+use polars::prelude::{ArrowDataType, ArrowField, DataType, NamedFrom, PolarsResult, Series};
+use polars_arrow::array::{Array, Utf8ViewArray};
 use polars_arrow::bitmap::Bitmap;
+use polars_arrow::compute::concatenate::concatenate;
 use polars_buffer::Buffer;
 use polars_parquet::parquet::read::deserialize_metadata;
-use polars_parquet::read::schema::parquet_to_arrow_schema;
+use polars_parquet::read::schema::{infer_schema, parquet_to_arrow_schema};
 use polars_parquet::read::{
     BasicDecompressor, ColumnChunkMetadata, FileMetadata, Filter, PageReader, ParquetType, column_iter_to_arrays,
 };
@@ -15,7 +17,11 @@ use polars_parquet_format::PageHeader;
 use polars_parquet_format::thrift::protocol::TCompactInputProtocol;
 use traintape_schemas::{column, seal};
 
+use super::partitions::{Constant, Partition};
+use super::source::Location;
 use super::store::Store;
+use super::table::Table;
+use super::verbatim::OtherColumn;
 use super::{Problem, limits, thrift};
 use crate::guard;
 
@@ -34,6 +40,7 @@ pub struct Parquet {
     metadata: FileMetadata,
     /// The format's columns that it has, in a type that can stand for the format's.
     fields: Vec<(&'static str, ArrowField)>,
+    pub partition: Partition,
 }
 
 /// Key-value metadata is passed over, as it may be stale.
@@ -53,17 +60,39 @@ fn fields(metadata: &FileMetadata) -> Vec<(&'static str, ArrowField)> {
     column::ALL.into_iter().filter_map(field).collect()
 }
 
+/// Some writers give a dictionary's offset as 0 where they mean none.
+fn byte_range(chunk: &ColumnChunkMetadata) -> Range<u64> {
+    let start = chunk.dictionary_page_offset().filter(|offset| *offset != 0).unwrap_or(chunk.data_page_offset()) as u64;
+    start..start.saturating_add(chunk.compressed_size() as u64)
+}
+
+/// A partition's value for some rows. pandas makes floats of integers that may be null, so `3.0` is a step too.
+fn repeated(constant: &Constant, rows: usize) -> Option<(&'static str, Series)> {
+    let (name, text) = (column::ALL.into_iter().find(|name| *name == constant.column)?, constant.value.as_deref()?);
+    let one = match Table::dtype(name)? {
+        DataType::String => Series::new(name.into(), [text]),
+        _ => Series::new(name.into(), [text.parse::<f64>().ok().filter(|number| !number.is_nan())?]),
+    };
+    Some((name, one.new_from_index(0, rows)))
+}
+
+fn pages(bytes: &Buffer<u8>, chunk: &ColumnChunkMetadata) -> BasicDecompressor {
+    BasicDecompressor::new(PageReader::new(Cursor::new(bytes.clone()), chunk, Vec::new(), usize::MAX), Vec::new())
+}
+
 pub fn footer_range(store: &Store) -> Result<Range<u64>, Problem> {
     let footer = seal::footer_range(&mut store.clone())?.ok_or(Problem::CutOff("Parquet footer"))?;
     limits::FOOTER_BYTES.check(footer.end - footer.start).map(|()| footer)
 }
 
 impl Parquet {
-    pub fn open(store: Store) -> Result<Self, Problem> {
-        let footer = store.bytes(footer_range(&store)?)?;
-        thrift::check_footer(&footer)?;
+    /// A journal's frame has no `location`.
+    pub fn open(store: Store, location: Option<&Location>) -> Result<Self, Problem> {
+        let footer = thrift::check_footer(&store.bytes(footer_range(&store)?)?)?;
         let metadata = decoded(|| Ok(deserialize_metadata(Buffer::from_vec(footer))?))?;
-        let file = Self { fields: decoded(|| Ok(fields(&metadata)))?, store, metadata };
+        let has_column = |name: &str| metadata.schema().fields().iter().any(|field| field.name() == name);
+        let partition = location.map(|at| Partition::of(&at.path, at.given, has_column)).unwrap_or_default();
+        let file = Self { fields: decoded(|| Ok(fields(&metadata)))?, store, metadata, partition };
         if let Some(lacking) = column::REQUIRED.into_iter().find(|name| !file.columns().any(|own| own == *name)) {
             return Err(Problem::LacksColumn(lacking));
         }
@@ -83,7 +112,8 @@ impl Parquet {
     }
 
     pub fn columns(&self) -> impl Iterator<Item = &'static str> {
-        self.fields.iter().map(|(name, _)| *name)
+        let is_constant = |name: &&str| self.partition.constants.iter().any(|constant| constant.column == *name);
+        self.fields.iter().map(|(name, _)| *name).chain(column::ALL.into_iter().filter(is_constant))
     }
 
     pub fn groups(&self) -> usize {
@@ -103,22 +133,85 @@ impl Parquet {
 
     /// Where a row group's columns of the format lie.
     pub fn byte_ranges(&self, group: usize) -> impl Iterator<Item = Range<u64>> {
-        self.chunks(group).map(|(.., chunk)| chunk.byte_range())
+        self.chunks(group).map(|(.., chunk)| byte_range(chunk))
     }
 
     /// Reads and checks those of `columns` that the file has.
     pub fn group(&self, group: usize, columns: &[&str]) -> Result<Group<'_>, Problem> {
         let rows = self.rows(group) as usize;
-        let mut read = Group { rows, slice_rows: SLICE_ROWS.start, unpacked_bytes: 0, chunks: Vec::new() };
+        let mut read = Group::new(rows);
+        read.constants.extend(self.partition.constants.iter().filter(|own| columns.contains(&own.column.as_str())));
         for (name, field, metadata) in self.chunks(group).filter(|(name, ..)| rows > 0 && columns.contains(name)) {
             if metadata.num_values() != rows as i64 {
                 return Err(Problem::damaged("a column has more or fewer values than there are rows"));
             }
-            let bytes = Buffer::from_vec(self.store.bytes(metadata.byte_range())?);
+            let bytes = Buffer::from_vec(self.store.bytes(byte_range(metadata))?);
             read.check_pages(&bytes)?;
             read.chunks.push(Chunk { name, field, metadata, bytes });
         }
         Ok(read)
+    }
+
+    /// Its columns beyond the format's. Only the Arrow schema tells a duration from a number, or a time's zone.
+    pub fn other_fields(&self) -> Vec<ArrowField> {
+        use ArrowDataType::*;
+        let hinted = decoded(|| infer_schema(&self.metadata)).unwrap_or_default();
+        let field = |stored: &ParquetType| {
+            let hint =
+                hinted.get(stored.name()).filter(|field| matches!(field.dtype, Duration(_) | Timestamp(..) | Null));
+            let plain =
+                || decoded(|| Ok(parquet_to_arrow_schema(std::slice::from_ref(stored)))).ok()?.into_iter().next();
+            let field = hint.cloned().or_else(|| Some(plain()?.1));
+            field.unwrap_or(ArrowField::new(stored.name().into(), Null, true))
+        };
+        let stored = self.metadata.schema().fields().iter();
+        let stored = stored.filter(|stored| self.fields.iter().all(|(name, _)| *name != stored.name()));
+        let constants = self.partition.constants.iter().filter(|constant| !constant.is_of_the_format());
+        stored
+            .map(field)
+            .chain(constants.map(|own| ArrowField::new(own.column.as_str().into(), Utf8View, true)))
+            .collect()
+    }
+
+    fn other_column(
+        &self,
+        group: usize,
+        field: &ArrowField,
+        charge: impl Fn(u64) -> Result<(), Problem>,
+    ) -> Result<Box<dyn Array>, Problem> {
+        let rows = self.rows(group) as usize;
+        if let Some(constant) = self.partition.constants.iter().find(|constant| constant.column == field.name.as_str())
+        {
+            return Ok(Utf8ViewArray::from_slice(vec![constant.value.as_deref(); rows]).boxed());
+        }
+        let (mut leaves, mut types) = (Vec::new(), Vec::new());
+        for chunk in self.metadata.row_groups[group].columns_under_root_iter(&field.name).into_iter().flatten() {
+            limits::GROUP_BYTES.check(chunk.compressed_size())?;
+            let bytes = Buffer::from_vec(self.store.bytes(byte_range(chunk))?);
+            let mut values = Group::new(chunk.num_values() as usize);
+            values.check_pages(&bytes)?;
+            charge(values.unpacked_bytes)?;
+            leaves.push(pages(&bytes, chunk));
+            types.push(&chunk.descriptor().descriptor.primitive_type);
+        }
+        let values = decoded(|| {
+            let (arrays, _) = column_iter_to_arrays(leaves, types, field.clone(), Some(Filter::Range(0..rows)))?;
+            concatenate(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+        })?;
+        if values.len() == rows { Ok(values) } else { Err(Problem::damaged("a page lacks values")) }
+    }
+
+    /// Decodes a row group's columns beyond the format's. `charge` is told how far they expand.
+    pub fn other_columns(
+        &self,
+        group: usize,
+        charge: impl Fn(u64) -> Result<(), Problem>,
+    ) -> Result<Vec<OtherColumn>, Problem> {
+        let decode = |field: ArrowField| match self.other_column(group, &field, &charge) {
+            Err(Problem::Damaged(_)) => Ok(OtherColumn { name: field.name.to_string(), values: None }),
+            values => Ok(OtherColumn { name: field.name.to_string(), values: Some(values?) }),
+        };
+        self.other_fields().into_iter().map(decode).collect()
     }
 }
 
@@ -135,9 +228,14 @@ pub struct Group<'a> {
     slice_rows: usize,
     pub unpacked_bytes: u64,
     chunks: Vec<Chunk<'a>>,
+    constants: Vec<&'a Constant>,
 }
 
 impl Group<'_> {
+    fn new(rows: usize) -> Self {
+        Self { rows, slice_rows: SLICE_ROWS.start, unpacked_bytes: 0, chunks: Vec::new(), constants: Vec::new() }
+    }
+
     fn check_pages(&mut self, mut rest: &[u8]) -> Result<(), Problem> {
         let malformed = || Problem::damaged("a page is malformed");
         let count = |claimed: i32| usize::try_from(claimed).map_err(|_| malformed());
@@ -185,9 +283,8 @@ impl Group<'_> {
         });
         let decode = |chunk: &Chunk| {
             let series = decoded(|| {
-                let pages = PageReader::new(Cursor::new(chunk.bytes.clone()), chunk.metadata, Vec::new(), usize::MAX);
                 let (arrays, _) = column_iter_to_arrays(
-                    vec![BasicDecompressor::new(pages, Vec::new())],
+                    vec![pages(&chunk.bytes, chunk.metadata)],
                     vec![&chunk.metadata.descriptor().descriptor.primitive_type],
                     chunk.field.clone(),
                     Some(filter.clone()),
@@ -197,6 +294,8 @@ impl Group<'_> {
             let is_whole = series.len() == filter.num_rows(self.rows);
             is_whole.then_some((chunk.name, series)).ok_or_else(|| Problem::damaged("a page lacks values"))
         };
-        self.chunks.iter().filter(|chunk| columns.contains(&chunk.name)).map(decode).collect()
+        let constants = self.constants.iter().filter(|constant| columns.contains(&constant.column.as_str()));
+        let constants = constants.filter_map(|constant| repeated(constant, filter.num_rows(self.rows)));
+        self.chunks.iter().filter(|chunk| columns.contains(&chunk.name)).map(decode).chain(constants.map(Ok)).collect()
     }
 }

@@ -9,7 +9,10 @@ use traintape_schemas::seal::{self, Verdict};
 
 use super::Problem;
 use super::parquet::{self, Parquet};
+use super::partitions::Partition;
+use super::source::Location;
 use super::store::Store;
+use crate::remark::Remark;
 use crate::words::{Count, counted};
 
 /// What could not be read of a file.
@@ -23,24 +26,38 @@ pub struct Lost {
     /// Its values could not be checked.
     pub has_damaged_seal: bool,
     /// All this in words, for a list of what was skipped.
-    pub remarks: Vec<String>,
+    pub remarks: Vec<Remark>,
 }
 
 impl Lost {
+    pub(super) fn add(&mut self, other: &Self) {
+        self.cut_bytes += other.cut_bytes;
+        self.damaged_bytes += other.damaged_bytes;
+        self.damaged_rows += other.damaged_rows;
+        self.has_damaged_seal |= other.has_damaged_seal;
+    }
+
     /// Adds the remarks, for a file with `rows` rows.
     pub(super) fn described(mut self, file: &str, rows: u64) -> Self {
+        let mut remark = |before: String, after: &str| {
+            self.remarks.push(Remark::naming(file, "the trace", |file| format!("{before} of {file}, {after}")));
+        };
         if self.has_damaged_seal {
-            self.remarks.push(format!("the checksums of {file}, which are damaged; so its values may be too"));
+            remark("the checksums".into(), "which are damaged; so its values may be too");
         }
         if self.damaged_rows > 0 {
-            let lost = Count(self.damaged_rows);
-            self.remarks.push(format!("{lost} of the {} of {file}, which are damaged", counted(rows as usize, "row")));
+            remark(
+                format!("{} of the {}", Count(self.damaged_rows), counted(rows as usize, "row")),
+                "which are damaged",
+            );
         } else if self.damaged_bytes > 0 {
-            self.remarks.push(format!("{} of {file}, which are damaged", counted(self.damaged_bytes as usize, "byte")));
+            remark(counted(self.damaged_bytes as usize, "byte"), "which are damaged");
         }
         if self.cut_bytes > 0 {
-            let cut = counted(self.cut_bytes as usize, "byte");
-            self.remarks.push(format!("{cut} at the end of {file}, from a write that did not finish"));
+            remark(
+                format!("{} at the end", counted(self.cut_bytes as usize, "byte")),
+                "from a write that did not finish",
+            );
         }
         self
     }
@@ -68,6 +85,9 @@ pub struct Parts {
     /// The format's columns that it has.
     pub columns: BTreeSet<&'static str>,
     pub lost: Lost,
+    pub partition: Partition,
+    /// If so, it holds one recording, and no other file has rows of that.
+    pub is_from_the_recorder: bool,
 }
 
 impl Parts {
@@ -76,17 +96,19 @@ impl Parts {
         self.rows += rows;
     }
 
-    pub fn of_parquet(store: Store) -> Result<Self, Problem> {
+    pub fn of_parquet(store: Store, location: &Location) -> Result<Self, Problem> {
         let verdict = seal::verify(&mut store.clone(), parquet::footer_range(&store)?)?;
         if verdict == Verdict::DamagedFooter {
             return Err(Problem::damaged("its footer fails its checksum"));
         }
-        let file = Arc::new(Parquet::open(store)?);
+        let file = Arc::new(Parquet::open(store, Some(location))?);
         let has_damaged_seal =
             verdict == Verdict::DamagedSeal || (verdict == Verdict::Unsealed && file.is_from_the_recorder());
         let damaged = if let Verdict::Checked(damaged) = verdict { damaged } else { Vec::new() };
         let lost = Lost { has_damaged_seal, ..Lost::default() };
-        let mut parts = Self { columns: file.columns().collect(), lost, ..Self::default() };
+        let (partition, is_from_the_recorder) = (file.partition.clone(), file.is_from_the_recorder());
+        let mut parts =
+            Self { columns: file.columns().collect(), lost, partition, is_from_the_recorder, ..Self::default() };
         for group in 0..file.groups() {
             let is_damaged = file.byte_ranges(group).any(|own| {
                 damaged
@@ -107,13 +129,14 @@ impl Parts {
 
     pub fn of_journal(store: Store) -> Result<Self, Problem> {
         let store = store.part(journal::MAGIC.len() as u64..store.size())?;
-        let (mut parts, mut frames) = (Self::default(), Frames::new(BufReader::new(store.clone())));
+        let (mut parts, mut frames) =
+            (Self { is_from_the_recorder: true, ..Self::default() }, Frames::new(BufReader::new(store.clone())));
         while let (start, Some(frame)) = (frames.offset(), frames.next()) {
             let end = frames.offset();
             match frame {
                 Ok(payload) => {
                     let frame = store.part(end - payload.len() as u64..end)?;
-                    match Parquet::open(frame.clone()) {
+                    match Parquet::open(frame.clone(), None) {
                         Ok(file) => {
                             parts.columns.extend(file.columns());
                             let rows = (0..file.groups()).map(|group| file.rows(group)).sum();

@@ -2,95 +2,84 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use traintape_schemas::{Kind, Row, column, detail, name};
-
-use super::table::Table;
-use super::{Error, Problem, Trace, limits};
-use crate::progress::Progress;
+use super::Trace;
+use crate::remark::Remark;
 use crate::run::widened;
 use crate::words::{listed, span};
 
-/// Which run a trace is of, and which part of it.
-#[derive(Default)]
-pub struct Outline {
-    pub run: Option<String>,
-    /// By rank.
-    first_steps: BTreeMap<u32, u64>,
-    last_step: u64,
-    /// When its recording began, if it tells.
-    time: Option<f64>,
-}
-
-impl Outline {
-    fn note(&mut self, rank: u32, step: u64) {
-        self.first_steps.entry(rank).and_modify(|first| *first = step.min(*first)).or_insert(step);
-        self.last_step = self.last_step.max(step);
-    }
-
-    fn of_table(table: Table) -> Self {
-        let (mut outline, mut noted) = (Self::default(), None);
-        for (row, step, _) in table.keys() {
-            let key = (table.rank(row), step);
-            if noted.replace(key) != Some(key) {
-                outline.run = outline.run.take().or_else(|| table.run(row).map(Into::into));
-                outline.note(key.0, step);
-            }
-        }
-        outline
-    }
-
-    pub fn of(trace: &Trace, progress: &Progress) -> Result<Self, Error> {
-        let mut outline = Self::default();
-        let add = |part: Self| {
-            outline.run = outline.run.take().or(part.run);
-            part.first_steps.into_iter().for_each(|(rank, step)| outline.note(rank, step));
-            outline.last_step = outline.last_step.max(part.last_step);
-            limits::RANKS.check(outline.first_steps.len()).map_err(|problem| trace.error(problem))
-        };
-        trace.scan(&[column::RUN, column::RANK, column::STEP, column::KIND], None, progress, Self::of_table, add)?;
-        if outline.first_steps.is_empty() { Err(trace.error(Problem::NoRows)) } else { Ok(outline) }
-    }
-
-    fn read_time(&mut self, trace: &Trace) -> Result<(), Error> {
-        let visit = |_: &str, _, row: Row| {
-            let start = row.detail.filter(|_| &*row.name == name::START);
-            self.time = self.time.or_else(|| serde_json::from_str::<detail::Start>(&start?).ok()?.time);
-            Ok(())
-        };
-        trace.rows(|_, kind| kind == Kind::Run, visit).map(drop)
-    }
-}
-
 /// By the time at which each began, since a run may go back to an earlier checkpoint; else by their first steps.
-pub fn put_in_order(traces: &mut [(Trace, Outline)]) -> Result<(), Error> {
-    traces.sort_by_key(|(trace, outline)| (outline.first_steps.values().min().copied(), trace.modified));
-    let mut ranks = BTreeSet::new();
-    if traces.iter().flat_map(|(_, outline)| outline.first_steps.keys()).all(|rank| ranks.insert(*rank)) {
-        return Ok(()); // No rank has several pieces.
-    }
-    traces.iter_mut().try_for_each(|(trace, outline)| outline.read_time(trace))?;
-    if traces.iter().all(|(_, outline)| outline.time.is_some()) {
-        let time = |(_, outline): &(Trace, Outline)| outline.time.unwrap_or_default();
+pub fn put_in_order(traces: &mut [Trace]) {
+    traces.sort_by_key(|trace| (trace.outline.first_step(), trace.modified));
+    if attempts(traces).len() > 1 && traces.iter().all(|trace| trace.outline.time().is_some()) {
+        let time = |trace: &Trace| trace.outline.time().unwrap_or_default();
         traces.sort_by(|left, right| time(left).total_cmp(&time(right)));
     }
-    Ok(())
 }
 
-/// Ends each piece where a later one begins. Returns a remark on the steps that this costs.
-pub fn hand_over(traces: &mut [(Trace, Outline)]) -> Option<String> {
-    let (mut next_starts, mut given_up, mut files) = (BTreeMap::<u32, u64>::new(), None, Vec::new());
-    for (trace, outline) in traces.iter_mut().rev() {
-        for (&rank, &first) in &outline.first_steps {
-            let end = next_starts.get(&rank).copied();
-            trace.ends.extend(end.map(|end| (rank, end)));
-            next_starts.insert(rank, end.map_or(first, |end| end.min(first)));
-            if let Some(end) = end.filter(|end| *end <= outline.last_step) {
-                given_up = widened(widened(given_up, end.max(first)), outline.last_step);
-                files.push(trace.file_name());
+/// Keeps the fullest of several copies of a recording, which would pass for a run that was resumed.
+pub fn drop_copies(traces: &mut Vec<Trace>) -> Option<Remark> {
+    let (mut kept, mut copies) = (Vec::<Trace>::new(), Vec::new());
+    for mut trace in traces.drain(..) {
+        match kept.iter_mut().find(|known| known.outline.is_of_the_same_recording(&trace.outline)) {
+            Some(known) => {
+                if (trace.rows, trace.modified) > (known.rows, known.modified) {
+                    std::mem::swap(known, &mut trace);
+                }
+                copies.push(trace.file_name());
             }
+            None => kept.push(trace),
         }
     }
-    files.sort();
-    files.dedup();
-    given_up.map(|(first, last)| format!("{} of {}, which the run went back on", span(first, last), listed(files)))
+    *traces = kept;
+    let words = |files: &str| format!("{files}: the same recording is in another file");
+    (!copies.is_empty()).then(|| Remark::naming(&listed(copies), "a copy", words))
+}
+
+/// Splits traces that are in order wherever the job was started again, so that no rank is twice in an attempt.
+pub fn attempts(traces: &[Trace]) -> Vec<&[Trace]> {
+    let (mut attempts, mut first, mut ranks) = (Vec::new(), 0, BTreeSet::new());
+    for (at, trace) in traces.iter().enumerate() {
+        if trace.outline.ranks.keys().any(|rank| ranks.contains(rank)) {
+            attempts.push(&traces[first..at]);
+            (first, ranks) = (at, BTreeSet::new());
+        }
+        ranks.extend(trace.outline.ranks.keys().copied());
+    }
+    attempts.push(&traces[first..]);
+    attempts
+}
+
+/// Ends each piece where a later one begins.
+pub fn hand_over(traces: &mut [Trace]) {
+    let mut next_starts = BTreeMap::<u32, u64>::new();
+    for trace in traces.iter_mut().rev() {
+        trace.ends.clear();
+        for (&rank, own) in &trace.outline.ranks {
+            let end = next_starts.get(&rank).copied();
+            trace.ends.extend(end.map(|end| (rank, end)));
+            next_starts.insert(rank, end.map_or(own.first_step, |end| end.min(own.first_step)));
+        }
+    }
+}
+
+/// The first and the last step of these pieces that later ones replaced.
+pub fn discarded_steps(traces: &[Trace]) -> Option<(u64, u64)> {
+    let of_a_trace = |trace: &Trace| -> Vec<u64> {
+        let ranks = trace.ends.iter().filter_map(|(rank, end)| Some((*end, trace.outline.ranks.get(rank)?)));
+        ranks
+            .filter(|(end, own)| *end <= own.last_step)
+            .flat_map(|(end, own)| [end.max(own.first_step), own.last_step])
+            .collect()
+    };
+    traces.iter().flat_map(of_a_trace).fold(None, widened)
+}
+
+pub fn remark_on_discarded_steps(traces: &[Trace]) -> Option<Remark> {
+    let (first, last) = discarded_steps(traces)?;
+    let cut = || traces.iter().filter(|trace| discarded_steps(std::slice::from_ref(trace)).is_some());
+    let files: BTreeSet<_> = cut().map(Trace::file_name).collect();
+    let resumed: BTreeSet<_> = cut().flat_map(|trace| trace.ends.values().copied()).collect();
+    let (steps, resumed) = (span(first, last), listed(resumed.into_iter().map(|step| span(step, step))));
+    let words = |files: &str| format!("{steps}{files}, discarded when the run resumed from {resumed}");
+    Some(Remark::naming(&format!(" of {}", listed(files)), "", words))
 }

@@ -13,6 +13,8 @@ pub const RECORD_ONE: &str = "give the file that the recorder named when trainin
 pub enum Problem {
     #[error("no such file; {RECORD_ONE}")]
     Missing,
+    #[error("this is an address, and analyze reads only local files; download the trace, and give that file's path")]
+    Address,
     #[error("cannot be read ({0}); check the path and its permissions")]
     Unreadable(io::Error),
     #[error("the file is empty; if it was copied or downloaded, fetch it again, or else record the run again")]
@@ -76,5 +78,15 @@ pub struct Error {
 impl Error {
     pub(super) fn new(path: &Path, problem: impl Into<Problem>) -> Self {
         Self { path: path.into(), problem: problem.into() }
+    }
+
+    /// For a file that was skipped, in a text that gets posted.
+    pub(super) fn without_path(&self) -> String {
+        format!("a file: {}", self.problem)
+    }
+
+    pub(super) fn is_damage_within(&self, folder: &Path) -> bool {
+        self.path.starts_with(folder)
+            && matches!(self.problem, Problem::Damaged(_) | Problem::CutOff(_) | Problem::Empty)
     }
 }

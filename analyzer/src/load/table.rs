@@ -1,11 +1,12 @@
 //! Reads a table's rows, whatever types another tool has saved its columns with.
 
-use polars::prelude::{DataType, PolarsResult, Series};
+use polars::prelude::{DataType, NamedFrom, PolarsResult, Series};
 use polars_arrow::array::{Array, BinaryViewArray, PrimitiveArray, StaticArray, Utf8ViewArray};
 use serde_json::Value;
 use traintape_schemas::{FORMAT_VERSION, Kind, Phase, Role, Row, Stats, column, name};
 
 use super::parquet::decoded;
+use super::verbatim::OtherColumn;
 use super::{Problem, limits};
 use crate::run::Point;
 
@@ -89,12 +90,36 @@ macro_rules! table {
         pub struct Table {
             /// Where its first row is in its file, which is the order of rows that have no other.
             position: u64,
+            rows: usize,
+            /// Empty unless they were asked for.
+            pub others: Vec<OtherColumn>,
             $($($field: $type,)*)*
         }
 
         impl Table {
             fn of(columns: &[(&str, Series)], position: u64) -> Result<Self, Problem> {
-                Ok(Self { position, $($($field: Column::of(columns, column::$column, &DataType::$dtype)?,)*)* })
+                Ok(Self {
+                    position,
+                    rows: columns.first().map_or(0, |(_, series)| series.len()),
+                    others: Vec::new(),
+                    $($($field: Column::of(columns, column::$column, &DataType::$dtype)?,)*)*
+                })
+            }
+
+            /// The type that a column of the format is read as.
+            pub fn dtype(name: &str) -> Option<DataType> {
+                match name {
+                    $($(column::$column)|* => Some(DataType::$dtype),)*
+                    _ => None,
+                }
+            }
+
+            /// A column of the format, unless it is null throughout.
+            pub fn array(&self, name: &str) -> Option<&dyn Array> {
+                match name {
+                    $($(column::$column => self.$field.0.as_ref().map(|array| array as &dyn Array),)*)*
+                    _ => None,
+                }
             }
 
             /// The columns that have a value in some row.
@@ -141,8 +166,22 @@ impl Table {
         Ok(table)
     }
 
+    /// One `unseen` row.
+    pub fn of_note(run: Option<&str>, rank: u32, step: u64, detail: &str) -> Result<Self, Problem> {
+        let texts = [
+            (column::RUN, run),
+            (column::KIND, Some(Kind::Run.into())),
+            (column::NAME, Some(name::UNSEEN)),
+            (column::DETAIL, Some(detail)),
+        ];
+        let texts = texts.map(|(name, text)| (name, Series::new(name.into(), [text])));
+        let numbers = [(column::RANK, rank.into()), (column::STEP, step as i64), (column::ORDER, 0)];
+        let numbers = numbers.map(|(name, number)| (name, Series::new(name.into(), [number])));
+        Self::of(&[&texts[..], &numbers].concat(), 0)
+    }
+
     pub fn len(&self) -> usize {
-        self.step.0.as_ref().map_or(0, Array::len)
+        self.rows
     }
 
     /// What its details and samples take once each row has its own copy.
@@ -170,7 +209,22 @@ impl Table {
         self.rank.small(row).unwrap_or(0)
     }
 
-    fn name(&self, row: usize) -> &str {
+    /// Where a row is stored in its table, if no rows were passed over.
+    pub fn position(&self, row: usize) -> u64 {
+        self.position + row as u64
+    }
+
+    #[inline]
+    pub fn order(&self, row: usize) -> u64 {
+        self.order.count(row).unwrap_or(self.position(row))
+    }
+
+    /// The time that a `start` or an `end` row gives.
+    pub fn time(&self, row: usize) -> Option<f64> {
+        serde_json::from_str::<Value>(self.detail.get(row)?).ok()?.get("time")?.as_f64()
+    }
+
+    pub fn name(&self, row: usize) -> &str {
         self.name.get(row).unwrap_or_default()
     }
 
@@ -193,7 +247,7 @@ impl Table {
         let [nans, infs, zeros] = [nans, infs, zeros].map(Option::unwrap_or_default);
         Point {
             step,
-            order: self.order.count(row).unwrap_or(self.position + row as u64),
+            order: self.order(row),
             pass: self.pass.count(row).unwrap_or(u64::MAX),
             l2: float(&self.l2),
             mean: float(&self.mean),

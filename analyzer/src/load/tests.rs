@@ -53,7 +53,7 @@ fn zipped(trace: &[u8]) -> Vec<u8> {
 fn read(bytes: &[u8]) -> Result<(Vec<Row>, Lost), Error> {
     let path = std::path::Path::new("trace.parquet");
     let store = store::Store::new(Cursor::new(bytes.to_vec())).unwrap();
-    let trace = files::in_store(path, store, None).map_err(|problem| Error::new(path, problem))?.remove(0)?;
+    let trace = files::in_store(path, path, store, None).map_err(|problem| Error::new(path, problem))?.remove(0)?;
     let mut rows = Vec::new();
     let keep = |_: &str, _, row| {
         rows.push(row);
@@ -61,6 +61,10 @@ fn read(bytes: &[u8]) -> Result<(Vec<Row>, Lost), Error> {
     };
     let lost = trace.rows(|_, _| true, keep)?;
     Ok((rows, lost))
+}
+
+fn local(lost: &Lost) -> Vec<String> {
+    lost.remarks.iter().map(ToString::to_string).collect()
 }
 
 fn flipped(bytes: &[u8], at: usize) -> Vec<u8> {
@@ -119,7 +123,7 @@ fn a_changed_byte_of_a_journal_costs_its_frame_and_is_told() {
     let (found, lost) = read(&flipped(&bytes, ends[0])).unwrap();
     let remark =
         format!("{} bytes of trace.parquet, which are damaged", crate::words::Count((ends[1] - ends[0]) as u64));
-    assert_eq!((found, lost.remarks), (rows(0..1), vec![remark]));
+    assert_eq!((found, local(&lost)), (rows(0..1), vec![remark]));
 }
 
 #[test]
@@ -128,7 +132,7 @@ fn damage_to_a_closed_trace_costs_its_row_group_and_is_told() {
     let all = rows(0..GROUP + 3);
     let (found, lost) = read(&flipped(&closed(&all), 5000)).unwrap();
     assert_eq!((&found[..], lost.damaged_rows), (&all[GROUP as usize..], GROUP));
-    assert_eq!(lost.remarks, ["131,072 of the 131,075 rows of trace.parquet, which are damaged"]);
+    assert_eq!(local(&lost), ["131,072 of the 131,075 rows of trace.parquet, which are damaged"]);
 }
 
 #[test]
@@ -136,7 +140,7 @@ fn a_seal_that_was_wiped_out_is_missed() {
     let mut bytes = closed(&rows(0..5));
     let footer = traintape_schemas::seal::footer_range(&mut Cursor::new(&bytes)).unwrap().unwrap().start as usize;
     bytes[footer - 40..footer].fill(0);
-    assert!(read(&bytes).unwrap().1.remarks[0].starts_with("the checksums of trace.parquet"));
+    assert!(read(&bytes).unwrap().1.remarks[0].local.starts_with("the checksums of trace.parquet"));
 }
 
 #[test]

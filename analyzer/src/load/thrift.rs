@@ -1,12 +1,18 @@
 //! Checks the shape of a Parquet footer, which is Thrift's compact encoding, before polars sees it.
 //!
-//! polars allocates for whatever length a list claims, and recurses once for each column.
+//! polars allocates for whatever length a list claims, and recurses once for each column. It also refuses a
+//! logical type that it does not know, though readers should fall back on the physical type.
 
 use super::{Problem, limits};
 
 const DEEPEST: u8 = 16;
 /// The footer's field that lists the columns, after their root.
 const SCHEMA: i64 = 2;
+/// A column's field that holds its logical type, which is a union.
+const LOGICAL_TYPE: i64 = 10;
+/// The last member of that union that polars knows, and the one below it that was never given a meaning.
+const LAST_KNOWN_TYPE: u8 = 15;
+const RESERVED_TYPE: u8 = 9;
 
 const STOP: u8 = 0;
 const TRUE: u8 = 1;
@@ -22,6 +28,9 @@ const STRUCT: u8 = 12;
 struct Walk<'a> {
     rest: &'a [u8],
     columns: u64,
+    is_in_schema: bool,
+    /// The fields with unknown logical types, each by the bytes from its header to the footer's end.
+    unknown_types: Vec<usize>,
 }
 
 impl Walk<'_> {
@@ -49,7 +58,7 @@ impl Walk<'_> {
     fn fields(&mut self, depth: u8) -> Option<()> {
         let mut id = 0i64;
         loop {
-            let header = self.byte()?;
+            let (bytes_left, header) = (self.rest.len(), self.byte()?);
             if header == STOP {
                 return Some(());
             }
@@ -59,7 +68,19 @@ impl Walk<'_> {
             };
             match header & 15 {
                 TRUE | FALSE => {}
-                LIST if (depth, id) == (0, SCHEMA) => self.columns = self.columns.max(self.list(1)?.saturating_sub(1)),
+                LIST if (depth, id) == (0, SCHEMA) => {
+                    self.is_in_schema = true;
+                    self.columns = self.columns.max(self.list(1)?.saturating_sub(1));
+                    self.is_in_schema = false;
+                }
+                STRUCT if self.is_in_schema && (depth, id) == (2, LOGICAL_TYPE) => {
+                    // A member above 15 does not fit in its header, and leaves 0 there.
+                    let member = self.rest.first()? >> 4;
+                    if !(1..=LAST_KNOWN_TYPE).contains(&member) || member == RESERVED_TYPE {
+                        self.unknown_types.push(bytes_left);
+                    }
+                    self.value(STRUCT, depth + 1)?;
+                }
                 kind => self.value(kind, depth + 1)?,
             }
         }
@@ -79,10 +100,18 @@ impl Walk<'_> {
     }
 }
 
-pub fn check_footer(footer: &[u8]) -> Result<(), Problem> {
-    let mut walk = Walk { rest: footer, columns: 0 };
+/// Returns the footer with each unknown logical type moved to the next field's number, which polars skips.
+pub fn check_footer(footer: &[u8]) -> Result<Vec<u8>, Problem> {
+    let mut walk = Walk { rest: footer, columns: 0, is_in_schema: false, unknown_types: Vec::new() };
     walk.fields(0).ok_or_else(|| Problem::damaged("its footer is malformed"))?;
-    limits::COLUMNS.check(walk.columns)
+    limits::COLUMNS.check(walk.columns)?;
+    let mut readable = footer.to_vec();
+    for header in walk.unknown_types.into_iter().map(|bytes_left| footer.len() - bytes_left) {
+        // The number is a difference in the header's upper half, or else follows it, doubled.
+        let (at, one) = if footer[header] >> 4 == 0 { (header + 1, 2) } else { (header, 1 << 4) };
+        readable[at] = readable[at].wrapping_add(one);
+    }
+    Ok(readable)
 }
 
 #[cfg(test)]

@@ -1,30 +1,27 @@
-//! One trace, whatever holds it, read in tables of bounded size.
+//! One recording of a rank or of several, whatever files hold it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use polars_arrow::bitmap::Bitmap;
 use traintape_schemas::{Kind, Row, column};
 
-use super::limits::Expansion;
-use super::parquet::Parquet;
-use super::parts::{Contents, Lost, Part, Parts};
-use super::sniff::{self, Format};
-use super::store::Store;
+use super::outline::Outline;
+use super::parts::{Lost, Part};
+use super::scan::{Choice, Request, Scan};
+use super::source::Source;
 use super::table::Table;
+use super::untangle::Owners;
 use super::{Error, Problem};
 use crate::parallel;
 use crate::progress::Progress;
 
-/// Chooses rows by their step and kind. The others' columns are not decoded.
-pub type Choice<'a> = &'a (dyn Fn(u64, Kind) -> bool + Sync);
-
+#[derive(Clone)]
 pub struct Trace {
     /// For messages. In a zip, it is the zip's path and then the entry's name.
     pub path: PathBuf,
-    /// The file on the disk.
+    /// The file on the disk, or the folder of its parts.
     pub origin: PathBuf,
     /// The run is still going, or was killed.
     pub is_journal: bool,
@@ -33,97 +30,94 @@ pub struct Trace {
     pub(super) modified: Option<SystemTime>,
     /// For each rank in it, the step at which a later piece takes over.
     pub(super) ends: BTreeMap<u32, u64>,
-    pub(super) parts: Parts,
-    expansion: Expansion,
-}
-
-/// One reading of a trace.
-struct Scan<'a> {
-    columns: &'a [&'a str],
-    choice: Option<Choice<'a>>,
-    expansion: Expansion,
-    decoded_bytes: AtomicU64,
-}
-
-impl Scan<'_> {
-    fn charge(&self, bytes: u64) -> Result<(), Problem> {
-        self.expansion.bytes.check(self.decoded_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes)
-    }
-
-    /// Hands a part's tables to `emit`, each with the number of rows that it was chosen from.
-    fn read(&self, part: &Part, mut emit: impl FnMut(Table, u64) -> bool) -> Result<(), Problem> {
-        let frame;
-        let (file, groups) = match &part.contents {
-            Contents::Group(file, group) => (&**file, *group..group + 1),
-            Contents::Frame(store) => {
-                frame = Parquet::open(store.clone())?;
-                (&frame, 0..frame.groups())
-            }
-        };
-        let mut position = part.position;
-        for group in groups {
-            let group = file.group(group, self.columns)?;
-            self.charge(group.unpacked_bytes)?;
-            for slice in group.slices() {
-                let mask = |choice: Choice| -> Result<Bitmap, Problem> {
-                    let keys = Table::new(&group.decode(&[column::STEP, column::KIND], &slice, None)?, position)?;
-                    Ok((0..slice.len())
-                        .map(|row| keys.key(row).is_some_and(|(step, kind)| choice(step, kind)))
-                        .collect())
-                };
-                let mask = self.choice.map(mask).transpose()?.filter(|mask| mask.unset_bits() > 0);
-                let table = match mask {
-                    Some(mask) if mask.set_bits() == 0 => Table::new(&[], position)?,
-                    mask => Table::new(&group.decode(self.columns, &slice, mask.as_ref())?, position)?,
-                };
-                self.charge(table.repeated_bytes())?;
-                position += slice.len() as u64;
-                if !emit(table, slice.len() as u64) {
-                    return Ok(());
-                }
-            }
-        }
-        Ok(())
-    }
+    /// Empty for a file of the recorder's that is read alone.
+    pub(super) outline: Outline,
+    /// The files of its table.
+    pub(super) sources: Arc<[Arc<Source>]>,
+    /// Where the table holds several pieces: each row's piece, and its own.
+    pub(super) piece: Option<(Arc<Owners>, u16)>,
 }
 
 enum Outcome<T> {
     Read { digest: T, rows: u64 },
-    Failed { problem: Problem, rows: u64, bytes: u64 },
+    Failed { source: usize, problem: Problem, rows: u64, bytes: u64 },
+}
+
+/// Sorts `part-9` before `part-10`, which keeps the rows of a table without `order` in their order.
+fn natural_order(path: &Path) -> Vec<(usize, String)> {
+    let letters: Vec<char> = path.to_string_lossy().chars().collect();
+    let runs = letters.chunk_by(|left, right| left.is_ascii_digit() == right.is_ascii_digit());
+    runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { 0 }, run.iter().collect())).collect()
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}
+
+/// Where the files that go with a table are put: beside its folder, as tools take all within that for its parts.
+fn origin_of_parts(source: &Source) -> PathBuf {
+    let root = source.root();
+    source.zip.clone().unwrap_or(if root.file_name().is_some() { root } else { root.join("trace") })
 }
 
 impl Trace {
-    pub(super) fn open(
-        path: PathBuf,
-        origin: &Path,
-        store: Store,
-        modified: Option<SystemTime>,
-        expansion: Expansion,
-    ) -> Result<Self, Error> {
-        let size = store.size();
-        let open = || {
-            let format = sniff::format(&store)?;
-            let parts = match format {
-                Format::Parquet => Parts::of_parquet(store)?,
-                Format::Journal => Parts::of_journal(store)?,
-                Format::Zip => {
-                    return Err(Problem::Foreign { what: "a zip within a zip", remedy: "unpack the outer one" });
-                }
-            };
-            expansion.rows.check(parts.rows)?;
-            match (parts.sound.is_empty(), parts.lost.damaged_bytes, format) {
-                (true, 1.., _) => Err(Problem::damaged("no part of it passes its checksum")),
-                (true, _, Format::Journal) => Err(Problem::NoRowsYet),
-                _ => Ok((parts, format == Format::Journal)),
-            }
-        };
-        let (parts, is_journal) = open().map_err(|problem| Error::new(&path, problem))?;
-        let (origin, rows, ends) = (origin.into(), parts.rows, BTreeMap::new());
-        Ok(Self { path, origin, is_journal, rows, size, modified, ends, parts, expansion })
+    pub(super) fn of(source: Source, modified: Option<SystemTime>) -> Self {
+        let own = || source.zip.as_ref().unwrap_or(&source.path).clone();
+        Self {
+            path: source.path.clone(),
+            origin: if source.looks_like_a_part() { origin_of_parts(&source) } else { own() },
+            is_journal: source.is_journal,
+            rows: source.parts.rows,
+            size: source.size,
+            modified,
+            ends: BTreeMap::new(),
+            outline: Outline::default(),
+            sources: [Arc::new(source)].into(),
+            piece: None,
+        }
+    }
+
+    /// The table that some files are the parts of.
+    pub(super) fn joined(mut parts: Vec<Self>) -> Option<Self> {
+        parts.sort_by_cached_key(|part| natural_order(&part.path));
+        let sources: Arc<[_]> = parts.iter().flat_map(|part| part.sources.iter().cloned()).collect();
+        let mut whole = parts.into_iter().reduce(|mut whole, part| {
+            (whole.rows, whole.size) = (whole.rows + part.rows, whole.size + part.size);
+            whole.modified = whole.modified.max(part.modified);
+            whole.outline.merge(part.outline);
+            whole
+        })?;
+        if sources.len() > 1 {
+            let root = Some(whole.root()).filter(|root| *root != Path::new(""));
+            (whole.path, whole.origin) = (root.unwrap_or(".".into()), origin_of_parts(&sources[0]));
+        }
+        Some(Self { sources, ..whole })
+    }
+
+    /// The pieces of its table.
+    pub(super) fn divided(self, owners: Owners, count: u16) -> impl Iterator<Item = Self> {
+        let owners = Arc::new(owners);
+        (0..count).map(move |piece| {
+            let rows = owners.iter().filter(|owner| **owner == piece).count() as u64;
+            let size = (self.size as f64 * rows as f64 / self.rows as f64) as u64;
+            Self { rows, size, piece: Some((owners.clone(), piece)), ..self.clone() }
+        })
+    }
+
+    pub(super) fn root(&self) -> PathBuf {
+        self.sources[0].root()
+    }
+
+    pub(super) fn is_in_parts(&self) -> bool {
+        self.sources.len() > 1 || self.sources[0].looks_like_a_part()
+    }
+
+    pub(super) fn is_from_the_recorder(&self) -> bool {
+        self.sources[0].parts.is_from_the_recorder
     }
 
     pub(super) fn file_name(&self) -> String {
-        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+        name_of(&self.path)
     }
 
     pub(super) fn error(&self, problem: Problem) -> Error {
@@ -136,7 +130,7 @@ impl Trace {
     }
 
     pub fn has_column(&self, name: &str) -> bool {
-        self.parts.columns.contains(name)
+        self.sources.iter().any(|source| source.parts.columns.contains(name))
     }
 
     /// Decodes some columns on several threads, where `digest` gets each table, and visits what it
@@ -147,33 +141,52 @@ impl Trace {
         choice: Option<Choice>,
         progress: &Progress,
         digest: impl Fn(Table) -> T + Sync,
+        visit: impl FnMut(T) -> Result<(), E>,
+    ) -> Result<Lost, E> {
+        let piece = self.piece.as_ref().map(|(owners, piece)| (owners.as_slice(), *piece));
+        self.read(Request { columns, choice, piece, with_other_columns: false }, progress, digest, visit)
+    }
+
+    pub(super) fn read<T: Send, E: From<Error>>(
+        &self,
+        request: Request,
+        progress: &Progress,
+        digest: impl Fn(Table) -> T + Sync,
         mut visit: impl FnMut(T) -> Result<(), E>,
     ) -> Result<Lost, E> {
-        let scan = Scan { columns, choice, expansion: self.expansion, decoded_bytes: AtomicU64::new(0) };
-        let work = |part: &Part, emit: &mut dyn FnMut(Outcome<T>) -> bool| {
+        let (mut scans, mut parts, mut all_rows) = (Vec::new(), Vec::new(), 0);
+        for (at, source) in self.sources.iter().enumerate() {
+            scans.push(Scan::new(source, all_rows, request));
+            parts.extend(source.parts.sound.iter().map(|part| (at, part)));
+            all_rows += source.parts.rows;
+        }
+        let work = |&(source, part): &(usize, &Part), emit: &mut dyn FnMut(Outcome<T>) -> bool| {
             let mut rows_left = part.rows;
-            let read = scan.read(part, |table, rows| {
+            let read = scans[source].read(part, |table, rows| {
                 rows_left = rows_left.saturating_sub(rows);
                 emit(Outcome::Read { digest: digest(table), rows })
             });
             if let Err(problem) = read {
-                emit(Outcome::Failed { problem, rows: rows_left, bytes: part.bytes });
+                emit(Outcome::Failed { source, problem, rows: rows_left, bytes: part.bytes });
             }
         };
-        let mut lost = self.parts.lost.clone();
-        parallel::in_order(&self.parts.sound, work, |outcome| match outcome {
+        let mut lost = Lost::default();
+        self.sources.iter().for_each(|source| lost.add(&source.parts.lost));
+        parallel::in_order(&parts, work, |outcome| match outcome {
             Outcome::Read { digest, rows } => {
                 progress.advance(rows);
                 visit(digest)
             }
-            Outcome::Failed { problem: Problem::Damaged(_), rows, bytes } if lost.damaged_rows + rows < self.rows => {
+            Outcome::Failed { problem: Problem::Damaged(_), rows, bytes, .. }
+                if lost.damaged_rows + rows < all_rows =>
+            {
                 lost.damaged_rows += rows;
                 lost.damaged_bytes += bytes;
                 Ok(())
             }
-            Outcome::Failed { problem, .. } => Err(self.error(problem).into()),
+            Outcome::Failed { source, problem, .. } => Err(Error::new(&scans[source].source.path, problem).into()),
         })?;
-        Ok(lost.described(&self.file_name(), self.rows))
+        Ok(lost.described(&self.file_name(), all_rows))
     }
 
     /// Visits the rows that are wanted, each with its run and rank, in the file's order.

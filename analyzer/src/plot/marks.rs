@@ -14,15 +14,19 @@ use crate::words::listed;
 pub struct Marks<'a> {
     non_finite: BTreeSet<u64>,
     /// What began at which step: the warnings and errors that are causes, or a difference.
-    flags: Vec<(&'static str, u64)>,
+    flags: Vec<(String, u64)>,
     places: HashSet<&'a str>,
 }
 
+fn label(finding: &Finding) -> String {
+    format!("{}{}", finding.rule, if finding.discarded.is_some() { " in discarded steps" } else { "" })
+}
+
 impl<'a> Marks<'a> {
-    pub fn new(run: &Run, findings: &'a [Finding]) -> Self {
+    pub fn new(run: &Run, findings: impl IntoIterator<Item = &'a Finding, IntoIter: Clone>) -> Self {
         let losses = run.loss.iter().filter(|(_, loss)| !loss.is_finite()).map(|(step, _)| step);
         let gradients = run.parameters.iter().flat_map(|parameter| &parameter.grads).filter(|point| !point.is_finite());
-        let leading = findings.iter().filter(|finding| finding.is_leading());
+        let leading = findings.into_iter().filter(|finding| finding.is_leading());
         let places = leading
             .clone()
             .flat_map(|finding| &finding.places)
@@ -30,16 +34,16 @@ impl<'a> Marks<'a> {
         Self {
             non_finite: losses.chain(gradients.map(|point| point.step)).collect(),
             places: places.collect(),
-            flags: leading.map(|finding| (finding.rule, finding.first_step)).collect(),
+            flags: leading.map(|finding| (label(finding), finding.first_step)).collect(),
         }
     }
 
     /// Those of the second of two runs, with the step and the name at which it parts from the first.
     pub fn of_parting(run: &Run, parting: Option<(u64, &'a str)>) -> Self {
         Self {
-            flags: parting.map(|(step, _)| ("the first difference", step)).into_iter().collect(),
+            flags: parting.map(|(step, _)| ("the first difference".into(), step)).into_iter().collect(),
             places: parting.map(|(_, name)| name).into_iter().collect(),
-            ..Self::new(run, &[])
+            ..Self::new(run, [])
         }
     }
 
@@ -71,8 +75,8 @@ impl<'a> Marks<'a> {
     /// Goes over the data: a dashed line where each finding began.
     pub fn flag(&self, canvas: &Canvas, timeline: &Timeline, with_labels: bool) -> Result<()> {
         let mut taken = 0;
-        for &(what, step) in &self.flags {
-            let x = timeline.steps.pixel(step as f64);
+        for (what, step) in &self.flags {
+            let x = timeline.steps.pixel(*step as f64);
             for y in (timeline.top..timeline.bottom).step_by(10) {
                 let end = (y + 6).min(timeline.bottom);
                 // The white rim shows it on any colour.

@@ -26,6 +26,9 @@ use canvas::Canvas;
 use marks::Marks;
 pub use overlay::draw_both;
 
+/// Follows a rule's id in the name of a picture of steps that a rollback discarded.
+const DISCARDED: &str = "-discarded";
+
 type Draw = fn(&Run, &Marks, &Canvas) -> Result<()>;
 
 /// The plots that every run gets.
@@ -79,23 +82,35 @@ fn paint_all(sketches: Vec<Sketch>) -> Result<Vec<Picture>> {
     })
 }
 
+fn draw_discarded(abandoned: &Run, finding: &Finding, canvas: &Canvas) -> Result<()> {
+    let marks = &Marks::new(abandoned, [finding]);
+    match rules::by_id(finding.rule).filter(|_| finding.chart.is_none()) {
+        Some(rule) => rule.plot.draw()(abandoned, marks, canvas),
+        None => chart::draw(abandoned, finding, marks, canvas),
+    }
+}
+
 /// Draws every plot, and points each cause to the one that shows its evidence. One that lacks its
 /// data says so, so that no stale picture stays behind.
 pub fn draw_all(run: &Run, findings: &mut [Finding]) -> Result<Vec<Picture>> {
-    let mut charted = HashSet::new();
+    let mut own_names = HashSet::new();
     for finding in findings.iter_mut().filter(|finding| finding.caused_by.is_none()) {
-        let has_own = finding.chart.is_some() && charted.insert(finding.rule);
-        finding.picture = if has_own {
-            Some(finding.rule.into())
-        } else {
-            rules::by_id(finding.rule).map(|rule| rule.plot.to_string())
+        finding.picture = match &finding.discarded {
+            // The usual plots are of the steps that were kept.
+            Some(_) => Some(format!("{}{DISCARDED}", finding.rule)).filter(|name| own_names.insert(name.clone())),
+            None if finding.chart.is_some() && own_names.insert(finding.rule.into()) => Some(finding.rule.into()),
+            None => rules::by_id(finding.rule).map(|rule| rule.plot.to_string()),
         };
     }
-    let marks = &Marks::new(run, findings);
-    let own =
-        findings.iter().filter(|finding| finding.picture.as_deref() == Some(finding.rule)).map(|finding| -> Sketch {
-            (finding.rule.into(), Box::new(move |canvas| chart::draw(run, finding, marks, canvas)))
-        });
+    let marks = &Marks::new(run, findings.iter().filter(|finding| finding.discarded.is_none()));
+    let own = findings.iter().filter_map(|finding| -> Option<Sketch> {
+        let name = finding.picture.clone().filter(|name| own_names.contains(name))?;
+        let draw = move |canvas: &Canvas| match &finding.discarded {
+            Some(discarded) => draw_discarded(&discarded.run, finding, canvas),
+            None => chart::draw(run, finding, marks, canvas),
+        };
+        Some((name, Box::new(draw)))
+    });
     let usual = Plot::iter()
         .map(|plot| -> Sketch { (plot.to_string(), Box::new(move |canvas| plot.draw()(run, marks, canvas))) });
     paint_all(own.chain(usual).collect())
@@ -106,7 +121,9 @@ pub fn save(pictures: &[Picture], folder: &Path) -> io::Result<Vec<PathBuf>> {
     fs::create_dir_all(folder)?;
     // An earlier report's evidence would pass for this one's.
     for rule in rules::ALL {
-        fs::remove_file(folder.join(format!("{}.png", rule.id))).ok();
+        for suffix in ["", DISCARDED] {
+            fs::remove_file(folder.join(format!("{}{suffix}.png", rule.id))).ok();
+        }
     }
     let save = |picture: &Picture| {
         let path = folder.join(picture.file_name());

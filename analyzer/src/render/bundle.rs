@@ -4,7 +4,7 @@ use std::path::Path;
 
 use traintape_schemas::name::LEFT_OUT;
 
-use super::markdown::{inert, markdown};
+use super::markdown::markdown;
 use super::text::{BOLD, FAINT};
 use crate::report::Report;
 use crate::share::Shared;
@@ -71,6 +71,5 @@ pub fn shared(shared: &Shared, zip: &Path) -> String {
     );
     text += &markdown(&shared.report, &[]);
     text.extend(caveat.iter().map(|caveat| format!("\n{caveat}\n")));
-    let name = inert(&zip.file_name().unwrap_or_default().to_string_lossy());
-    text + &format!("\nThe trace and the plots are in {name}, which `analyze` reads as it is.\n")
+    text + "\nThe trace and the plots are in the attached zip, which `analyze` reads as it is.\n"
 }

@@ -4,7 +4,8 @@ use anstyle::{AnsiColor, Style};
 
 use super::table::table;
 use super::text::{BOLD, FAINT, GOOD, labelled, title, wrote_plots};
-use crate::compare::{Cause, Change, Comparison, Contrast, Difference, SIDES};
+use crate::compare::{Cause, Change, Comparison, Contrast, Difference, SIDES, Why};
+use crate::endings;
 use crate::run::Series;
 use crate::summary::Summary;
 use crate::words::{Count, Num, counted, listed, module, printable, span};
@@ -58,8 +59,21 @@ fn opening(comparison: &Comparison) -> Vec<String> {
         let compared = parting.distances.len() as u64;
         let is_sparse = compared < comparison.last_step - comparison.first_step;
         let some = if is_sparse { format!("the {} that both have of ", Count(compared)) } else { String::new() };
-        let verdict = format!("{GOOD}the runs agree{GOOD:#} {how} over {some}{steps}");
-        return [verdict].into_iter().chain((tensors > 0.0).then_some(detail)).collect();
+        let agreement = match compared {
+            0 => "the runs have no step to compare".into(),
+            _ => format!("the runs agree {how} over {some}{steps}"),
+        };
+        let verdict = match comparison.ended_early.as_ref().map(|end| (end.reason, printable(&end.message))) {
+            Some((Why::Crashed, crash)) => {
+                vec![format!("{DIFFERENT}{crash}{DIFFERENT:#}"), format!("  up to there, {agreement}")]
+            }
+            Some((Why::Finished | Why::Unfinished, shorter)) => {
+                vec![format!("{GOOD}{agreement}{GOOD:#}"), format!("  {shorter}")]
+            }
+            Some((Why::Stopped, stop)) => vec![format!("{BOLD}{agreement}, but {stop}{BOLD:#}")],
+            None => vec![format!("{GOOD}{agreement}{GOOD:#}")],
+        };
+        return verdict.into_iter().chain((tensors > 0.0).then_some(detail)).collect();
     };
     let headline = printable(&(first.message[0].clone() + &beyond_the_seed(comparison, first)));
     let mut lines = vec![format!("{DIFFERENT}{headline}{DIFFERENT:#}")];
@@ -82,6 +96,7 @@ fn opening(comparison: &Comparison) -> Vec<String> {
         lines.push(format!("{BOLD}also{BOLD:#}, {}", printable(&other.message[0])));
         lines.extend(other.message[1..].iter().map(indented));
     }
+    lines.extend(comparison.ended_early.iter().map(|end| format!("{BOLD}also{BOLD:#}, {}", printable(&end.message))));
     lines
 }
 
@@ -92,7 +107,7 @@ fn run_line(run: &Summary) -> String {
     } else {
         counted(run.steps as usize, "step")
     };
-    steps + if run.complete { "" } else { ", did not end" } + &losses.collect::<String>()
+    steps + &endings::all(&run.endings) + &losses.collect::<String>()
 }
 
 fn change_line(change: &Change) -> String {
@@ -131,7 +146,7 @@ pub fn comparison(comparison: &Comparison) -> String {
     lines.push(String::new());
     for (side, run) in SIDES.iter().zip([&comparison.good, &comparison.bad]) {
         lines.push(labelled(side, &run_line(run)));
-        lines.extend(run.skipped.iter().map(|part| labelled("  skipped", part)));
+        lines.extend(run.skipped.iter().map(|part| labelled("  skipped", &part.local)));
     }
     lines.extend(comparison.changes.iter().take(MOST_CHANGES).map(change_line));
     match comparison.changes.len() {

@@ -10,7 +10,7 @@ use crate::words::{counted, printable};
 /// Invisible. GitHub looks for mentions, references and addresses after it has undone the escapes.
 const WORD_JOINER: &str = "&#8288;";
 
-pub fn inert(text: &str) -> String {
+fn inert(text: &str) -> String {
     let letters: Vec<char> = printable(text).chars().collect();
     let mut inert = String::new();
     for (at, &letter) in letters.iter().enumerate() {
@@ -59,7 +59,7 @@ pub fn markdown(report: &Report, pictures: &[Picture]) -> String {
         }
     };
     let mut lines = vec![first_line, String::new(), "| Run | |".into(), "|---|---|".into()];
-    let summary = overview(&report.run).into_iter().chain(provenance(&report.run));
+    let summary = overview(&report.run, |remark| &remark.public).into_iter().chain(provenance(&report.run));
     lines.extend(summary.map(|(label, value)| format!("| {label} | {} |", inert(&value))));
     if !report.findings.is_empty() {
         lines.extend([String::new(), "### Findings".into()]);

@@ -2,7 +2,6 @@
 
 mod bundle;
 mod comparison;
-mod ending;
 pub mod explanation;
 mod html;
 pub mod listing;

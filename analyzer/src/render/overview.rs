@@ -2,7 +2,8 @@
 
 use traintape_schemas::name::LEFT_OUT;
 
-use super::ending;
+use crate::endings;
+use crate::remark::Remark;
 use crate::summary::{Ends, Summary};
 use crate::words::{Count, Num, counted, listed, span, spans};
 
@@ -10,9 +11,10 @@ fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))
 }
 
-pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
+/// `wording` picks the words for the user's terminal, or those that name no file.
+pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static str, String)> {
     let from = if run.first_step > 0 { format!(", from step {}", run.first_step) } else { String::new() };
-    let mut lines = vec![("steps", format!("{}{from}{}", Count(run.steps_held()), ending::all(&run.endings)))];
+    let mut lines = vec![("steps", format!("{}{from}{}", Count(run.steps_held()), endings::all(&run.endings)))];
     if !run.resumed.is_empty() {
         lines.push(("resumed", format!("at {}", listed(run.resumed.iter().map(|&step| span(step, step))))));
     }
@@ -51,7 +53,7 @@ pub fn overview(run: &Summary) -> Vec<(&'static str, String)> {
     }));
     let label = |signal: &str| if signal == LEFT_OUT { LEFT_OUT } else { "not observed" };
     lines.extend(run.unseen.iter().map(|unseen| (label(&unseen.signal), unseen.reason.clone())));
-    lines.extend(run.skipped.iter().map(|part| ("skipped", part.clone())));
+    lines.extend(run.skipped.iter().map(|part| ("skipped", wording(part).clone())));
     if run.dropped_rows > 0 {
         lines.push((
             "lost",

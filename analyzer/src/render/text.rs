@@ -61,7 +61,7 @@ fn finding_lines(finding: &Finding) -> Vec<String> {
 
 pub fn text(report: &Report) -> String {
     let mut lines = vec![first_line(report), String::new()];
-    lines.extend(overview(&report.run).iter().map(|(label, value)| labelled(label, value)));
+    lines.extend(overview(&report.run, |remark| &remark.local).iter().map(|(label, value)| labelled(label, value)));
     lines.extend(report.findings.iter().flat_map(finding_lines));
 
     let by_reason = report.unchecked();

@@ -1,11 +1,9 @@
 //! A report's first line, which answers the question that the reader came with.
 
-use traintape_schemas::detail::End;
-
-use super::ending;
+use crate::endings;
 use crate::finding::{Finding, Severity};
 use crate::report::Report;
-use crate::run::{Ending, is_failure};
+use crate::run::{Ending, is_crash, is_failure, is_interrupt};
 use crate::summary::Summary;
 use crate::words::{counted, spans};
 
@@ -16,32 +14,21 @@ pub enum Verdict<'a> {
     Healthy(&'static str, String),
 }
 
-/// Whoever presses Ctrl-C knows why the run ended.
-fn is_interrupt(end: &End) -> bool {
-    end.exception.as_deref() == Some("KeyboardInterrupt") || end.signal.as_deref() == Some("SIGINT")
-}
-
-/// The exception that was the run's first failure. A rank without an end may have failed before it.
-fn crash(endings: &[Ending]) -> Option<String> {
-    let (first, end) = endings.iter().find_map(|ending| Some((ending, ending.end.as_ref()?)))?;
-    let exception = ending::exception(end).filter(|_| !is_interrupt(end))?;
-    Some(match endings {
-        [_] => exception,
-        [killed @ Ending { end: None, .. }, ..] => {
-            format!("{} did not end, and {} raised {exception}", ending::ranks(killed), ending::ranks(first))
-        }
-        _ => format!("{exception} on {}", ending::ranks(first)),
-    })
+/// For a report that leaves out the rule, or the step, of a crash.
+fn crash(all: &[Ending]) -> Option<String> {
+    let (first, end) = all.iter().find_map(|ending| Some((ending, ending.end.as_ref()?)))?;
+    let cause = endings::cause(end).filter(|_| is_crash(end))?;
+    Some(if all.len() > 1 { format!("{cause} on {}", endings::ranks(first)) } else { cause })
 }
 
 /// What cut the run short, other than a crash.
 fn stop(endings: &[Ending]) -> Option<String> {
     let first = endings.first()?;
-    let who = if endings.len() > 1 { ending::ranks(first) } else { "the run".into() };
+    let who = if endings.len() > 1 { endings::ranks(first) } else { "the run".into() };
     let Some(end) = &first.end else {
         return Some(if endings.len() > 1 { who + " did not end" } else { who + " was killed, or is still going" });
     };
-    ending::cause(end).filter(|_| is_failure(end) && !is_interrupt(end)).map(|cause| format!("{who} ended by {cause}"))
+    endings::cause(end).filter(|_| is_failure(end) && !is_interrupt(end)).map(|cause| format!("{who} ended by {cause}"))
 }
 
 /// What may hide a fault.
@@ -68,7 +55,7 @@ impl<'a> Verdict<'a> {
         let further: String = doubts.iter().map(|doubt| format!(", and {doubt}")).collect();
         if run.steps == 0 {
             Self::Unsure("nothing to judge", format!(": the trace holds no training step{further}"))
-        } else if report.not_checked.len() * 2 > report.rules {
+        } else if report.not_checked.len() * 2 > report.rules.len() {
             Self::Unsure("no fault found", format!(", but most rules could not be checked{further}"))
         } else if doubts.is_empty() {
             Self::Healthy("no fault found", format!(" in {steps}"))

@@ -92,6 +92,7 @@ impl Rule {
 mod bad_init;
 mod batch_mixing;
 mod class_imbalance;
+pub mod crashed;
 mod dead_units;
 mod discarded_gradient;
 mod double_softmax;
@@ -128,7 +129,7 @@ mod vanishing_gradient;
 mod zero_gradient;
 
 /// Among findings that began together, this is the order: data and wiring, then rates and initial
-/// weights, then gradients and units, then the loss.
+/// weights, then gradients and units, then the loss, and last the crash.
 pub const ALL: &[Rule] = &[
     rank_duplicate_data::RULE,
     rank_divergence::RULE,
@@ -167,7 +168,10 @@ pub const ALL: &[Rule] = &[
     rising_loss::RULE,
     overfitting::RULE,
     flat_loss::RULE,
+    crashed::RULE,
 ];
+
+pub const CRASHED: &str = crashed::RULE.id;
 
 pub fn by_id(id: &str) -> Option<&'static Rule> {
     ALL.iter().find(|rule| rule.id == id)

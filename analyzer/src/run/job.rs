@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::{Ending, Parameter, Run, Series, widened};
+use crate::remark::Remark;
 
 pub struct Job {
     /// In order, and never empty. Each has the merged statistics of sharded parameters.
     pub ranks: Vec<Run>,
     pub files: Vec<PathBuf>,
     /// Files and parts of files that were left out, and why.
-    pub skipped: Vec<String>,
+    pub skipped: Vec<Remark>,
 }
 
 fn merge_shards(ranks: &mut [Run]) {
@@ -35,7 +36,7 @@ fn merge_shards(ranks: &mut [Run]) {
 }
 
 impl Job {
-    pub fn new(mut ranks: Vec<Run>, files: Vec<PathBuf>, skipped: Vec<String>) -> Self {
+    pub fn new(mut ranks: Vec<Run>, files: Vec<PathBuf>, skipped: Vec<Remark>) -> Self {
         if ranks.is_empty() {
             ranks.push(Run::default());
         }

@@ -13,7 +13,7 @@ use std::ops::RangeInclusive;
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
 use traintape_schemas::{Kind, Phase, Role, column, name};
 
-pub use ending::{Ending, is_failure};
+pub use ending::{Ending, is_crash, is_failure, is_interrupt};
 pub use job::Job;
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use series::{Series, median, quantile};
@@ -70,6 +70,10 @@ pub struct Run {
     pub id: Option<String>,
     pub start: Start,
     pub end: Option<End>,
+    /// The step of its end, unless that lies after the steps that were loaded.
+    pub end_step: Option<u64>,
+    /// How the pieces before the last one ended, each with its last step.
+    pub earlier_ends: Vec<(u64, End)>,
     /// The rows that the recorder gave up.
     pub dropped_rows: u64,
     pub unseen: Vec<Unseen>,

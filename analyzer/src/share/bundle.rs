@@ -17,6 +17,7 @@ use crate::load::Traces;
 use crate::plot::{self, Picture, Plot};
 use crate::render;
 use crate::report::Report;
+use crate::run::ALL_STEPS;
 use crate::write::{Draft, TraceCopy, damage};
 
 const NO_SCRATCH: &str = "cannot write to the temporary folder; point TMPDIR to one with room";
@@ -40,7 +41,7 @@ impl Copies {
             let lost = trace.rows(
                 |step, kind| plan.takes(step, kind),
                 |run, rank, row| {
-                    let row = plan.trimmed(rank, row).filter(|row| !trace.is_superseded(rank, row.step));
+                    let row = plan.trimmed(rank, row);
                     let pushed = row.map(|row| match &mut anonymizer {
                         Some(anonymizer) => {
                             let row = anonymizer.row(row);
@@ -51,7 +52,9 @@ impl Copies {
                     pushed.unwrap_or(Ok(())).context(NO_SCRATCH)
                 },
             )?;
-            let Some(rank) = copy.finish(plan.left_out().into_iter().chain(damage(&lost))).context(NO_SCRATCH)? else {
+            let Some(rank) =
+                copy.finish(plan.left_out().into_iter().chain(damage(&lost, traces))).context(NO_SCRATCH)?
+            else {
                 continue;
             };
             let number = *pieces_by_rank.entry(rank).and_modify(|number| *number += 1).or_insert(1);
@@ -112,7 +115,9 @@ fn zip(file: &mut File, copies: &Copies, texts: [(&str, String); 3], pictures: &
 
 impl Bundle {
     pub fn pack(copies: &Copies, mut draft: Draft, request: &Request) -> Result<Self> {
-        let (mut report, run) = Report::of(Traces::open(&copies.files)?.load_all()?, None, |_| true);
+        let traces = Traces::open(&copies.files)?;
+        let (mut report, run) = Report::of(traces.load_all()?, None, |_| true);
+        report.add_discarded(&traces, &ALL_STEPS)?;
         let pictures = plot::draw_all(&run, &mut report.findings).unwrap_or_default();
         let pictures = within_room(pictures, &report, request.max_size);
         let in_page = if take_too_much(&pictures, request.max_size) { &[] } else { &pictures[..] };

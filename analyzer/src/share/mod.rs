@@ -15,6 +15,7 @@ use crate::finding::Finding;
 use crate::load::Traces;
 use crate::render;
 use crate::report::Report;
+use crate::run::ALL_STEPS;
 use crate::words::Bytes;
 use crate::write::Draft;
 use anonymize::Anonymizer;
@@ -97,8 +98,7 @@ impl Packer<'_> {
         let (bundle, size) = if copies.size > max_size && !plan.is_least() {
             (None, copies.size + REPORT_BYTES.min(max_size / 2))
         } else {
-            let inputs: Vec<_> = self.traces.files.iter().map(|trace| trace.origin.clone()).collect();
-            let bundle = Bundle::pack(&copies, Draft::new(self.request.output, &inputs)?, self.request)?;
+            let bundle = Bundle::pack(&copies, Draft::new(self.request.output, &self.traces.inputs)?, self.request)?;
             let size = bundle.size;
             self.least_size = self.least_size.min(size);
             ((size <= max_size).then_some(bundle), size)
@@ -167,7 +167,8 @@ impl Packer<'_> {
 pub fn share(traces: &Traces, request: &Request) -> Result<Shared> {
     let job = traces.load_all()?;
     let anonymizer = request.anonymize.then(|| Anonymizer::new(&job));
-    let (original, _) = Report::of(job, None, |_| true);
+    let (mut original, _) = Report::of(job, None, |_| true);
+    original.add_discarded(traces, &ALL_STEPS)?;
     let mut packer = Packer { traces, request, original, anonymizer, least_size: u64::MAX };
     let (likeness, bundle) = packer.best()?;
     let key = packer.anonymizer.map(|anonymizer| -> Result<_> {

@@ -155,9 +155,7 @@ impl Survey {
             trace.rows(
                 |_, _| true,
                 |_, rank, row| -> Result<()> {
-                    if !trace.is_superseded(rank, row.step) {
-                        survey.add(rank, row);
-                    }
+                    survey.add(rank, row);
                     Ok(())
                 },
             )?;

@@ -20,6 +20,9 @@ fn cannot_write(path: &Path) -> String {
 
 impl Draft {
     pub fn new(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
+        if path.to_string_lossy().contains("://") {
+            bail!("{} is an address, and analyze writes only local files; give a file's path", path.display());
+        }
         let destination = path.canonicalize().unwrap_or_else(|_| path.into());
         if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == destination)) {
             bail!("{} is being read, and is never written over; choose another name", path.display());

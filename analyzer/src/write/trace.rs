@@ -5,19 +5,21 @@ use std::io;
 
 use traintape_schemas::{Kind, Row, TraceWriter, column, detail, name};
 
-use crate::load::{Lost, Trace};
+use crate::load::{Lost, Trace, Traces};
 use crate::words::{Bytes, counted};
 
 const ROWS_AT_ONCE: usize = 8192;
 
 /// What a copy must say of its original's damage, since it gets checksums of its own. It names no file.
-pub fn damage(lost: &Lost) -> Option<String> {
-    match (lost.damaged_rows, lost.damaged_bytes) {
+pub fn damage(lost: &Lost, originals: &Traces) -> Vec<String> {
+    let part = originals.lacks_a_part.then(|| "part files of the original, which were damaged".into());
+    let own = match (lost.damaged_rows, lost.damaged_bytes) {
         (0, 0) if !lost.has_damaged_seal => None,
         (0, 0) => Some("the original's checksums, which were damaged; so its values may be too".into()),
         (0, bytes) => Some(format!("{} of the original, which were damaged", Bytes(bytes))),
         (rows, _) => Some(format!("{} of the original, which were damaged", counted(rows as usize, "row"))),
-    }
+    };
+    own.into_iter().chain(part).collect()
 }
 
 pub struct TraceCopy<'a> {

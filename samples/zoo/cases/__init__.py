@@ -1,10 +1,25 @@
 """Changes to the baseline loop, by group of rules. Each rule's faults stand next to its healthy look-alikes."""
 
-from zoo.cases import baselines, batches, flow, handling, losses, model, numbers, pairs, ranks, targets, trends, updates
+from zoo.cases import (
+    baselines,
+    batches,
+    endings,
+    flow,
+    handling,
+    losses,
+    model,
+    numbers,
+    pairs,
+    ranks,
+    targets,
+    trends,
+    updates,
+)
 
 __all__ = [
     "baselines",
     "batches",
+    "endings",
     "flow",
     "handling",
     "losses",

@@ -83,7 +83,7 @@ fn card(findings: &[Finding], pictures: &[Picture]) -> String {
 fn findings(report: &Report, pictures: &[Picture]) -> String {
     let cards: String =
         report.findings.chunk_by(|_, next| next.caused_by.is_some()).map(|group| card(group, pictures)).collect();
-    let summary = overview(&report.run).into_iter().chain(provenance(&report.run));
+    let summary = overview(&report.run, |remark| &remark.public).into_iter().chain(provenance(&report.run));
     let summary: String =
         summary.map(|(label, value)| format!("<dt>{label}</dt><dd>{}</dd>\n", inert(&value))).collect();
     let unchecked =
@@ -92,7 +92,7 @@ fn findings(report: &Report, pictures: &[Picture]) -> String {
         0 => String::new(),
         count => format!(
             "<details><summary>Not checked: {count} of {} rules</summary>\n{unchecked}</details>\n",
-            report.rules
+            report.rules.len()
         ),
     };
     format!("<section id=\"findings\">\n{cards}<dl>\n{summary}</dl>\n{unchecked}</section>\n")

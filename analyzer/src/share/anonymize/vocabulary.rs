@@ -24,7 +24,8 @@ pub const OPTIMIZERS: &str = "\
     ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax LBFGS Muon NAdam RAdam RMSprop RmsProp Rprop SGD Sgd SparseAdam";
 
 pub const EXCEPTIONS: &str = "\
-    AcceleratorError AssertionError AttributeError DistBackendError Exception FileNotFoundError FloatingPointError \
+    AcceleratorError AssertionError AttributeError BdbQuit GeneratorExit TrialPruned \
+    DistBackendError Exception FileNotFoundError FloatingPointError \
     IndexError KeyError KeyboardInterrupt MemoryError NameError NonFiniteError NotImplementedError OSError \
     OutOfMemoryError OverflowError RuntimeError StopIteration SystemExit TimeoutError TypeError ValueError \
     ZeroDivisionError panic";

@@ -6,7 +6,7 @@ use crate::run::Ending;
 use crate::words::{listed, module};
 
 /// Its type, and the module that it came from.
-pub fn exception(end: &End) -> Option<String> {
+fn exception(end: &End) -> Option<String> {
     let place = end.module.as_ref().map(|name| format!(" in {}", module(name))).unwrap_or_default();
     end.exception.as_ref().map(|exception| format!("{exception}{place}"))
 }

@@ -1,0 +1,116 @@
+//! Writes tables that were read verbatim as one sealed Parquet file, with the user's own columns too.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+
+use anyhow::{Context, Result};
+use polars::prelude::{ArrowDataType, ArrowField, ArrowSchema, CompatLevel};
+use polars_arrow::array::{Array, PrimitiveArray, new_null_array};
+use polars_arrow::compute::concatenate::concatenate;
+use polars_arrow::record_batch::RecordBatchT;
+use polars_parquet::write::{
+    CompressionOptions, FileWriter, StatisticsOptions, Version, WriteOptions, get_dtype_encoding, row_group_iter,
+    to_parquet_type,
+};
+use traintape_schemas::column;
+use traintape_schemas::seal::Sealer;
+
+use crate::guard;
+use crate::load::{Table, Traces};
+
+const GROUP_ROWS: usize = 1 << 17;
+/// The format stores these in 32 bits, and a [`Table`] reads all integers as 64.
+const NARROW: [&str; 4] = [column::RANK, column::BACKWARD, column::CALL, column::INDEX];
+
+pub struct TableCopy<'a> {
+    writer: FileWriter<Sealer<&'a mut File>>,
+    /// How many of the columns, from the first, are the format's.
+    format_columns: usize,
+    /// By column.
+    waiting: Vec<Vec<Box<dyn Array>>>,
+    waiting_rows: usize,
+    /// The user's columns that lost values: they cannot be decoded, or their type differs from file to file.
+    incomplete: BTreeSet<String>,
+}
+
+fn format_field(name: &str) -> Option<ArrowField> {
+    let dtype = Table::dtype(name)?.to_arrow(CompatLevel::newest());
+    Some(ArrowField::new(name.into(), if NARROW.contains(&name) { ArrowDataType::Int32 } else { dtype }, true))
+}
+
+fn format_values(table: &Table, name: &str) -> Option<Box<dyn Array>> {
+    let values = table.array(name)?;
+    match values.as_any().downcast_ref::<PrimitiveArray<i64>>().filter(|_| NARROW.contains(&name)) {
+        Some(wide) => Some(wide.iter().map(|value| i32::try_from(*value?).ok()).collect::<PrimitiveArray<_>>().boxed()),
+        None => Some(values.to_boxed()),
+    }
+}
+
+impl<'a> TableCopy<'a> {
+    /// A column that the `originals` lack stays out, or its counts would read as zeros. The notes need `detail`.
+    pub fn new(file: &'a mut File, originals: &Traces) -> Result<Self> {
+        let is_wanted = |name: &&str| *name == column::DETAIL || originals.files.iter().any(|own| own.has_column(name));
+        let mut fields: Vec<_> = column::ALL.into_iter().filter(is_wanted).filter_map(format_field).collect();
+        let (format_columns, mut incomplete) = (fields.len(), BTreeSet::new());
+        for field in originals.other_fields() {
+            let can_be_written = guard::caught(|| to_parquet_type(&field).is_ok()).unwrap_or(false);
+            if can_be_written && fields.iter().all(|known| known.name != field.name) {
+                fields.push(ArrowField::new(field.name, field.dtype, true));
+            } else {
+                incomplete.insert(field.name.to_string());
+            }
+        }
+        let waiting = fields.iter().map(|_| Vec::new()).collect();
+        let schema = ArrowSchema::from_iter(fields.into_iter().map(|field| (field.name.clone(), field)));
+        let (statistics, compression) = (StatisticsOptions::empty(), CompressionOptions::Zstd(None));
+        let options = WriteOptions { statistics, version: Version::V1, compression, data_page_size: None };
+        let writer = FileWriter::try_new(Sealer::new(file), schema, options)?;
+        Ok(Self { writer, format_columns, waiting, waiting_rows: 0, incomplete })
+    }
+
+    pub fn push(&mut self, mut table: Table) -> Result<()> {
+        let mut others = std::mem::take(&mut table.others);
+        for (at, (field, waiting)) in self.writer.schema().iter_values().zip(&mut self.waiting).enumerate() {
+            let fitting = others.iter().position(|other| {
+                other.name == field.name.as_str()
+                    && other.values.as_ref().is_some_and(|own| *own.dtype() == field.dtype)
+            });
+            let values = match fitting {
+                _ if at < self.format_columns => format_values(&table, &field.name),
+                Some(position) => others.swap_remove(position).values,
+                None => None,
+            };
+            waiting.push(values.unwrap_or_else(|| new_null_array(field.dtype.clone(), table.len())));
+        }
+        others.retain(|other| other.values.as_ref().is_none_or(|values| values.null_count() < values.len()));
+        self.incomplete.extend(others.into_iter().map(|other| other.name));
+        self.waiting_rows += table.len();
+        if self.waiting_rows >= GROUP_ROWS { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let rows = std::mem::take(&mut self.waiting_rows);
+        if rows == 0 {
+            return Ok(());
+        }
+        let joined = |slices: &mut Vec<Box<dyn Array>>| {
+            concatenate(&std::mem::take(slices).iter().map(AsRef::as_ref).collect::<Vec<_>>())
+        };
+        let arrays = self.waiting.iter_mut().map(joined).collect::<Result<Vec<_>, _>>()?;
+        let schema = self.writer.schema().clone();
+        let encodings: Vec<_> = schema.iter_values().map(|field| get_dtype_encoding(&field.dtype)).collect();
+        let (batch, fields) =
+            (RecordBatchT::try_new(rows, schema.into(), arrays)?, self.writer.parquet_schema().fields());
+        let group = row_group_iter(batch, encodings.into(), fields.to_vec(), self.writer.options());
+        Ok(guard::caught(|| self.writer.write(rows as u64, group)).context("a column's type cannot be written")??)
+    }
+
+    /// Returns the user's columns that lost values.
+    pub fn finish(mut self) -> Result<Vec<String>> {
+        self.flush()?;
+        // The format's own columns need no Arrow schema in the footer, and then read as the recorder's do.
+        self.writer.end((self.waiting.len() == self.format_columns).then(Vec::new))?;
+        self.writer.into_inner().seal()?;
+        Ok(self.incomplete.into_iter().collect())
+    }
+}
