@@ -30,7 +30,7 @@ pub enum Precision {
 
 #[derive(Debug)]
 enum Slot {
-    Moments { reading: Reading, elements: usize, precision: Precision },
+    Moments { reading: Reading, elements: usize, precision: Precision, repeats: u64 },
     Samples { samples: Samples, count: usize },
 }
 
@@ -47,9 +47,10 @@ impl Slot {
 
     fn settle(&self, words: Option<&[i64]>) {
         match self {
-            Self::Moments { reading, elements, precision } => {
+            Self::Moments { reading, elements, precision, repeats } => {
                 let numel = reading.layout().shape.iter().product::<usize>() as u64;
-                reading.cell().settle(words.map(|words| decode(words, *elements, *precision).padded_to(numel)));
+                let moments = words.map(|words| decode(words, *elements, *precision));
+                reading.cell().settle(moments.map(|moments| moments.repeated(*repeats).padded_to(numel)));
             }
             Self::Samples { samples, .. } => {
                 samples.cell().settle(words.map(|words| bytemuck::cast_slice(words).into()))
@@ -98,8 +99,15 @@ impl Manifest {
     /// as those that a sparse tensor does not store.
     pub fn expect_moments(&mut self, layout: Layout, elements: usize, precision: Precision) -> Reading {
         let reading = Reading::pending(layout);
-        self.slots.push(Slot::Moments { reading: reading.clone(), elements, precision });
+        self.slots.push(Slot::Moments { reading: reading.clone(), elements, precision, repeats: 1 });
         reading
+    }
+
+    /// Says that the tensor noted last has each of those elements so many times, as an expanded one does.
+    pub fn repeat_last(&mut self, times: u64) {
+        if let Some(Slot::Moments { repeats, .. }) = self.slots.last_mut() {
+            *repeats = times;
+        }
     }
 
     /// Notes the fingerprints of `count` samples, a word each.

@@ -3,16 +3,18 @@
 //! No lock is held while Python runs, since that may let another thread in.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use pyo3::prelude::*;
-use pyo3::types::PyWeakrefReference;
+use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit, intern};
 use traintape_core::{self as core, Site, lock};
 use traintape_schemas::Kind;
 
+use crate::graphs::limit_nesting;
 use crate::host::{is_grad_enabled, is_plain_tensor};
 use crate::measure::{Reading, Samples};
+use crate::objects::attributes;
 use crate::recorder::{Pass, Recorder};
 
 /// All the sites that one tensor fills, so that its gradient is measured once.
@@ -38,7 +40,9 @@ impl Tap {
 
 /// The tensor that was recorded last. It is often the next module's input, and is measured once.
 struct Last {
-    tensor: Py<PyWeakrefReference>,
+    /// Its empty `__dict__`, which no other tensor can have. A reference to the tensor would keep it
+    /// alive, and a weak one would make `swap_tensors` fail.
+    identity: Py<PyDict>,
     version: i64,
     pass: u64,
     reading: Option<core::Reading>,
@@ -73,7 +77,8 @@ pub struct Activations {
     helper: Py<PyAny>,
     reads_in_place: bool,
     last: Mutex<Option<Last>>,
-    is_listening: AtomicBool,
+    /// The backward passes that are under way.
+    listeners: AtomicIsize,
 }
 
 impl Activations {
@@ -92,6 +97,8 @@ impl Activations {
         let py = tensor.py();
         let tap = Py::new(py, Tap::of(pass))?;
         let (helper, node) = (self.helper.bind(py), tensor.getattr(intern!(py, "grad_fn"))?);
+        // PyTorch makes the type of extensions' nodes at its first use.
+        limit_nesting(&node.get_type());
         if is_plain_tensor(tensor) && !node.is_none() && tensor.getattr(intern!(py, "_base"))?.is_none() {
             let hook = helper.call_method1(intern!(py, "hook"), (&tap, tensor.getattr(intern!(py, "output_nr"))?))?;
             node.call_method1(intern!(py, "register_prehook"), (hook,))?;
@@ -106,14 +113,9 @@ impl Activations {
         let (py, core, pass) = (tensor.py(), &self.core.get().0, site.pass.id());
         let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
         let (version, last) = (version(tensor, requires_grad)?, lock(&self.last).take());
-        let is_it = |last: &Last| {
-            (Some(last.version), last.pass) == (version, pass)
-                && last.tensor.bind(py).upgrade().is_some_and(|last| last.is(tensor))
-        };
-        let (link, mut reading, mut tap) = match last.filter(is_it) {
-            Some(last) => (last.tensor, last.reading, last.tap),
-            None => (PyWeakrefReference::new(tensor)?.unbind(), known, None),
-        };
+        let identity = attributes(tensor)?;
+        let is_it = |last: &Last| (Some(last.version), last.pass) == (version, pass) && last.identity.is(&identity);
+        let (mut reading, mut tap) = last.filter(is_it).map_or((known, None), |last| (last.reading, last.tap));
         if reading.is_none() && !is_recomputed {
             reading = self.measure(tensor)?;
         }
@@ -132,7 +134,8 @@ impl Activations {
             lock(&attached.get().sites).push(site);
             tap = Some(attached);
         }
-        let last = version.map(|version| Last { tensor: link, version, pass, reading, tap });
+        let version = version.filter(|_| identity.is_empty());
+        let last = version.map(|version| Last { identity: identity.unbind(), version, pass, reading, tap });
         let _replaced = std::mem::replace(&mut *lock(&self.last), last);
         Ok(())
     }
@@ -142,7 +145,7 @@ impl Activations {
 impl Activations {
     #[new]
     fn new(core: Py<Recorder>, helper: Py<PyAny>, reads_in_place: bool) -> Self {
-        Self { core, helper, reads_in_place, last: Mutex::default(), is_listening: AtomicBool::new(false) }
+        Self { core, helper, reads_in_place, last: Mutex::default(), listeners: AtomicIsize::new(0) }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -156,13 +159,13 @@ impl Activations {
 
     /// Gradients are taken only in the program's own backward passes, and not in a gradient penalty's.
     fn listen(&self, is_listening: bool) {
-        self.is_listening.store(is_listening, Relaxed);
+        self.listeners.fetch_add(if is_listening { 1 } else { -1 }, Relaxed);
     }
 
     /// Takes the gradient of a node's output with this number.
     fn take(&self, tap: &Tap, number: usize, gradients: &Bound<'_, PyAny>) -> PyResult<()> {
         let gradient = gradients.get_item(number)?;
-        if gradient.is_none() || !self.is_listening.load(Relaxed) {
+        if gradient.is_none() || self.listeners.load(Relaxed) == 0 {
             return Ok(());
         }
         let (core, has_sites) = (&self.core.get().0, !lock(&tap.sites).is_empty());

@@ -12,6 +12,7 @@ use traintape_schemas::{Kind, Text};
 use crate::activations::{Activations, Sighting};
 use crate::host::is_plain_tensor;
 use crate::measure::Reading;
+use crate::objects::attributes;
 use crate::recorder::Pass;
 
 /// What the hooks need to know of a module.
@@ -77,7 +78,7 @@ fn top<'py>(stack: &Bound<'py, PyList>) -> PyResult<Option<Bound<'py, Call>>> {
 }
 
 fn is_training(module: &Bound<'_, PyAny>) -> PyResult<bool> {
-    module.getattr(intern!(module.py(), "training"))?.is_truthy()
+    attributes(module)?.get_item(intern!(module.py(), "training"))?.map_or(Ok(true), |mode| mode.is_truthy())
 }
 
 impl Calls {

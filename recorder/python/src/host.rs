@@ -1,4 +1,4 @@
-//! Reads a PyTorch CPU tensor's memory in place. All of this crate's `unsafe` is here.
+//! Reads a PyTorch CPU tensor's memory in place.
 #![allow(unsafe_code)]
 
 use pyo3::intern;
@@ -46,11 +46,11 @@ fn sizes(tuple: Bound<'_, PyAny>) -> Option<Vec<usize>> {
     tuple.cast::<PyTuple>().ok()?.iter_borrowed().map(|size| size.extract().ok()).collect()
 }
 
-/// A plain, strided CPU tensor whose elements all lie within its storage.
+/// A plain, strided CPU tensor's place in its storage.
 pub struct Located<'py> {
     /// Keeps the memory alive.
-    _storage: Bound<'py, PyAny>,
-    address: usize,
+    storage: Bound<'py, PyAny>,
+    offset: usize,
     bytes: usize,
     dtype: DType,
     shape: Vec<usize>,
@@ -76,24 +76,28 @@ impl<'py> Located<'py> {
         let dtype = torch.dtypes.iter().find(|(known, _)| dtype.is(known))?.1;
         let shape = sizes(attribute(intern!(py, "shape"))?)?;
         let strides = sizes(call(intern!(py, "stride"))?)?;
-        let address: usize = call(intern!(py, "data_ptr"))?.extract().ok()?;
-        let offset: usize = call(intern!(py, "storage_offset"))?.extract().ok()?;
+        let offset = call(intern!(py, "storage_offset"))?.extract::<usize>().ok()?.checked_mul(dtype.size())?;
         let storage = call(intern!(py, "untyped_storage"))?;
-        let capacity: usize = storage.call_method0(intern!(py, "nbytes")).ok()?.extract().ok()?;
-
-        let bytes = byte_span(dtype, &shape, &strides)?;
-        let offset = offset.checked_mul(dtype.size())?;
-        let in_bounds = bytes == 0 || (address > offset && offset.checked_add(bytes)? <= capacity);
-        in_bounds.then_some(Self { _storage: storage, address, bytes, dtype, shape, strides })
+        Some(Self { storage, offset, bytes: byte_span(dtype, &shape, &strides)?, dtype, shape, strides })
     }
 
-    /// The tensor as the kernels read it.
+    /// Where the elements begin, if they all lie within the storage. Some of the calls in `new` let other
+    /// threads run, which may give the tensor other memory. So the storage itself is asked, just before the
+    /// read, by calls that keep the GIL.
+    fn address(&self) -> Option<usize> {
+        let py = self.storage.py();
+        let ask = |name| self.storage.call_method0(name).ok()?.extract::<usize>().ok();
+        let (start, capacity) = (ask(intern!(py, "data_ptr"))?, ask(intern!(py, "nbytes"))?);
+        (start != 0 && self.offset.checked_add(self.bytes)? <= capacity).then(|| start + self.offset)
+    }
+
+    /// The tensor as the kernels read it. No Python code may run until it has been read.
     pub fn view(&self) -> Option<HostTensor<'_>> {
         let bytes = match self.bytes {
             0 => &[],
-            // SAFETY: `new` checked that these bytes lie in a storage that `self` keeps alive. The
-            // caller holds the GIL, so no Python code resizes it meanwhile.
-            length => unsafe { std::slice::from_raw_parts(self.address as *const u8, length) },
+            // SAFETY: these bytes lie in a storage that `self` keeps alive. The caller holds the GIL, and
+            // passes no tensor that another thread works on, so nothing resizes it meanwhile.
+            length => unsafe { std::slice::from_raw_parts(self.address()? as *const u8, length) },
         };
         HostTensor::new(bytes, self.dtype, &self.shape, &self.strides)
     }
@@ -101,8 +105,8 @@ impl<'py> Located<'py> {
     /// The memory of a snapshot of `weight`, if it is laid out alike and apart from it.
     pub fn as_snapshot_of(&mut self, weight: &Self) -> Option<&mut [u8]> {
         let alike = (self.dtype, &self.shape, &self.strides) == (weight.dtype, &weight.shape, &weight.strides);
-        let apart = self.bytes > 0 && self.address.abs_diff(weight.address) >= self.bytes;
+        let address = (alike && self.bytes > 0 && !self.storage.is(&weight.storage)).then(|| self.address())??;
         // SAFETY: as in `view`; and a snapshot is the recorder's own copy, which no other view overlaps.
-        (alike && apart).then(|| unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) })
+        Some(unsafe { std::slice::from_raw_parts_mut(address as *mut u8, self.bytes) })
     }
 }

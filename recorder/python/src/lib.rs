@@ -4,9 +4,11 @@
 
 mod activations;
 mod calls;
+mod graphs;
 mod host;
 mod lifecycle;
 mod measure;
+mod objects;
 mod outline;
 mod recorder;
 mod room;
@@ -23,12 +25,16 @@ mod _native {
     #[pymodule_export]
     use super::calls::{Call, Calls, Traits};
     #[pymodule_export]
+    use super::graphs::free_graphs_in_a_loop;
+    #[pymodule_export]
     use super::lifecycle::{catch_signals, run_at};
     #[pymodule_export]
     use super::measure::{
         Manifest, Reading, Samples, hash_states, read, read_all, read_classes, read_number, read_samples, read_units,
         read_updates,
     };
+    #[pymodule_export]
+    use super::objects::instances;
     #[pymodule_export]
     use super::outline::outline;
     #[pymodule_export]

@@ -123,6 +123,10 @@ impl Manifest {
         Reading(self.0.expect_moments(layout, elements, if double { Precision::Double } else { Precision::Single }))
     }
 
+    fn repeat_last(&mut self, times: u64) {
+        self.0.repeat_last(times);
+    }
+
     fn expect_samples(&mut self, count: usize) -> Samples {
         Samples(self.0.expect_samples(count))
     }

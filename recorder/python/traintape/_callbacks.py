@@ -13,6 +13,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from traintape._options import Options, OptionValues
+from traintape._paths import trace_path
 from traintape._tape import DEFAULT_PATH, Tape, record
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class _Callback:
     def __init__(self, path: str | os.PathLike[str] = DEFAULT_PATH, **options: Unpack[OptionValues]) -> None:
         """Takes the options of `record`."""
         Options.checked(options)
-        self._path, self._options = path, options
+        self._path, self._options = trace_path(path), options
         self._tape: Tape | None = None
 
     def _start(self, model: Any, optimizers: Any, step: int) -> None:

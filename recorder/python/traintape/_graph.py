@@ -9,13 +9,15 @@ from torch import Tensor
 
 # A loss that is written by hand lies within this many nodes of its root.
 _LOSS_NODES = 24
+# Each node that is looked at gets a Python object, and an unrolled recurrence has millions.
+_MOST_NODES = 50_000
 
 
 def nodes_of(roots: Sequence[Tensor]) -> Iterator[Any]:
-    """Each node once, those nearest to the roots first."""
+    """The nodes nearest to the roots, each once, the nearest first."""
     waiting: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
     seen = set(waiting)
-    while waiting:
+    while waiting and len(seen) - len(waiting) < _MOST_NODES:
         node = waiting.popleft()
         yield node
         for operand, _ in node.next_functions:
@@ -25,7 +27,7 @@ def nodes_of(roots: Sequence[Tensor]) -> Iterator[Any]:
 
 
 def leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
-    return [node.variable for node in nodes_of(roots) if hasattr(node, "variable")]
+    return [node.variable for node in nodes_of(roots) if type(node).__name__ == "AccumulateGrad"]
 
 
 def _shape(node: Any, output: int = 0) -> tuple[int, ...]:

@@ -26,7 +26,8 @@ class ImportWatch:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in self._awaited:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = sys.meta_path[:]  # Another thread may stop this watch.
+        later = finders[finders.index(self) + 1 :] if self in finders else []
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec = next((spec for spec in specs if spec is not None), None)
         if spec is not None and hasattr(spec.loader, "exec_module"):

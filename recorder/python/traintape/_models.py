@@ -10,25 +10,27 @@ from torch.nn import Module
 
 from traintape import _native
 from traintape._naming import join, unique
+from traintape._objects import WeakIdentityMap, as_number, is_training, members, modules_in, parameters_in, stored
 from traintape._wrappers import HIDING, is_compiled, unwrapped, wrapped_by
 
 
 def has_modes(module: Module) -> bool:
     """Whether it computes one thing in training mode and another in evaluation mode."""
-    if isinstance(module, nn.modules.dropout._DropoutNd):
-        return module.p > 0
-    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-        return module.dropout > 0
-    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+    kind = type(module)
+    if issubclass(kind, nn.modules.dropout._DropoutNd | nn.MultiheadAttention | nn.RNNBase):
+        probability = as_number(stored(module, "p", stored(module, "dropout")))
+        return not isinstance(probability, float) or probability > 0
+    return issubclass(kind, nn.modules.batchnorm._NormBase) and bool(stored(module, "track_running_stats"))
 
 
 def _unit_axis(module: Module) -> int | None:
     """The axis of its input that runs over units, where its class tells."""
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.modules.conv._ConvTransposeNd):
-        return -1 - len(module.kernel_size)
-    if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
+    kind = type(module)
+    if issubclass(kind, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.modules.conv._ConvTransposeNd):
+        return -1 - len(stored(module, "kernel_size", ()))
+    if issubclass(kind, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
         return 1
-    return -1 if isinstance(module, nn.Linear | nn.LayerNorm) else None
+    return -1 if issubclass(kind, nn.Linear | nn.LayerNorm) else None
 
 
 @dataclass(slots=True)
@@ -48,6 +50,8 @@ class Layer:
 class Tensors:
     parameters: dict[str, Tensor]
     buffers: dict[str, Tensor]
+    #: The id of the module that holds each.
+    owners: dict[str, int]
 
 
 class Models:
@@ -57,13 +61,16 @@ class Models:
     def __init__(self, core: _native.Recorder) -> None:
         self._core = core
         self._roots: dict[str, weakref.ref[Module]] = {}
-        self._strangers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        #: By a root's prefix, the modules that take its place if they outlive it.
+        self._heirs: dict[str, list[tuple[str, weakref.ref[Module]]]] = {}
+        #: The modules that are none of ours, and whether each has trainable parameters.
+        self.strangers: WeakIdentityMap[bool] = WeakIdentityMap()
         self._selected: dict[str, bool] = {}
         self.layers: dict[int, Layer] = {}
         #: The library, if any, that keeps the parameters out of sight.
         self.hidden_by: str | None = None
-        #: Called when a module dies, for whoever holds on to its tensors or to its address.
-        self.on_death: Callable[[], None] = lambda: None
+        #: Called with a module's id when it dies.
+        self.on_death: Callable[[int], None] = lambda _: None
 
     def selects(self, name: str) -> bool:
         if name not in self._selected:
@@ -74,12 +81,17 @@ class Models:
         self._roots[prefix] = weakref.ref(self._unwrap(model))
         self.scan()
 
+    def add_given(self, model: Module, prefix: str) -> None:
+        """The user's may be a container that was made for the call, and dies at once."""
+        self.add(model, prefix)
+        self._heirs[prefix] = [(name, weakref.ref(module)) for name, module in self._walk([(prefix, model)])]
+
     def add_replica(self, replica: Module, original: Module) -> None:
         if layer := self.layers.get(id(original)):
             self._register(replica, layer.name, layer.is_selected)
 
     def forget(self) -> None:
-        for known in (self._roots, self._strangers, self.layers):
+        for known in (self._roots, self.strangers, self.layers):
             known.clear()
 
     def _unwrap(self, module: Module) -> Module:
@@ -89,58 +101,69 @@ class Models:
         return module
 
     def is_any_selected(self) -> bool:
-        return any(map(self.selects, [*self.scan().parameters, *(layer.name for layer in self.layers.values())]))
+        return any(map(self.selects, [*self.scan().parameters, *(layer.name for layer in self.layers.copy().values())]))
 
-    def roots(self) -> list[Module | None]:
-        return [root() for root in self._roots.values()]
+    def _named_roots(self) -> list[tuple[str, Module]]:
+        found = []
+        for prefix, link in self._roots.items():
+            if (root := link()) is not None:
+                found.append((prefix, root))
+            else:
+                found += [
+                    (name, module) for name, heir in self._heirs.get(prefix, ()) if (module := heir()) is not None
+                ]
+        return found
+
+    def roots(self) -> list[Module]:
+        return [root for _, root in self._named_roots()]
+
+    def parameter_ids(self) -> set[int]:
+        """Unlike `scan`, it leaves no mark in the trace, whichever thread asks and whenever."""
+        return {id(tensor) for root in self.roots() for tensor in parameters_in(root)}
 
     def is_empty(self) -> bool:
         return not self._roots
 
     def free_prefix(self, wanted: str) -> str:
         """`wanted`, numbered if a model or a layer has that name."""
-        taken = self._roots.keys() | {layer.name for layer in self.layers.values()}
+        taken = self._roots.keys() | {layer.name for layer in self.layers.copy().values()}
         return unique(wanted, taken)
 
     def scan(self) -> Tensors:
         """Names any new modules, and returns all tensors by name, shared ones once."""
-        found = Tensors({}, {})
+        found = Tensors({}, {}, {})
         seen: set[int] = set()
-        for name, module in self._walk():
+        for name, module in self._walk(self._named_roots()):
             layer = self.layers.get(id(module))
             if layer is None or layer.name != name:
                 layer = self._register(module, name, self.selects(name))
-            if layer.described_as_training is not module.training:
-                layer.described_as_training = module.training
-                self._core.module(
-                    name, json.dumps({"class": type(module).__name__, "in_eval_mode": not module.training})
-                )
-            for owned, into in ((module._parameters, found.parameters), (module._buffers, found.buffers)):
-                for key, tensor in owned.items():
-                    if tensor is not None and id(tensor) not in seen:
+            if layer.described_as_training is not (training := is_training(module)):
+                layer.described_as_training = training
+                self._core.module(name, json.dumps({"class": type(module).__name__, "in_eval_mode": not training}))
+            for table, into in (("_parameters", found.parameters), ("_buffers", found.buffers)):
+                for key, tensor in members(module, table):
+                    if id(tensor) not in seen:
                         seen.add(id(tensor))
-                        into[join(name, key)] = tensor
+                        into[join(name, key)], found.owners[join(name, key)] = tensor, id(module)
         return found
 
-    def _walk(self) -> Iterator[tuple[str, Module]]:
+    def _walk(self, roots: list[tuple[str, Module]]) -> Iterator[tuple[str, Module]]:
         seen: set[int] = set()
-        waiting = [(prefix, root()) for prefix, root in reversed(self._roots.items())]
+        waiting = roots[::-1]
         while waiting:
             name, module = waiting.pop()
-            if module is None:
-                continue
             module = self._unwrap(module)
             if id(module) not in seen:
                 seen.add(id(module))
                 yield name, module
-                waiting += [(join(name, key), child) for key, child in reversed(module._modules.items())]
+                waiting += [(join(name, key), child) for key, child in reversed(members(module, "_modules"))]
 
     def _register(self, module: Module, name: str, is_selected: bool) -> Layer:
         key, layers = id(module), self.layers
 
         def forget(_: object) -> None:
             layers.pop(key, None)
-            self.on_death()
+            self.on_death(key)
 
         facts = (name, is_selected, has_modes(module), is_compiled(module))
         layers[key] = Layer(weakref.ref(module, forget), *facts, _native.Traits(*facts, _unit_axis(module)))
@@ -148,14 +171,16 @@ class Models:
 
     def identify(self, module: Module, caller: Layer | None) -> Layer | None:
         """The layer of a module that `layers` lacks: one that is new, a wrapper, or none of ours."""
-        if id(module) in self._strangers:
+        if self.strangers.get(module) is not None:
             return None
         inner = unwrapped(module)
-        has_parameters = next(inner.parameters(), None) is not None
-        if has_parameters and id(inner) not in self.layers:
-            ours = {id(tensor) for tensor in self.scan().parameters.values()}
+        parameters = parameters_in(inner)
+        if parameters and id(inner) not in self.layers:
+            ours = self.parameter_ids()
+            if any(id(tensor) in ours for tensor in parameters):
+                self.scan()
             # A compiler's copies of layers share their parameters.
-            has_parameters = any(id(tensor) not in ours for tensor in inner.parameters())
+            parameters = [tensor for tensor in parameters if id(tensor) not in ours]
         if (layer := self.layers.get(id(inner))) is not None:
             self._unwrap(module)
             # A compiled module's hooks are traced away, so its wrapper stands in for it.
@@ -164,13 +189,13 @@ class Models:
                 if inner is module
                 else self._register(module, layer.name, layer.is_selected and is_compiled(module))
             )
-        if has_parameters and caller is not None and not self.holds_a_layer(inner):
+        if parameters and caller is not None and not self.holds_a_layer(inner):
             # A layer kept in a plain list, which the model does not know that it has.
             self.add(inner, self.free_prefix(join(caller.name, f"<{type(inner).__name__}>")))
             return self.layers[id(inner)]
-        self._strangers[id(module)] = module
+        self.strangers[module] = any(tensor.requires_grad for tensor in parameters)
         return None
 
     def holds_a_layer(self, module: Module) -> bool:
         """True of a container made on the fly, such as a slice of a `Sequential`."""
-        return any(id(child) in self.layers for child in module.modules())
+        return any(id(child) in self.layers for child in modules_in(module))

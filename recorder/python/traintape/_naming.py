@@ -20,12 +20,12 @@ def unique(wanted: str, taken: set[str]) -> str:
 def named(given: Any, argument: str, kind: type, kind_name: str) -> list[tuple[str | None, Any]]:
     """One object, a list of them, or a dict of them by name."""
     items: list[tuple[str | None, Any]]
-    if isinstance(given, Mapping):
+    if issubclass(type(given), Mapping):
         items = [(str(name), item) for name, item in given.items()]
     else:
-        items = [(None, item) for item in (given if isinstance(given, list | tuple) else [given])]
+        items = [(None, item) for item in (given if issubclass(type(given), list | tuple) else [given])]
     for _, item in items:
-        if not isinstance(item, kind) and not isinstance(getattr(item, "optimizer", None), kind):
+        if not issubclass(type(item), kind) and not isinstance(getattr(item, "optimizer", None), kind):
             raise TypeError(
                 f"{argument} is of type {type(item).__name__}; give a {kind_name}, or a list or dict of them"
             )

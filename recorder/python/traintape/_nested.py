@@ -1,11 +1,16 @@
 """Finds the tensors in nested arguments, outputs and batches."""
 
 import copy
-import dataclasses
+import gc
+import inspect
+import types
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+
+from traintape._objects import attributes, stored
 
 # Deeper than any real batch; it ends the walk of a container that holds itself.
 _DEEPEST = 8
@@ -13,7 +18,7 @@ _DEEPEST = 8
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in tuples, lists, mappings and dataclasses, depth first."""
-    if isinstance(value, Tensor):
+    if issubclass(type(value), Tensor):
         return [value]
     found: list[Tensor] = []
     _collect(value, found, _DEEPEST)
@@ -21,21 +26,40 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
-    """A container's keys and items; nothing for anything else."""
-    if isinstance(value, tuple | list):
-        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
+    """A container's keys and items, as they are stored; nothing for anything else. None of its methods runs."""
+    kind = type(value)
+    if issubclass(kind, tuple):
+        items, fields = list(tuple.__iter__(value)), getattr(kind, "_fields", None)
+        return list(zip(fields, items, strict=True) if type(fields) is tuple else enumerate(items))
+    if issubclass(kind, list):
+        return list(enumerate(list.__iter__(value)))
+    if issubclass(kind, dict):
+        # An ordered one finds its items by hashing their keys.
+        is_ordered = issubclass(kind, OrderedDict) and all(type(key) is str for key in dict.keys(value))
+        return list(OrderedDict.items(value) if is_ordered else dict.items(value))
+    if kind is types.MappingProxyType:
+        return children(gc.get_referents(value)[0])
+    if issubclass(kind, Mapping):
+        return _entries(value)
+    return [(name, stored(value, name)) for name in getattr(kind, "__dataclass_fields__", ())]
+
+
+def _entries(mapping: Any) -> list[tuple[Any, Any]]:
+    """A mapping that is no dict keeps its entries in one, as `UserDict` does, or else in its attributes."""
+    slots = [
+        name for base in type(mapping).__mro__ for name, slot in vars(base).items() if inspect.ismemberdescriptor(slot)
+    ]
+    own = [*attributes(mapping).items(), *((name, stored(mapping, name)) for name in slots)]
+    inner = (children(item) for _, item in own if issubclass(type(item), dict))
+    found = next((items for items in inner if any(issubclass(type(item), Tensor) for _, item in items)), None)
+    return found or next((children(item) for name, item in own if name == "data" and type(item) is dict), own)
 
 
 def _collect(value: Any, found: list[Tensor], depth: int) -> None:
-    for item in value if isinstance(value, tuple | list) else [item for _, item in children(value)]:
-        if isinstance(item, Tensor):
+    for item in value if type(value) in (tuple, list) else [item for _, item in children(value)]:
+        if issubclass(type(item), Tensor):
             found.append(item)
-        elif depth and item is not None and not isinstance(item, int | float | str):
+        elif depth and item is not None and type(item) not in (int, float, str):
             _collect(item, found, depth - 1)
 
 

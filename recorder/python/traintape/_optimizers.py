@@ -4,6 +4,7 @@ import json
 import math
 import operator
 import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,17 +13,18 @@ from torch.optim import Optimizer
 
 from traintape import _native
 from traintape._naming import unique
+from traintape._nested import children
+from traintape._objects import as_number, stored
 
 # A group's entries that are not settings, or that schedulers change at every step.
 _NOT_SETTINGS = dict.fromkeys(("params", "param_names", "lr"))
-_NUMBERS = (Tensor, int, float)
 
 
 def inner_optimizer(optimizer: Any) -> Any:
     """The optimizer within Accelerate's or Lightning's wrapper, whose `step` runs no hooks."""
     while not getattr(type(optimizer).step, "hooked", False) or type(optimizer).__name__.startswith("Lightning"):
-        inner = getattr(optimizer, "optimizer", None)
-        if not isinstance(inner, Optimizer):
+        inner = stored(optimizer, "optimizer", stored(optimizer, "_optimizer"))
+        if not issubclass(type(inner), Optimizer):
             break
         optimizer = inner
     return optimizer
@@ -45,7 +47,6 @@ class Place:
     known: Known
     group: int
     position: int
-    tensor: Tensor
 
 
 class Optimizers:
@@ -54,6 +55,8 @@ class Optimizers:
         self._known: dict[int, Known] = {}
         self._settings: dict[str, list[dict[str, Any]]] = {}
         self.steps = 0
+        #: Called with an optimizer's id when it dies.
+        self.on_death: Callable[[int], None] = lambda _: None
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -68,18 +71,23 @@ class Optimizers:
             other = known.optimizer()
             is_alike = type(other) is type(optimizer) and other is not None and _held_ids(other) == held
             if name is None and is_alike and known.last_step is not None:
-                del self._known[key]
-        name = unique(name or type(optimizer).__name__, {known.name for known in self._known.values()})
-        key, everyone = id(optimizer), self._known
-        everyone[key] = Known(weakref.ref(optimizer, lambda _: everyone.pop(key, None)), name)
-        self.describe(optimizer, everyone[key])
-        return everyone[key]
+                self._known.pop(key, None)
+        name = unique(name or type(optimizer).__name__, {known.name for known in self.all()})
+        key = id(optimizer)
+
+        def forget(_: object) -> None:
+            self._known.pop(key, None)
+            self.on_death(key)
+
+        self._known[key] = known = Known(weakref.ref(optimizer, forget), name)
+        self.describe(optimizer, known)
+        return known
 
     def all(self) -> list[Known]:
         return list(self._known.values())
 
     def live(self) -> list[tuple[str, Optimizer]]:
-        return [(known.name, found) for known in self.all() if (found := known.optimizer())]
+        return [(known.name, found) for known in self.all() if (found := known.optimizer()) is not None]
 
     def forget(self) -> None:
         self._known.clear()
@@ -91,14 +99,14 @@ class Optimizers:
         self.steps += 1
 
     def describe(self, optimizer: Optimizer, known: Known) -> None:
-        values = [value for group in optimizer.param_groups for value in {**group, **_NOT_SETTINGS}.values()]
+        values = [value for group in groups_of(optimizer) for value in {**group, **_NOT_SETTINGS}.values()]
         if len(values) == len(known.settings) and all(map(operator.is_, values, known.settings)):
             return
         # A list can change and stay the same object.
-        known.settings = [] if any(isinstance(value, list) for value in values) else values
+        known.settings = [] if any(issubclass(type(value), list) for value in values) else values
         groups = [
             {key: value for key, value in group.items() if key not in _NOT_SETTINGS and _is_plain(value)}
-            for group in optimizer.param_groups
+            for group in groups_of(optimizer)
         ]
         if groups != self._settings.get(known.name):
             self._settings[known.name] = groups
@@ -111,19 +119,30 @@ class Optimizers:
             everyone.sort(key=lambda known: (known is first, -1 if known.last_step is None else known.last_step))
         return everyone
 
-    def places(self, first: Known | None) -> dict[int, Place]:
-        """Where each tensor is held, by its id."""
-        found: dict[int, Place] = {}
+    def places(self, first: Known | None) -> dict[int, tuple[Tensor, Place]]:
+        """Each tensor and where it is held, by its id."""
+        found: dict[int, tuple[Tensor, Place]] = {}
         for known in self.by_claim(first):
             if (optimizer := known.optimizer()) is not None:
-                for number, group in enumerate(optimizer.param_groups):
+                for number, group in enumerate(groups_of(optimizer)):
                     for position, tensor in enumerate(group["params"]):
-                        found[id(tensor)] = Place(known, number, position, tensor)
+                        found[id(tensor)] = (tensor, Place(known, number, position))
         return found
 
 
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """None for a wrapper that computes them; the optimizer within it steps too."""
+    groups: list[dict[str, Any]] = stored(optimizer, "param_groups", [])
+    return groups
+
+
+def state_of(optimizer: Optimizer) -> Iterable[Any]:
+    state = stored(optimizer, "state")
+    return dict.values(state) if issubclass(type(state), dict) else ()
+
+
 def held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    return [tensor for group in groups_of(optimizer) for tensor in group["params"]]
 
 
 def _held_ids(optimizer: Optimizer) -> set[int]:
@@ -132,18 +151,17 @@ def _held_ids(optimizer: Optimizer) -> set[int]:
 
 def age_of_state(optimizer: Optimizer, known: Known) -> Tensor | float | None:
     """The steps that an optimizer's state has seen; None if it keeps no state."""
-    for state in optimizer.state.values():
-        if isinstance(own := state.get("step"), _NUMBERS):
+    for state in list(state_of(optimizer)):
+        entries = state if type(state) is dict else dict(children(state))
+        if (own := as_number(entries.get("step"))) is not None:
             return own
-        if any(item is not None for item in state.values()):
+        if any(item is not None for item in entries.values()):
             return known.steps
     return None
 
 
 def _is_plain(value: Any) -> bool:
-    if value is None or isinstance(value, int):
-        return True
-    if isinstance(value, float):
-        return math.isfinite(value)
-    is_short = isinstance(value, tuple | list) and len(value) <= 4
-    return is_short and all(isinstance(item, int | float) and math.isfinite(item) for item in value)
+    if type(value) in (tuple, list):
+        return len(value) <= 4 and all(issubclass(type(item), int | float) and _is_plain(item) for item in value)
+    kind = type(value)
+    return value is None or issubclass(kind, int) or (issubclass(kind, float) and math.isfinite(value))

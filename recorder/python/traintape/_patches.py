@@ -6,6 +6,8 @@ function, and may end in any order.
 
 import functools
 import inspect
+import os
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,22 +15,41 @@ from typing import Any
 from traintape import _torch
 
 Wrapper = Callable[..., Any]
-Undo = Callable[[], None]
+Undo = Callable[[], object]
 
-_patches: dict[tuple[int, str], "_Patch"] = {}
+#: Held while anything that all recordings share is put in or taken out.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_patches: dict[tuple[int, str | None], "_Patch"] = {}
 
 
 def wrap(owner: Any, name: str, wrapper: Wrapper) -> Undo:
-    key = (id(owner), name)
-    if key not in _patches:
-        _patches[key] = _Patch(owner, name)
-    patch = _patches[key]
-    patch.wrappers.append(wrapper)
+    target = getattr(owner, name)
+    if inspect.ismodule(owner) and isinstance(target, types.FunctionType) and not target.__closure__:
+        return wrap_function(target, wrapper)
+    return _add(owner, name, wrapper)
+
+
+def wrap_function(function: types.FunctionType, wrapper: Wrapper) -> Undo:
+    """Wherever it is held. It must have no closure."""
+    return _add(function, None, wrapper)
+
+
+def _add(owner: Any, name: str | None, wrapper: Wrapper) -> Undo:
+    key, entry = (id(owner), name), [wrapper]
+    with lock:
+        if key not in _patches:
+            _patches[key] = _Patch(owner, name)
+        patch = _patches[key]
+        patch.entries += (entry,)
 
     def undo() -> None:
-        patch.wrappers.remove(wrapper)
-        if not patch.wrappers:
-            _patches.pop(key).undo()
+        with lock:
+            patch.entries = tuple(other for other in patch.entries if other is not entry)
+            if not patch.entries:
+                _patches.pop(key).undo()
 
     return undo
 
@@ -38,21 +59,21 @@ def _trampoline(*args: Any, _traintape_call: Any = None, **kwargs: Any) -> Any:
 
 
 class _Patch:
-    def __init__(self, owner: Any, name: str) -> None:
-        self.wrappers: list[Wrapper] = []
-        target = getattr(owner, name)
-        in_place = inspect.ismodule(owner) and isinstance(target, types.FunctionType) and not target.__closure__
-        original = _copy(target) if in_place else target
+    def __init__(self, owner: Any, name: str | None) -> None:
+        #: Each wrapper in a list of its own, since two recordings may add the same. Other threads loop
+        #: over the tuple, so it is replaced and never changed.
+        self.entries: tuple[list[Wrapper], ...] = ()
+        original = _copy(owner) if name is None else getattr(owner, name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if _torch.is_compiling():
                 return original(*args, **kwargs)
             chain = original
-            for wrapper in self.wrappers:
+            for [wrapper] in self.entries:
                 chain = functools.partial(wrapper, chain)
             return chain(*args, **kwargs)
 
-        self.undo = _swap_code(target, original, call) if in_place else _swap_attribute(owner, name, original, call)
+        self.undo = _swap_code(owner, original, call) if name is None else _swap_attribute(owner, name, original, call)
 
 
 def _copy(function: types.FunctionType) -> types.FunctionType:
@@ -65,13 +86,14 @@ def _copy(function: types.FunctionType) -> types.FunctionType:
 def _swap_code(target: types.FunctionType, original: types.FunctionType, call: Wrapper) -> Undo:
     """Keeps the function's identity, so that `from torch.nn.functional import cross_entropy` is
     seen too, and a model that has stored the function can still be pickled."""
-    target.__code__ = _trampoline.__code__.replace(co_name=target.__name__)
-    target.__defaults__, target.__kwdefaults__ = None, {"_traintape_call": call}
+    code, defaults = _trampoline.__code__.replace(co_name=target.__name__), {"_traintape_call": call}
     target.__dict__.update(__wrapped__=original, __prepare_scriptable__=lambda: original)
+    # In one statement without a call, so that no other thread finds the code without its defaults.
+    target.__code__, target.__defaults__, target.__kwdefaults__ = code, None, defaults
 
     def undo() -> None:
-        target.__code__ = original.__code__
-        target.__defaults__, target.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+        before = original.__code__, original.__defaults__, original.__kwdefaults__
+        target.__code__, target.__defaults__, target.__kwdefaults__ = before
         target.__dict__ = dict(original.__dict__)
 
     return undo

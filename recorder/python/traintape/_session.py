@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from traintape import _ending, _native, _ranks, _torch
+from traintape import _ending, _native, _ranks, _threads, _torch
 from traintape._guard import Guard, warn
 from traintape._measure.meter import Meter
 from traintape._models import Models
 from traintape._naming import named, prefixed
+from traintape._objects import as_number, is_tensor
 from traintape._observe import Context
 from traintape._observe.backward import Backward
 from traintape._observe.batches import Batches
@@ -34,6 +35,7 @@ from traintape._observe.taps import Taps
 from traintape._optimizers import Optimizers, inner_optimizer
 from traintape._options import Options
 from traintape._patches import Undo, wrap
+from traintape._paths import trace_path
 
 
 class Session:
@@ -44,8 +46,16 @@ class Session:
         self._wanted_path, self._is_launched, self.is_opened = path, is_launched, False
         #: Called once the trace has been opened.
         self.on_open: Callable[[], None] = lambda: None
+        threads = _threads.Threads(takes_all=is_launched)
         self._context = context = Context(
-            core, options, Guard(core, options.strict), Meter(), Models(core), Optimizers(core), self.open
+            core,
+            options,
+            threads,
+            Guard(core, threads, options.strict),
+            Meter(),
+            Models(core),
+            Optimizers(core),
+            self.open,
         )
         if not is_launched:
             self.open()
@@ -62,9 +72,10 @@ class Session:
             wrap(signal, "signal", _ending.set_handler),
             wrap(sys, "exit", self._endings.note_exit),
         ]
-        #: The models and optimizers that the user named, which the registries hold only weakly.
+        #: Lists of bare parameters that the user gave for a model, and may have made just for that.
         self._given: list[object] = []
         for observer in (
+            threads,
             discovery,
             self._batches,
             losses,
@@ -104,23 +115,25 @@ class Session:
 
     @classmethod
     def of(cls, model: Any, optimizer: Any, path: Any, options: Options) -> "Session":
-        if isinstance(optimizer, str | os.PathLike):
+        if issubclass(type(optimizer), str | os.PathLike):
             raise TypeError(
                 "the second argument is the optimizer, not the path; write record(model, None, path) if there is none"
             )
         models = prefixed(model)
         optimizers = [] if optimizer is None else named(optimizer, "optimizer", Optimizer, "torch.optim.Optimizer")
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"path={path!r} is not a path; give a string such as 'trace.parquet'")
-        session = cls(Path(path).expanduser(), options)
-        session._given += [item for _, item in (*models, *optimizers)]
+        session = cls(trace_path(path), options)
+        session._given += [item for _, item in models if type(item) in (torch.nn.ParameterList, torch.nn.ParameterDict)]
         for prefix, module in models:
-            session._context.models.add(module, prefix)
+            session._context.models.add_given(module, prefix)
         for name, item in optimizers:
             session._context.optimizers.add(inner_optimizer(item), name or type(inner_optimizer(item)).__name__)
         if options.include and not session._context.models.is_any_selected():
             warn(f"include={options.include} matches no module or parameter; names are those of named_modules()")
         return session
+
+    def may_be_helped_here(self) -> bool:
+        """False on a thread that works for another run."""
+        return self._context.threads.may_be_helped_by(_threads.current_with_parent())
 
     def log(self, scalars: Mapping[str, Any]) -> None:
         for name, value in scalars.items():
@@ -130,12 +143,12 @@ class Session:
         if value is None:
             return
         try:
-            reading = self._context.meter.number(value)
+            reading = self._context.meter.number(float(value) if as_number(value) is None else value)
         except (TypeError, ValueError):
             raise TypeError(f"log({name}=...) got a {type(value).__name__}; give it a number or a tensor") from None
         if reading:
             self._context.core.log(name, reading)
-            if isinstance(value, torch.Tensor):
+            if is_tensor(value):
                 self._components.name(value, name, Naming.VARIABLE, reading)
 
     def declare_batch(self, inputs: Any, targets: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 
 DEFAULT_PATH = "trace.parquet"
 
-_started: Tape | None = None
+#: The recording that `start` has begun, by thread.
+_started: dict[threading.Thread, Tape] = {}
 
 
 class Tape:
@@ -77,9 +79,11 @@ class Tape:
         self._close(None if id(error) == self._handled_at_start else error)
 
     def _close(self, error: BaseException | None) -> None:
-        if self in _open_tapes.tapes:
+        try:
             _open_tapes.tapes.remove(self)
-            self._session.close(error)
+        except ValueError:
+            return
+        self._session.close(error)
 
     def __enter__(self) -> Self:
         return self
@@ -126,20 +130,28 @@ def start(
     path: str | os.PathLike[str] = DEFAULT_PATH,
     **options: Unpack[OptionValues],
 ) -> Tape:
-    """Like `record`, until `stop`, the next `start` or the program's end."""
-    global _started
-    stop()
-    _started = record(model, optimizer, path, **options)
-    return _started
+    """Like `record`, until `stop`, this thread's next `start` or the program's end."""
+    _stop([thread for thread in list(_started) if thread is threading.current_thread() or not thread.is_alive()])
+    tape = _started[threading.current_thread()] = record(model, optimizer, path, **options)
+    return tape
 
 
 def stop() -> None:
-    """Ends the recording that `start` began, if there is one."""
-    if _started is not None:
-        _started.close()
+    """Ends the recording that `start` began on this thread, or else the one that this thread may work for."""
+    if (thread := threading.current_thread()) in _started:
+        _stop([thread])
+    else:
+        _stop([thread for thread, tape in list(_started.items()) if tape._session.may_be_helped_here()][-1:])
+
+
+def _stop(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        if tape := _started.pop(thread, None):
+            tape.close()
 
 
 def log(**scalars: float | Tensor) -> None:
-    """Records numbers in whatever is being recorded, and does nothing otherwise."""
-    for tape in _open_tapes.tapes:
-        tape.log(**scalars)
+    """Records numbers in whatever this thread's work is recorded in, and does nothing otherwise."""
+    for tape in _open_tapes.tapes[:]:
+        if tape._session.may_be_helped_here():
+            tape.log(**scalars)

@@ -36,7 +36,12 @@ _is_tracing = find("torch", "_C._is_tracing") or find("torch", "jit.is_tracing")
 _is_transforming = _private("_C._are_functorch_transforms_active", lambda: False, "torch.func transforms")
 graph_task_id = _private("_C._current_graph_task_id", lambda: -1, "checkpoint recomputations")
 _without_modes = _private("utils._python_dispatch._disable_current_modes", contextlib.nullcontext, "dispatch modes")
-_without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext, "tensor subclasses")
+#: Switch the `__torch_function__` of subclasses and modes off, and on again. Even `tensor.shape` calls it.
+without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext, "tensor subclasses")
+with_overrides = find("torch", "_C._EnableTorchFunction") or contextlib.nullcontext
+has_function_mode = find("torch", "_C._is_torch_function_mode_enabled") or (lambda: False)
+#: One type of autograd's nodes.
+NODE_TYPE = find("torch", "_C._functions.AccumulateGrad")
 _without_autocast = _private("_C._DisableAutocast", contextlib.nullcontext, "tensors under autocast")
 
 _dispatch_mode = find("torch", "_C._get_dispatch_mode") or (lambda _: None)
@@ -79,7 +84,7 @@ def unobserved() -> Iterator[None]:
     Selective checkpointing replays ops by their count, so one more would change gradients.
     """
     without_modes = _without_modes() if _count_dispatch_modes() else contextlib.nullcontext()
-    with torch.no_grad(), without_modes, _without_overrides(), _without_autocast():
+    with torch.no_grad(), without_modes, without_overrides(), _without_autocast():
         yield
 
 

@@ -4,6 +4,8 @@ import weakref
 
 from torch.nn import Module
 
+from traintape._objects import stored
+
 # Wrappers whose attribute would otherwise show in every name, by class name.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -26,7 +28,7 @@ def wrapped_by(module: Module) -> Module | None:
             (_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None
         )
     attribute = _wrapped_attribute[kind]
-    return None if attribute is None else module._modules.get(attribute)
+    return None if attribute is None else stored(module, "_modules", {}).get(attribute)
 
 
 def unwrapped(module: Module) -> Module:

@@ -12,6 +12,7 @@ from typing import NoReturn
 from traintape._launch import SETTINGS
 from traintape._native import VERSION
 from traintape._options import Options
+from traintape._paths import trace_path
 from traintape._tape import DEFAULT_PATH
 
 
@@ -46,8 +47,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _now_at(path: Path) -> float:
     """The time by the clock of the path's file system. Raises if a trace cannot be written there."""
-    if path.is_dir():
-        raise IsADirectoryError(0, "it is a folder; name a file in it, such as trace.parquet")
     if path.exists() and not path.is_file():
         raise OSError(0, "it is not a regular file; choose another path")
     if not path.parent.is_dir():
@@ -77,7 +76,10 @@ def main() -> NoReturn:
         parser.error(f"{command[0]} does not exist; name a Python script, or a module after -m")
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("Python's flags -E, -I and -S keep the recorder out; leave them off, or use traintape.record()")
-    path, is_eager = Path(options.pop("output")).expanduser().absolute(), options.pop("eager", False)
+    try:
+        path, is_eager = trace_path(options.pop("output")).absolute(), options.pop("eager", False)
+    except (ValueError, OSError) as error:
+        parser.error(getattr(error, "strerror", str(error)))
     try:
         Options.checked(options)
         settings = {

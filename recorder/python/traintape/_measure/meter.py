@@ -8,13 +8,18 @@ from torch import Tensor
 
 from traintape import _native, _torch
 from traintape._guard import warn
-from traintape._measure import fused, reduce, trial
-from traintape._measure.tensors import fits, has_no_values, is_ordinary, local, values_of
+from traintape._measure import fused, reduce, sparse, trial
+from traintape._measure.tensors import fits, has_no_values, is_distributed, is_ordinary, local, unexpanded, values_of
 from traintape._measure.transfer import Outbox
-from traintape._native import Reading, Samples
+from traintape._native import CHUNK, Reading, Samples
+from traintape._objects import as_number
 
 #: A weight and its update.
 Both = tuple[Reading | None, Reading | None]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return values_of(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
 
 
 class Meter:
@@ -83,38 +88,58 @@ class Meter:
                 return None
             if self._can_fuse(tensor):
                 return self._outbox(tensor.device).fused_moments([tensor])[0]
-            return _native.read(tensor.detach()) or self._outbox(tensor.device).moments(values_of(tensor), of=tensor)
+            if reading := _native.read(tensor.detach()):
+                return reading
+            distinct = unexpanded(tensor)
+            repeats = 1 if distinct is tensor else tensor.numel() // max(1, distinct.numel())
+            return self._outbox(tensor.device).moments(values_of(distinct), tensor, repeats=repeats)
 
     def number(self, value: Any) -> Reading | None:
-        return self.tensor(value) if isinstance(value, Tensor) else _native.read_number(float(value))
+        """None also for what only its own `__float__` would make a number of."""
+        number = as_number(value)
+        if number is None:
+            return None
+        return _native.read_number(number) if isinstance(number, float) else self.tensor(number)
 
     def samples(self, tensor: Tensor) -> Samples | None:
-        if samples := _native.read_samples(tensor):
+        if type(tensor) is Tensor and tensor.numel() <= CHUNK and (samples := _native.read_samples(tensor)):
             return samples
         with _torch.unobserved():
             tensor = local(tensor)
             if has_no_values(tensor):
                 return None
-            plain = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-            plain = values_of(plain.to_dense() if plain.is_sparse else plain)
-            if type(plain) is Tensor and plain.numel() and self._trusts_kernels(plain.device, torch.float32):
-                return self._outbox(plain.device).fused_samples(plain)
-            return _native.read_samples(plain) or self._outbox(plain.device).samples(plain)
+            outbox = self._outbox(tensor.device)
+            if tensor.layout in sparse.LAYOUTS:
+                return outbox.words([sparse.fingerprints(tensor.detach())])
+            if tensor.numel() > CHUNK:
+                # Hashing each repetition of a huge, expanded tensor would take longer than the step.
+                tensor = unexpanded(tensor, first_axis=1)
+                if (distinct := unexpanded(tensor)) is not tensor:
+                    return outbox.words([reduce.fingerprints(_real(distinct))[0].expand(len(tensor))])
+            plain = _real(tensor)
+            # The kernel takes a contiguous copy.
+            is_served = type(plain) is Tensor and plain.numel() and (plain.numel() <= CHUNK or plain.is_contiguous())
+            if is_served and self._trusts_kernels(plain.device, torch.float32):
+                return outbox.fused_samples(plain)
+            return _native.read_samples(plain) or outbox.samples(plain)
 
     def units(self, tensor: Tensor, axis: int) -> Samples | None:
         """Which units along an axis are on for any sample."""
         if on := _native.read_units(tensor, axis):
             return on
         with _torch.unobserved():
+            tensor = tensor if is_distributed(tensor) else local(tensor)
             if not is_ordinary(tensor):
                 return None
-            return self._outbox(tensor.device).words([reduce.units_on(tensor.detach(), axis)])
+            distinct = unexpanded(tensor.detach().movedim(axis, 0), first_axis=1)
+            return self._outbox(tensor.device).words([reduce.units_on(distinct, 0)])
 
     def classes(self, targets: Tensor, classes: int, ignored: int | None) -> Sequence[Reading | None]:
         """The count of valid targets, the classes among them, and their entropy."""
         if tally := _native.read_classes(targets, ignored):
             return tally
         with _torch.unobserved():
+            targets = targets if is_distributed(targets) else local(targets)
             parts = reduce.tally_classes(targets, classes, ignored) if is_ordinary(targets) else []
         return [self.tensor(part) for part in parts]
 
@@ -122,7 +147,7 @@ class Meter:
         """A copy of a weight on its own device, in the memory of an earlier one if that fits."""
         with _torch.unobserved(), torch.inference_mode(False):
             weight = local(weight)
-            if has_no_values(weight) or weight.layout != torch.strided:
+            if has_no_values(weight) or weight.layout != torch.strided or unexpanded(weight) is not weight:
                 return None
             return (
                 earlier.copy_(weight.detach())

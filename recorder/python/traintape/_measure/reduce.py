@@ -73,30 +73,39 @@ def sample_bits(tensor: Tensor) -> tuple[Tensor, int]:
     """The elements as integers, a row for each sample, and the mask that undoes their sign's extension."""
     size = tensor.element_size()
     bits = tensor.reshape(-1).contiguous().view(_INTEGER_OF_SIZE[size])
-    return bits.reshape(tensor.shape[0] if tensor.dim() else 1, -1), _signed((1 << 8 * size) - 1)
+    return bits.reshape(tensor.shape[0] if tensor.dim() else 1, -1), signed((1 << 8 * size) - 1)
 
 
 def fingerprints(tensor: Tensor) -> list[Tensor]:
     if not tensor.numel():
         return [torch.zeros(len(tensor), dtype=torch.int64, device=tensor.device)]
-    bits, mask = sample_bits(tensor)
-
-    def hashed(block: Tensor, first: int) -> Tensor:
-        salt = torch.arange(first + 1, first + block.shape[1] + 1, device=tensor.device) * _signed(GOLDEN)
-        words = (block.to(torch.int64) & mask) + salt
-        for shift, multiplier in ROUNDS:
-            # The mask makes the shift a logical one.
-            words = (words ^ ((words >> shift) & ((1 << 64 - shift) - 1))) * _signed(multiplier)
-        return words.sum(dim=1)
+    samples = tensor if tensor.dim() else tensor[None]
+    width = samples.numel() // len(samples)
 
     def of_samples(rows: Tensor, most: int) -> Tensor:
-        return functools.reduce(torch.add, (hashed(rows[:, at : at + most], at) for at in range(0, width, most)))
+        bits, mask = sample_bits(rows)
 
-    width = bits.shape[1]
-    return in_pieces(tensor.device, lambda most: [of_samples(rows, most) for rows in bits.split(max(1, most // width))])
+        def hashed(block: Tensor, first: int) -> Tensor:
+            positions = torch.arange(first, first + block.shape[1], device=tensor.device)
+            return mixed(block.to(torch.int64) & mask, positions).sum(dim=1)
+
+        return functools.reduce(torch.add, (hashed(bits[:, at : at + most], at) for at in range(0, width, most)))
+
+    return in_pieces(
+        tensor.device, lambda most: [of_samples(own, most) for own in samples.split(max(1, most // width))]
+    )
 
 
-def _signed(word: int) -> int:
+def mixed(elements: Tensor | int, positions: Tensor) -> Tensor:
+    """What elements with these bits, at these positions in their sample, add to its fingerprint."""
+    words = (positions + 1) * signed(GOLDEN) + elements
+    for shift, multiplier in ROUNDS:
+        # The mask makes the shift a logical one.
+        words = (words ^ ((words >> shift) & ((1 << 64 - shift) - 1))) * signed(multiplier)
+    return words
+
+
+def signed(word: int) -> int:
     return word - (1 << 64) if word >> 63 else word
 
 

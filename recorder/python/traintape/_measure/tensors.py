@@ -6,13 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from traintape import _torch
+from traintape._measure import sparse
+
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a distributed tensor, and any other tensor as it is."""
-    if type(tensor) is not Tensor and is_distributed(tensor):
-        part: Tensor = tensor._local_tensor  # type: ignore[attr-defined]
-        return part
-    return tensor
+    """This rank's part of a distributed tensor, and a subclass's values without its methods."""
+    kind = type(tensor)
+    if kind is Tensor or kind is torch.nn.Parameter or torch.nn.parameter.is_lazy(tensor):
+        return tensor
+    if is_distributed(tensor):
+        return local(tensor._local_tensor)  # type: ignore[attr-defined]
+    if _dispatches(kind):
+        return tensor
+    with _torch.unobserved():
+        return Tensor.detach(tensor)
+
+
+def _dispatches(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _runs_user_code(tensor: Tensor) -> bool:
+    """Whether each op on it would. On other devices, such a class is how the backend is written."""
+    kind = type(tensor)
+    return _dispatches(kind) and not kind.__module__.startswith("torch.") and tensor.device.type in ("cpu", "cuda")
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -30,9 +48,9 @@ def shard_of(tensor: Any) -> int | None:
 
 
 def has_no_values(tensor: Tensor) -> bool:
-    """Lazy, fake and freed tensors, and those whose ops a CUDA graph would capture."""
+    """Lazy, fake and freed tensors, those whose ops are the user's, and those whose ops a CUDA graph would capture."""
     fake = sys.modules.get("torch._subclasses.fake_tensor")
-    if torch.nn.parameter.is_lazy(tensor) or (fake is not None and fake.is_fake(tensor)):
+    if torch.nn.parameter.is_lazy(tensor) or _runs_user_code(tensor) or (fake is not None and fake.is_fake(tensor)):
         return True
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return True
@@ -52,6 +70,15 @@ def is_ordinary(tensor: Tensor) -> bool:
     return is_dense and not has_no_values(tensor) and tensor.numel() > 0
 
 
+def unexpanded(tensor: Tensor, first_axis: int = 0) -> Tensor:
+    """The tensor with a length of one along each axis that merely repeats its elements."""
+    if tensor.layout == torch.strided and not tensor.is_nested:
+        for axis, (length, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+            if stride == 0 and length > 1 and axis >= first_axis:
+                tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
 def values_of(tensor: Tensor) -> Tensor:
     """A dense, real tensor with all the elements that may not be zero."""
     tensor = tensor.detach()
@@ -61,11 +88,10 @@ def values_of(tensor: Tensor) -> Tensor:
             if tensor.layout == torch.jagged
             else torch.cat([row.reshape(-1) for row in tensor.unbind()])
         )
-    elif tensor.is_sparse and tensor.is_cpu:
-        tensor = tensor.coalesce().values()
+    elif tensor.layout in sparse.LAYOUTS:
+        tensor = sparse.stored_values(tensor)
     elif tensor.layout != torch.strided:
-        # On a device, coalescing would wait to learn how many indices are distinct.
-        tensor = tensor.to_dense()
+        tensor = tensor.to_dense()  # It is dense already, in a library's own order.
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
     return tensor.abs() if tensor.is_complex() else tensor.resolve_neg()

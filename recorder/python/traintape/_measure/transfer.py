@@ -67,8 +67,8 @@ class Outbox:
         if device.type not in ("cpu", "meta"):
             landing.watch(self)
 
-    def moments(self, values: Tensor, of: Tensor, minus: Tensor | None = None) -> _native.Reading:
-        """Reduces `values`, which are all the elements of the tensor `of` that may not be zero."""
+    def moments(self, values: Tensor, of: Tensor, minus: Tensor | None = None, repeats: int = 1) -> _native.Reading:
+        """Reduces `values`, which, `repeats` times over, are all the elements of `of` that may not be zero."""
         parts = reduce.moments(values, minus)
         double = reduce.working_dtype(values) == torch.float64
         shape = [values.numel()] if of.is_nested else list(of.shape)
@@ -76,6 +76,7 @@ class Outbox:
             reading = self._manifest.expect_moments(
                 shape, reduce.dtype_name(of), str(of.device), values.numel(), double
             )
+            self._manifest.repeat_last(repeats)
             self._add(parts)
         return reading
 

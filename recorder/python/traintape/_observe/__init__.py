@@ -9,6 +9,7 @@ from traintape._measure.meter import Meter
 from traintape._models import Models
 from traintape._optimizers import Optimizers
 from traintape._options import Options
+from traintape._threads import Threads
 
 COMPILED = "modules inside a compiled graph are not observed; to see them, run with --eager or without compiling"
 
@@ -19,6 +20,7 @@ class Context:
 
     core: _native.Recorder
     options: Options
+    threads: Threads
     guard: Guard
     meter: Meter
     models: Models

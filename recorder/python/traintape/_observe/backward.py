@@ -1,5 +1,6 @@
 """Backward passes: their roots, which make the loss, and the scale that they carry."""
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from traintape import _torch
-from traintape._graph import broadcast_size, nodes_of
+from traintape._graph import broadcast_size, leaves_of, nodes_of
 from traintape._native import Pass, Reading, read_number
 from traintape._nested import tensors_in
+from traintape._objects import stored
 from traintape._observe import COMPILED, Context
 from traintape._observe.batches import Batches
 from traintape._observe.components import Components, Term, release, scalings
@@ -44,7 +46,8 @@ class Backward:
         self._context, self._taps, self._batches = context, taps, batches
         self._components, self._steps, self._extras = components, steps, extras
         self._key = f"traintape scale {id(self)}"
-        self._is_running = self._has_run = self._has_scaled = False
+        self._running_threads: set[int] = set()
+        self._has_run = self._has_scaled = False
 
     def install(self) -> list[Undo]:
         return [
@@ -55,13 +58,13 @@ class Backward:
 
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
-        if scaled is not outputs:
+        if scaled is not outputs and self._context.threads.has_current():
             self._context.guard.run(self._mark_scaled, scaler, outputs, scaled)
         return scaled
 
     def _mark_scaled(self, scaler: Any, losses: Any, scaled: Any) -> None:
         meter, self._has_scaled = self._context.meter, True
-        factor = getattr(scaler, "_scale", None)
+        factor = stored(scaler, "_scale")
         if factor is None:
             self._context.guard.unseen("loss scale", "this PyTorch's GradScaler hides its scale")
             return
@@ -74,10 +77,10 @@ class Backward:
         return self._run(backward, args, kwargs, args[0] if args else kwargs.get("tensors"), None)
 
     def _grad(self, grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if args[1:] and isinstance(args[1], Iterator):
+        if args[1:] and issubclass(type(args[1]), Iterator):
             # A generator, such as `model.parameters()`, can be read only once.
             args = (args[0], tuple(args[1]), *args[2:])
-        elif isinstance(kwargs.get("inputs"), Iterator):
+        elif issubclass(type(kwargs.get("inputs")), Iterator):
             kwargs["inputs"] = tuple(kwargs["inputs"])
         named = dict(zip(_GRAD_PARAMETERS, args, strict=False)) | kwargs
         if self._context.guard.run(self._is_for_training, named):
@@ -89,7 +92,7 @@ class Backward:
         if named.get("create_graph") or named.get("retain_graph"):
             return False
         wanted = {id(tensor) for tensor in tensors_in(named.get("inputs"))}
-        return any(id(parameter) in wanted for parameter in self._context.models.scan().parameters.values())
+        return not wanted.isdisjoint(self._context.models.parameter_ids()) and self._context.threads.join()
 
     def _run(
         self,
@@ -99,19 +102,19 @@ class Backward:
         roots: Any,
         inputs: list[Tensor] | None,
     ) -> Any:
-        guard = self._context.guard
+        guard, thread = self._context.guard, threading.get_ident()
         # Reentrant checkpoints run a backward pass within the program's own.
-        running = None if self._is_running else guard.run(self._begin, roots)
+        running = None if thread in self._running_threads else guard.run(self._begin, roots)
         if running is None:
             return engine(*args, **kwargs)
         result = None
-        self._is_running = True
+        self._running_threads.add(thread)
         self._taps.activations.listen(True)
         try:
             result = engine(*args, **kwargs)
             return result
         finally:
-            self._is_running = False
+            self._running_threads.discard(thread)
             self._taps.activations.listen(False)
             guard.run(self._end, running, inputs, result)
 
@@ -119,15 +122,19 @@ class Backward:
         context, roots = self._context, tensors_in(given)
         if _torch.is_in_backward() or not any(root.requires_grad for root in roots):
             return None
+        if not context.threads.has_current() and not context.threads.joins_by_backward(lambda: self._reaches(roots)):
+            return None
+        context.threads.note_trainer()
         if self._extras.discovery is not None:
             self._extras.discovery.before_backward(roots)
         context.on_training()
         self._steps.before_pass(differentiable=True)
         pass_ = context.core.current_pass(True)
         if pass_ is None:
-            context.guard.unseen(
-                "activations", "no module call was seen: the model is compiled, or used through its weights"
-            )
+            if not context.threads.has_other_trainer():  # Its step may have ended this thread's pass.
+                context.guard.unseen(
+                    "activations", "no module call was seen: the model is compiled, or used through its weights"
+                )
             pass_, _ = context.core.enter("", True, True, False)
             self._batches.begin_pass(pass_, [])
         self._batches.before_backward(pass_)
@@ -140,6 +147,9 @@ class Backward:
         context.core.begin_backward(readings, scale, are_scaled, self._steps.is_repeating)
         self._steps.before_backward()
         return _Running(scale, self._components.find(roots[0]) if len(roots) == 1 else [])
+
+    def _reaches(self, roots: list[Tensor]) -> bool:
+        return not self._context.models.parameter_ids().isdisjoint(map(id, leaves_of(roots)))
 
     def _read_roots(self, roots: list[Tensor]) -> tuple[list[Reading], Reading | None, bool]:
         """Their readings, the loss scale, and whether the readings carry that."""

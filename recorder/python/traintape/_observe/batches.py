@@ -1,7 +1,6 @@
 """Finds each pass's batch: what a DataLoader yielded for it, or else what the model was given."""
 
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from traintape import _torch
+from traintape import _threads, _torch
 from traintape._native import Pass, Reading, Samples
 from traintape._nested import children, tensors_in
+from traintape._objects import TensorIdentity, WeakIdentityMap, is_tensor, stored
 from traintape._observe import Context
+from traintape._observe.lengths import Lengths, batch_size
 from traintape._observe.outcomes import Outcomes
 from traintape._patches import Undo, wrap
 
@@ -29,15 +30,23 @@ Measured = tuple[Reading, Samples, str | None]
 class _Leaf:
     """A measured tensor of a batch. It does not keep the tensor alive."""
 
-    tensor: weakref.ref[Tensor]
+    #: Of the tensor that it merely reshapes, or of itself.
+    whole: TensorIdentity
     measured: Measured
     is_target: bool
 
 
 @dataclass(slots=True)
 class _Loader:
-    number: int
+    #: Given at its first batch that a pass takes, since other runs' loaders are seen too.
+    number: int | None = None
     batches: int | None = None
+    #: The batches of this epoch so far; None if it began before the recording.
+    yielded: int | None = None
+    #: The batches of the last epoch that was seen from end to end.
+    counted: int | None = None
+    #: Which has taken its latest batch.
+    thread: _threads.Thread | None = None
     batch_size: int | None = None
     epoch: int = -1
     waiting: deque["_Batch"] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
@@ -46,13 +55,13 @@ class _Loader:
 @dataclass(slots=True)
 class _Batch:
     leaves: list[_Leaf]
-    source: tuple[int, int, int | None, int | None] | None = None
+    #: Its loader, and that one's epoch, batches and batch size.
+    source: tuple[_Loader, int, int | None, int | None] | None = None
     #: The batch itself, only where it may have to be dumped.
     contents: Any = None
 
     def shares_a_tensor_with(self, inputs: list[Tensor]) -> bool:
-        own = (leaf.tensor() for leaf in self.leaves)
-        return any(tensor is not None and any(_whole(given) is _whole(tensor) for given in inputs) for tensor in own)
+        return any(leaf.whole.is_of(whole) for whole in map(_whole, inputs) for leaf in self.leaves)
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -64,25 +73,26 @@ def _whole(tensor: Tensor) -> Tensor:
 def _split(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Inputs and targets by custom: a mapping's targets go by key, and a sequence's come last."""
     items = children(batch)
-    if any(isinstance(key, str) for key, _ in items):
-        targets = [key for key, _ in items if str(key).lower() in _TARGET_KEYS]
+    if any(type(key) is str for key, _ in items):
+        targets = [at for at, (key, _) in enumerate(items) if type(key) is str and key.lower() in _TARGET_KEYS]
     else:
-        targets = [items[-1][0]] if len(items) > 1 and not isinstance(batch, Mapping) else []
+        targets = [len(items) - 1] if len(items) > 1 and not issubclass(type(batch), Mapping) else []
     if len(targets) in (0, len(items)):
         return tensors_in(batch), []
-    inputs = tensors_in([item for key, item in items if key not in targets])
-    return inputs, tensors_in([item for key, item in items if key in targets])
+    inputs = tensors_in([item for at, (_, item) in enumerate(items) if at not in targets])
+    return inputs, tensors_in([items[at][1] for at in targets])
 
 
 class Batches:
     def __init__(self, context: Context, outcomes: Outcomes) -> None:
-        self._context, self._outcomes = context, outcomes
-        self._loaders: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
-        self._iterators: weakref.WeakKeyDictionary[Any, _Loader] = weakref.WeakKeyDictionary()
+        self._context, self._outcomes, self._lengths = context, outcomes, Lengths()
+        self._loaders: WeakIdentityMap[_Loader] = WeakIdentityMap()
+        self._iterators: WeakIdentityMap[_Loader] = WeakIdentityMap()
         self._loader_count = 0
-        self._lock = threading.Lock()
         self._training_thread: int | None = None
         self._latest_loader: _Loader | None = None
+        #: Its `loader` is the one that has yielded last on this thread.
+        self._on_thread = threading.local()
         #: The last batch taken, until a loss or a backward pass uses it up.
         self._current: _Batch | None = None
         self._declared: _Batch | None = None
@@ -91,57 +101,70 @@ class Batches:
         self.batch_size: int | None = None
         #: The pass that lacks targets, and whether its inputs came from a loader.
         self._without_targets: tuple[int, bool] | None = None
-        self._last_tensors: dict[tuple[bool, bool, int], tuple[weakref.ref[Tensor], int]] = {}
+        self._last_tensors: dict[tuple[bool, bool, int], tuple[TensorIdentity, int]] = {}
 
     def install(self) -> list[Undo]:
         self._iterator_class = iterator = _torch.find("torch.utils.data.dataloader", "_BaseDataLoaderIter")
         if iterator is None:
             self._context.guard.unseen("loaders", "this PyTorch's DataLoader cannot be observed")
             return []
-        return [wrap(DataLoader, "__iter__", self._iterate), wrap(iterator, "__next__", self._next)]
+        return [
+            wrap(DataLoader, "__iter__", self._iterate),
+            wrap(iterator, "__next__", self._next),
+            *self._lengths.install(),
+        ]
+
+    def _may_be_own(self) -> bool:
+        return self._context.threads.may_be_helped_by(_threads.current_with_parent())
 
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)
-        self._context.guard.run(self._start_epoch, loader, iterator)
+        if self._may_be_own():
+            self._context.guard.run(self._start_epoch, loader, iterator)
         return iterator
 
     def _start_epoch(self, loader: DataLoader[Any], iterator: Any) -> None:
-        if not isinstance(iterator, self._iterator_class):
+        if not issubclass(type(iterator), self._iterator_class):
             return
         # Loaders that are built anew for each epoch have their data set in common.
-        for key in (loader.dataset, loader):
-            try:
-                state = self._loaders.get(key) or self._loaders.setdefault(key, self._new_loader())
-                break
-            except TypeError:  # A list, which can be neither hashed nor held weakly.
-                continue
+        key = stored(loader, "dataset")
+        if is_tensor(key):
+            key = key.untyped_storage() if key.layout == torch.strided and key._base is None else None
+        state = self._loaders.get(key) or self._loaders.get(loader) or _Loader()
+        try:
+            self._loaders[key] = state
+        except TypeError:  # A list, which cannot be held weakly.
+            self._loaders[loader] = state
         state.epoch += 1
-        state.batches, state.batch_size = _length(iterator), _batch_size(iterator)
-        with self._lock:
-            # Another thread may begin the next epoch while the last batches still wait for their passes.
-            if self._training_thread in (None, threading.get_ident()):
-                state.waiting.clear()
-            self._iterators[iterator] = state
-
-    def _new_loader(self) -> _Loader:
-        self._loader_count += 1
-        return _Loader(self._loader_count - 1)
+        state.batches, state.yielded, state.batch_size = None, 0, batch_size(iterator)
+        # Another thread may begin the next epoch while the last batches still wait for their passes.
+        if self._training_thread in (None, threading.get_ident()):
+            state.waiting.clear()
+        self._iterators[iterator] = state
 
     def _next(self, fetch: Callable[..., Any], iterator: Any) -> Any:
-        batch = fetch(iterator)
-        self._context.guard.run(self._yielded, iterator, batch)
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            if state := self._iterators.get(iterator):
+                state.counted = state.yielded or state.counted
+            raise
+        if self._may_be_own():
+            self._context.guard.run(self._yielded, iterator, batch)
         return batch
 
     def _yielded(self, iterator: Any, batch: Any) -> None:
-        if iterator not in self._iterators:  # It was started before the recording.
-            with self._lock:
-                self._iterators[iterator] = state = self._new_loader()
-            state.epoch, state.batches, state.batch_size = 0, _length(iterator), _batch_size(iterator)
-        self._latest_loader = state = self._iterators[iterator]
+        if (state := self._iterators.get(iterator)) is None:  # It was started before the recording.
+            self._iterators[iterator] = state = _Loader(epoch=0, batch_size=batch_size(iterator))
+        if state.batches is None:
+            state.batches = self._lengths.of(iterator) or state.counted
+        if state.yielded is not None:
+            state.yielded += 1
+        self._latest_loader = self._on_thread.loader = state
+        state.thread = _threads.current()
         leaves = [] if self._is_told else self._measure(*_split(batch))
-        source = (state.number, state.epoch, state.batches, state.batch_size)
-        with self._lock:
-            state.waiting.append(_Batch(leaves, source, batch if self._outcomes.dumps else None))
+        source = (state, state.epoch, state.batches, state.batch_size)
+        state.waiting.append(_Batch(leaves, source, batch if self._outcomes.dumps else None))
         # A prefetching thread gets its batches in the middle of passes.
         if self._training_thread in (None, threading.get_ident()):
             self._context.core.end_pass()
@@ -158,16 +181,16 @@ class Batches:
             for index, tensor in enumerate(tensors):
                 if (reading := meter.tensor(tensor)) and (samples := meter.samples(tensor)):
                     role = self._role(tensor, is_target, index) if mark else None
-                    leaves.append(_Leaf(weakref.ref(tensor), (reading, samples, role), is_target))
+                    leaves.append(_Leaf(TensorIdentity(_whole(tensor)), (reading, samples, role), is_target))
         return leaves
 
     def _role(self, tensor: Tensor, is_target: bool, index: int) -> str | None:
-        if tensor.grad_fn is not None:
+        if not tensor.is_leaf:
             return "computed"
         key, whole = (torch.is_grad_enabled(), is_target, index), _whole(tensor)
         last = self._last_tensors.get(key)
-        self._last_tensors[key] = (weakref.ref(whole), _torch.version(whole))
-        return "reused" if last is not None and last[0]() is whole and last[1] == _torch.version(whole) else None
+        self._last_tensors[key] = (TensorIdentity(whole), _torch.version(whole))
+        return "reused" if last is not None and last[0].is_of(whole) and last[1] == _torch.version(whole) else None
 
     def _take(self, inputs: list[Tensor]) -> _Batch | None:
         """A batch that holds one of the inputs; or else, as prefetchers and copies to a device
@@ -178,17 +201,22 @@ class Batches:
             for position, batch in enumerate(loader.waiting if loader else ()):
                 if loader and batch.shares_a_tensor_with(inputs):
                     return [loader.waiting.popleft() for _ in range(position + 1)][-1]
-        if self._latest_loader is not None and self._latest_loader.waiting:
-            return self._latest_loader.waiting.popleft()
+        latest, own = self._latest_loader, getattr(self._on_thread, "loader", None)
+        if own is not None and own.waiting:
+            latest = own
+        if latest and latest.waiting and latest.thread and self._context.threads.may_be_helped_by(latest.thread):
+            return latest.waiting.popleft()
         return self._current
 
     def begin_pass(self, pass_: Pass, inputs: list[Tensor], keywords: dict[str, Any] | None = None) -> Reading | None:
         """Returns the first input's reading, if it has taken one."""
         self._training_thread = threading.get_ident()
-        with self._lock:
-            self._current = loaded = self._take(inputs) if self._latest_loader else None
+        self._current = loaded = self._take(inputs) if self._latest_loader else None
         if loaded is not None and loaded.source is not None:
-            pass_.set_loader(*loaded.source)
+            loader = loaded.source[0]
+            if loader.number is None:
+                loader.number, self._loader_count = self._loader_count, self._loader_count + 1
+            pass_.set_loader(loader.number, *loaded.source[1:])
         self._without_targets = None
         self.batch_size = loaded.source[3] if loaded is not None and loaded.source is not None else None
         self._outcomes.keep(pass_, inputs=keywords or inputs, batch=loaded.contents if loaded else None)
@@ -201,13 +229,13 @@ class Batches:
         self._write(pass_, leaves)
         if not any(leaf.is_target for leaf in leaves):
             self._without_targets = (pass_.id, is_loaded)
-        is_first = not is_loaded and leaves and inputs and leaves[0].tensor() is inputs[0]
+        is_first = not is_loaded and inputs and not keywords and len(leaves) == len(inputs)
         return leaves[0].measured[0] if is_first else None
 
     def after_loss(self, pass_: Pass, target: Any) -> None:
         self._current = None
         self._outcomes.keep(pass_, targets=target)
-        if self._without_targets is None or self._without_targets[0] != pass_.id or not isinstance(target, Tensor):
+        if self._without_targets is None or self._without_targets[0] != pass_.id or not is_tensor(target):
             return
         is_loaded, self._without_targets = self._without_targets[1], None
         leaves = self._measure([], [target], mark=True)
@@ -229,18 +257,6 @@ class Batches:
         for part, is_target in (("inputs", False), ("targets", True)):
             if measured := [leaf.measured for leaf in leaves if leaf.is_target == is_target]:
                 self._context.core.batch(pass_, part, measured)
-
-
-def _length(iterator: Any) -> int | None:
-    try:
-        return len(iterator)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _batch_size(iterator: Any) -> int | None:
-    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
-    return size if isinstance(size, int) else None
 
 
 def _as_tensors(value: Any) -> list[Tensor]:

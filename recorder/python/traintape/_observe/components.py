@@ -20,6 +20,7 @@ from traintape._frames import program_frames, variables
 from traintape._naming import unique
 from traintape._native import Reading
 from traintape._nested import children
+from traintape._objects import is_tensor
 from traintape._observe import Context
 
 _SUMS = ("AddBackward", "SubBackward", "RsubBackward")
@@ -60,7 +61,7 @@ class Term:
 
 def is_scalar(value: Any) -> TypeGuard[Tensor]:
     return (
-        isinstance(value, Tensor)
+        is_tensor(value)
         and value.is_floating_point()
         and value.dim() <= 1
         and not value.is_nested
@@ -110,7 +111,7 @@ class Components:
         self._budget = 0
 
     def name(self, loss: Tensor, name: str, naming: Naming, reading: Reading | None = None) -> None:
-        if loss.grad_fn is None or not is_scalar(loss):
+        if not is_scalar(loss) or loss.grad_fn is None:
             return
         metadata: Any = loss.grad_fn.metadata
         label = metadata.get(self._key)
@@ -123,14 +124,14 @@ class Components:
     def name_entries(self, output: Any, depth: int = 1) -> None:
         """Takes the scalars in a dict for components, be it the output or an item of it."""
         items = children(output)
-        entries = [(key, item) for key, item in items if isinstance(key, str) and is_scalar(item)]
+        entries = [(key, item) for key, item in items if type(key) is str and is_scalar(item)]
         for key, loss in entries if any(loss.requires_grad for _, loss in entries) else ():
             if loss.requires_grad:
                 self.name(loss, key, Naming.ENTRY)
             elif reading := self._context.meter.tensor(loss):
                 self._constants[key] = reading
         for _, item in items if depth else ():
-            if not isinstance(item, Tensor | tuple | list | None):
+            if not issubclass(type(item), Tensor | tuple | list | None):
                 self.name_entries(item, depth - 1)
 
     def find(self, root: Tensor) -> list[Term]:
@@ -206,8 +207,8 @@ class Components:
                 if issubclass(type(value), Tensor):
                     self.name(value, name, Naming.VARIABLE)
                 elif type(value) is dict and len(value) <= _MOST_TERMS:
-                    for key, item in value.items():
-                        if isinstance(key, str) and issubclass(type(item), Tensor):
+                    for key, item in list(value.items()):
+                        if type(key) is str and issubclass(type(item), Tensor):
                             self.name(item, key, Naming.ENTRY)
 
 

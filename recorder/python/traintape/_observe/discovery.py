@@ -1,6 +1,6 @@
 """Finds the models and optimizers of a program that does not name them."""
 
-import gc
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from traintape import _torch
+from traintape import _native, _threads, _torch
 from traintape._frames import program_frames, variables
 from traintape._graph import leaves_of
 from traintape._naming import unique
-from traintape._observe import Context
+from traintape._objects import WeakIdentityMap, members, modules_in, parameters_in
+from traintape._observe import Context, global_hooks
 from traintape._optimizers import held_by, inner_optimizer
 from traintape._patches import Undo, wrap
 from traintape._wrappers import unwrapped
@@ -29,11 +29,9 @@ def _live_roots() -> list[Module]:
 
     Only the heap knows them: a program may never call its outermost module.
     """
-    modules = [item for item in gc.get_objects() if issubclass(type(item), Module) and "_modules" in vars(item)]
-    held = {id(child) for module in modules for child in module._modules.values()}
-    sized = [
-        (len(list(root.parameters())), len(list(root.modules())), root) for root in modules if id(root) not in held
-    ]
+    modules = _native.instances(Module)
+    held = {id(child) for module in modules for _, child in members(module, "_modules")}
+    sized = [(len(parameters_in(root)), len(list(modules_in(root))), root) for root in modules if id(root) not in held]
     return [root for *size, root in sorted(sized, key=lambda entry: entry[:2], reverse=True) if size[0]]
 
 
@@ -43,36 +41,39 @@ def _variable_names() -> dict[int, str]:
     for frame in program_frames():
         for name, value in reversed(variables(frame)):
             if issubclass(type(value), Module | Tensor) and name != "self":
-                names[id(unwrapped(value) if isinstance(value, Module) else value)] = name
+                names[id(unwrapped(value) if issubclass(type(value), Module) else value)] = name
     return names
 
 
 class Discovery:
     def __init__(self, context: Context, models_changed: Callable[[bool], None]) -> None:
         self._context, self._models_changed = context, models_changed
-        self._new: list[weakref.ref[Optimizer]] = []
-        self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._passed_over: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        #: Each with the thread that built it.
+        self._new: list[tuple[weakref.ref[Optimizer], int]] = []
+        self._met: WeakIdentityMap[bool] = WeakIdentityMap()
+        self._passed_over: WeakIdentityMap[bool] = WeakIdentityMap()
         self._searches = 0
+        #: The thread that has brought in the latest model.
+        self._finder: _threads.Thread | None = None
         #: Stands in for a model where a program trains bare tensors.
         self._tensors: Module | None = None
 
     def install(self) -> list[Undo]:
-        before_step = _torch.uncompiled(lambda optimizer, *_: self._context.guard.run(self._before_step, optimizer))
-        return [wrap(Optimizer, "__init__", self._built), register_optimizer_step_pre_hook(before_step).remove]
+        before_step = self._context.guard(self._before_step)
+        return [wrap(Optimizer, "__init__", self._built), global_hooks.steps.subscribe(before_step)]
 
     def _built(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         build(optimizer, *args, **kwargs)
         self._meet(optimizer)
 
     def _meet(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._met:
-            self._met.add(optimizer)
-            self._new.append(weakref.ref(optimizer))
+        if not self._met.get(optimizer):
+            self._met[optimizer] = True
+            self._new.append((weakref.ref(optimizer), threading.get_ident()))
 
-    def _before_step(self, optimizer: Optimizer) -> None:
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._meet(optimizer)  # One that was unpickled has not been built.
-        self._take_optimizers()
+        self._take_optimizers(optimizer)
 
     def before_backward(self, roots: list[Tensor]) -> None:
         self._take_optimizers()
@@ -88,15 +89,16 @@ class Discovery:
             return
         self._take_optimizers()
         models, module = self._context.models, unwrapped(module)
-        if id(module) in models.layers or id(module) in self._passed_over:
+        if id(module) in models.layers or self._passed_over.get(module):
             return
-        parameters = list(module.parameters())
+        parameters = parameters_in(module)
         trainable = [parameter for parameter in parameters if parameter.requires_grad and torch.is_grad_enabled()]
         if models.is_empty() and parameters:
             self._take_models(trainable)
             return
-        self._passed_over[id(module)] = module
-        if parameters:
+        self._passed_over[module] = True
+        # A model that a helper thread merely runs is that thread's to change at any moment.
+        if parameters and (trainable or not self._context.threads.has_other_trainer()):
             models.scan()
             if id(module) not in models.layers and not (self._is_open() and models.holds_a_layer(module)):
                 self._take_called(module, parameters, trainable)
@@ -111,12 +113,19 @@ class Discovery:
         else:
             self._take_models(parameters)
 
-    def _take_optimizers(self) -> None:
+    def _take_optimizers(self, stepping: Optimizer | None = None) -> None:
         if not self._new:
             return
-        context, new, self._new = self._context, self._new, []
+        context, fresh = self._context, []
+        for _ in range(len(self._new)):
+            link, builder = entry = self._new.pop(0)
+            if (found := link()) is None:
+                continue
+            if found is not stepping and builder not in (threading.get_ident(), threading.main_thread().ident):
+                self._new.append(entry)  # Its own thread may still be setting it up.
+            elif inner_optimizer(found) is found and held_by(found) and context.optimizers.get(found) is None:
+                fresh.append(found)
         known = [optimizer for _, optimizer in context.optimizers.live()]
-        fresh = [found for link in new if (found := link()) and inner_optimizer(found) is found and found not in known]
         if not fresh:
             return
         if not self._is_open():
@@ -143,8 +152,13 @@ class Discovery:
         self._searches += 1
         found: dict[int, Module] = {}
         for root in _live_roots():
-            if positions := [unplaced.pop(id(tensor)) for tensor in root.parameters() if id(tensor) in unplaced]:
+            if positions := [unplaced.pop(id(tensor)) for tensor in parameters_in(root) if id(tensor) in unplaced]:
                 found[min(positions)] = root
+        if found:
+            if self._finder not in (None, _threads.current()) and not models.is_empty():
+                self._context.threads.note_trainer(self._finder)
+                self._context.threads.note_trainer()
+            self._finder = _threads.current()
         is_alone, names = len(found) == 1 and models.is_empty(), _variable_names()
         for _, root in sorted(found.items()):
             name = names.get(id(unwrapped(root)), type(unwrapped(root)).__name__)

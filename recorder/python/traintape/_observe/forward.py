@@ -11,8 +11,9 @@ from torch.nn import Module
 
 from traintape import _torch
 from traintape._models import Layer
-from traintape._native import Call, Calls, Pass, Tap
+from traintape._native import Call, Calls, Pass, Tap, free_graphs_in_a_loop
 from traintape._nested import tensors_in
+from traintape._objects import is_tensor, is_training, members, modules_in, parameters_in
 from traintape._observe import COMPILED, Context, global_hooks
 from traintape._observe.batches import Batches
 from traintape._observe.extras import Extras
@@ -49,8 +50,12 @@ class Forward:
         # The probe looks for a model within its wrappers, which is an inner call.
         is_probing = self._extras.probe.is_due
         after = guard.native(self._end_unless_probing if is_probing else self._calls.end_inner, self._after_call)
+        if not global_hooks.SHOWS_KEYWORDS:
+            guard.unseen("keyword inputs", "this PyTorch does not show keyword arguments to global hooks")
+        if _torch.NODE_TYPE is not None:
+            free_graphs_in_a_loop(_torch.NODE_TYPE)
         undo: list[Undo] = [
-            *global_hooks.register(guard, before, after),
+            global_hooks.calls.subscribe(before, after),
             self._taps.release,
             *(wrap(torch.nn.functional, name, self._dropout) for name in ("dropout", "dropout2d")),
         ]
@@ -64,10 +69,9 @@ class Forward:
         stack = self._stacks.get(threading.get_ident())
         if stack and not (call := stack[-1]).layer.has_modes and not call.is_recomputed:
             given = {"p": 0.5, "training": True} | dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
-            if isinstance(given["p"], float) and given["p"] > 0:
-                training = bool(given["training"])
+            if type(given["p"]) is float and given["p"] > 0 and type(training := given["training"]) is bool:
                 self._context.guard.run(
-                    call.pass_.note_mode, call.layer.name, training, call.module.training > training
+                    call.pass_.note_mode, call.layer.name, training, is_training(call.module) > training
                 )
         return dropout(*args, **kwargs)
 
@@ -92,6 +96,8 @@ class Forward:
         if caller is None and self._extras.discovery is not None:
             self._extras.discovery.before_call(module)
         layer = models.layers.get(id(module)) or models.identify(module, caller.layer if caller else None)
+        if caller is None and not self._is_own_call(module, layer):
+            return
         if layer is None:
             return
         inputs = [args[0]] if len(args) == 1 and type(args[0]) is Tensor else tensors_in(args)
@@ -109,11 +115,20 @@ class Forward:
             self._without_batch.add(pass_.id)
         self._calls.begin(module, layer, pass_, inputs, is_recomputed, known)
 
+    def _is_own_call(self, module: Module, layer: Layer | None) -> bool:
+        """An outermost call also shows which run its thread works for."""
+        threads = self._context.threads
+        if layer is None:
+            if self._context.models.strangers.get(module) and torch.is_grad_enabled() and not _torch.is_in_backward():
+                threads.note_other_model()
+            return False
+        return threads.join(lambda: any(parameter.requires_grad for parameter in parameters_in(module)))
+
     def _enter(self, module: Module, layer: Layer, inputs: list[Tensor]) -> tuple[Pass, bool]:
         differentiable = torch.is_grad_enabled()
         self._steps.before_pass(differentiable)
-        chained = any(tensor.grad_fn is not None for tensor in inputs)
-        self._latest, begins = self._context.core.enter(layer.name, differentiable, module.training, chained)
+        chained = not all(tensor.is_leaf for tensor in inputs)
+        self._latest, begins = self._context.core.enter(layer.name, differentiable, is_training(module), chained)
         if begins and differentiable:
             self._extras.generators.sample(self._latest)
         return self._latest, begins
@@ -126,12 +141,16 @@ class Forward:
         kwargs, output = rest if len(rest) == 2 else ({}, rest[0])
         stack = self._stacks.get(threading.get_ident())
         if not stack or (stack[-1].module is not module and not any(call.module is module for call in stack)):
-            if not stack:
+            if not stack and self._context.threads.has_current():
                 self._losses.after_foreign_call(module, args, output)
             return
         while (call := stack.pop()).module is not module:
             pass
-        if output is None and (error := sys.exc_info()[1]) and (self._raised is None or self._raised[0] != id(error)):
+        if (
+            output is None
+            and (error := sys.exc_info()[1]) is not None
+            and (self._raised is None or self._raised[0] != id(error))
+        ):
             self._raised = (id(error), call.layer.name)
 
         keyword_inputs = tensors_in(kwargs) if kwargs else []
@@ -146,7 +165,7 @@ class Forward:
             for tensor in tensors_in(output):
                 if tensor.requires_grad:
                     self._taps.attach(tensor, Tap(call.pass_))
-        if not call.is_recomputed and not (stack and isinstance(output, Tensor)):
+        if not call.is_recomputed and not (stack and is_tensor(output)):
             self._losses.after_call(call.pass_, output, is_outermost=not stack)
         if not call.has_inner_calls and not call.is_recomputed and call.layer.is_compiled:
             self._after_compiled(call)
@@ -160,11 +179,12 @@ class Forward:
             and not call.is_recomputed
             and all(wrapped_by(outer.module) is not None for outer in stack)
         ):
-            probe.after_call(unwrapped(module), call.layer.name, (args, kwargs), output, self._batches.batch_size)
+            with _torch.with_overrides():
+                probe.after_call(unwrapped(module), call.layer.name, (args, kwargs), output, self._batches.batch_size)
 
     def _after_compiled(self, call: Call) -> None:
         self._context.guard.unseen("activations", COMPILED)
-        for outer in call.module.modules():
-            for inner in outer.children():
+        for outer in modules_in(call.module):
+            for _, inner in members(outer, "_modules"):
                 if (layer := self._context.models.layers.get(id(inner))) is not None and layer.has_modes:
-                    call.pass_.note_mode(layer.name, inner.training, outer.training != inner.training)
+                    call.pass_.note_mode(layer.name, is_training(inner), is_training(outer) != is_training(inner))

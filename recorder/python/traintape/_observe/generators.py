@@ -28,7 +28,7 @@ class Generators:
 
     def _set(self, set_state: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = set_state(*args, **kwargs)
-        if not _torch.is_in_backward():
+        if self._context.threads.has_current() and not _torch.is_in_backward():
             self._context.guard.run(self.sample, None)
         return result
 

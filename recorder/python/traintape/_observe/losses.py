@@ -15,6 +15,7 @@ from traintape import _torch
 from traintape._frames import program_frames, variables
 from traintape._native import Pass
 from traintape._nested import children
+from traintape._objects import is_tensor
 from traintape._observe import Context
 from traintape._observe.batches import Batches
 from traintape._observe.components import Components, Naming, is_scalar
@@ -54,7 +55,7 @@ class Losses:
 
     def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
-        if thread in self._inside:
+        if thread in self._inside or not self._context.threads.has_current():
             return function(*args, **kwargs)
         self._inside.add(thread)
         try:
@@ -69,23 +70,23 @@ class Losses:
         given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         reduction, ignore_index = given.get("reduction"), given.get("ignore_index")
         how = (
-            reduction if isinstance(reduction, str) else None,
-            ignore_index if isinstance(ignore_index, int) else None,
+            reduction if type(reduction) is str else None,
+            ignore_index if type(ignore_index) is int else None,
         )
         self._returned(name, loss, next(iter(given.values())), given.get("target", given.get("targets")), how)
 
     def _returned(self, name: str, loss: Any, prediction: Any, target: Any, how: _How = (None, None)) -> None:
-        if not isinstance(loss, Tensor) or _torch.is_in_backward():
+        if not is_tensor(loss) or _torch.is_in_backward():
             return
         meter, pass_ = self._context.meter, self._context.core.current_pass(torch.is_grad_enabled())
         if pass_ is not None and (reading := meter.tensor(loss)):
             self._last_pass_with_loss = pass_.id
             self._batches.after_loss(pass_, target)
             due = (prediction if pass_.is_detailed else None, target)
-            operands = [meter.tensor(operand) if isinstance(operand, Tensor) else None for operand in due]
+            operands = [meter.tensor(operand) if is_tensor(operand) else None for operand in due]
             self._context.core.criterion(pass_, name, how, reading, operands)
             self._components.name(loss, name, Naming.FUNCTION, reading)
-            if name in _OVER_CLASSES and isinstance(target, Tensor) and target.dtype == torch.int64:
+            if name in _OVER_CLASSES and is_tensor(target) and target.dtype == torch.int64:
                 tally = meter.classes(target, prediction.shape[min(1, prediction.dim() - 1)], how[1])
                 for signal, number in zip(_TALLY, tally, strict=False):
                     if number:
@@ -96,16 +97,18 @@ class Losses:
         pass_ = self._context.core.current_pass(True)
         if pass_ is None or not pass_.is_differentiable or not self._context.core.is_in_pass():
             return
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error is not None else []
         values = (value for frame in (*frames, *program_frames()) for _, value in variables(frame))
-        losses = {id(value): value for value in values if type(value) is Tensor and value.grad_fn and is_scalar(value)}
+        losses = {
+            id(value): value for value in values if type(value) is Tensor and not value.is_leaf and is_scalar(value)
+        }
         for loss in losses.values():
             if reading := self._context.meter.tensor(loss):
                 self._context.core.signal(pass_, "unfinished_loss", reading)
 
     def after_foreign_call(self, module: Module, args: tuple[Any, ...], output: Any) -> None:
         """A module outside the model that makes losses of tensors is a criterion of the user's."""
-        if not args or (isinstance(output, Tensor) and output.dim()):
+        if not args or (is_tensor(output) and output.dim()):
             return
         pass_ = self._context.core.current_pass(torch.is_grad_enabled())
         if pass_ is not None:
@@ -113,7 +116,7 @@ class Losses:
             self._components.name_entries(output)
 
     def after_call(self, pass_: Pass, output: Any, is_outermost: bool) -> None:
-        if isinstance(output, Tensor) and output.dim() > 1:
+        if is_tensor(output) and output.dim() > 1:
             return
         self._components.name_entries(output)
         if is_outermost:
@@ -123,7 +126,8 @@ class Losses:
         """Notes a loss that no loss function of PyTorch's has made."""
         if self._last_pass_with_loss == pass_.id and name == "model":
             return
-        loss = output if isinstance(output, Tensor) else dict(children(output)).get("loss")
+        entries = (item for key, item in children(output) if type(key) is str and key == "loss")
+        loss = output if is_tensor(output) else next(entries, None)
         if not is_scalar(loss):
             return
         if self._last_pass_with_loss == pass_.id:

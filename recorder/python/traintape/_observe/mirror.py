@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
-import numbers
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
+from traintape import _threads
 from traintape._imports import ImportWatch
+from traintape._nested import children
+from traintape._objects import as_number
 from traintape._observe import Context
 from traintape._patches import Undo, wrap
 
@@ -47,12 +47,17 @@ def unmirrored() -> Iterator[None]:
             _logging_threads.discard(thread)
 
 
+def _text(name: Any) -> str | None:
+    return str.__str__(name) if issubclass(type(name), str) else str(name) if type(name) is int else None
+
+
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _scalars(f"{name}/{key}" if name else str(key), item)
-    elif isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
-        yield name, value
+    if issubclass(type(value), Mapping):
+        for key, item in children(value):
+            if (part := _text(key)) is not None:
+                yield from _scalars(f"{name}/{part}" if name else part, item)
+    elif (number := as_number(value)) is not None and (isinstance(number, float) or number.numel() == 1):
+        yield name, number
 
 
 class Mirror:
@@ -77,11 +82,13 @@ class Mirror:
                 self._context.guard.unseen("logged scalars", f"this version of {library} cannot be mirrored")
 
     def _call(self, parameters: list[str], log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if parameters and threading.get_ident() not in _logging_threads:
+        is_own = self._context.threads.may_be_helped_by(_threads.current_with_parent())
+        if is_own and parameters and threading.get_ident() not in _logging_threads:
             given = dict(zip(parameters, args[1:], strict=False)) | kwargs
-            name = str(given.get(parameters[0])) if len(parameters) > 1 else ""
-            self._context.guard.run(self._copy, name, given.get(parameters[-1]))
-        with unmirrored():
+            if (name := _text(given.get(parameters[0])) if len(parameters) > 1 else "") is not None:
+                self._context.guard.run(self._copy, name, given.get(parameters[-1]))
+        # Another thread's recording may have wrapped the same method, further in.
+        with unmirrored() if is_own else contextlib.nullcontext():
             return log(*args, **kwargs)
 
     def _copy(self, name: str, value: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from traintape import _ending, _torch
 from traintape._errors import NonFiniteError
+from traintape._measure.tensors import unexpanded
 from traintape._native import Pass
 from traintape._nested import replaced
 from traintape._observe import Context
@@ -42,7 +43,7 @@ class Outcomes:
             kept = self._kept.setdefault(pass_.id, {"generators": generator_states()})
             for name, part in parts.items():
                 if part is not None and name not in kept:
-                    kept[name] = replaced(part, lambda tensor: tensor.detach().clone())
+                    kept[name] = replaced(part, _copy)
 
     def collect(self) -> None:
         for step, passes, values, harm in self._context.core.take_outcomes():
@@ -58,7 +59,7 @@ class Outcomes:
         logger = self._context.options.logger
         while self._unreported and logger is not None:
             step = min(self._unreported)
-            with unmirrored():
+            with unmirrored(), _torch.with_overrides():
                 logger(self._unreported.pop(step), step)
 
     def _act(self, step: int, passes: list[int], harm: str) -> None:
@@ -71,6 +72,11 @@ class Outcomes:
             with _unused(path).open("xb") as file:
                 torch.save({"step": step, "passes": replaced(kept, torch.Tensor.cpu)}, file)
             _ending.say(f"traintape: {message}; its batch and the generators' state are in {file.name}")
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    distinct = unexpanded(tensor)
+    return tensor.detach().clone() if distinct is tensor else distinct.detach().clone().expand(tensor.shape)
 
 
 def _unused(trace: Path) -> Path:

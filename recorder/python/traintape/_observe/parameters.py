@@ -1,7 +1,7 @@
 """Gradients, weights, updates and buffers."""
 
-import weakref
 from itertools import compress
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from traintape._measure.meter import Both
 from traintape._measure.tensors import fits
 from traintape._native import Reading, Step
 from traintape._observe import Context
-from traintape._observe.selection import Parameter, Selection, Selections
+from traintape._observe.selection import Selection, Selections
 from traintape._optimizers import held_by
 
 # A frozen weight is measured at the first steps, and then once in so many.
@@ -32,12 +32,15 @@ class Parameters:
         self._frozen: dict[str, tuple[object, Reading | None]] = {}
         self._moving: set[str] = set()
         self._steps = 0
-        self._introduced: dict[str, weakref.ref[Tensor]] = {}
+        #: The ids of each parameter's owner and of its tensor. A reference, even a weak one, would do harm.
+        self._introduced: dict[str, tuple[int, int]] = {}
+        self._names_by_owner: dict[int, set[str]] = {}
+        selections.on_scan = self._keep_only
 
     def gradient_norms(self, moment: str) -> None:
         """Each optimizer's gradients together, which shows what is carried over, thrown away or clipped."""
         context = self._context
-        if context.models.hidden_by is not None:
+        if context.models.hidden_by is not None or self._selections.are_shared():
             return
         groups = [(name, held_by(optimizer)) for name, optimizer in context.optimizers.live()]
         for name, tensors in groups or [("", self._selections.everything().tensors)]:
@@ -45,30 +48,47 @@ class Parameters:
 
     def introduce(self, selection: Selection) -> None:
         """Records new and replaced parameters as they are, and gives each trainable one a fitting snapshot."""
-        if selection.is_introduced:
+        if selection.listing.is_introduced:
             return
-        for parameter in selection.parameters:
-            name, tensor = parameter.name, parameter.tensor
-            if not self._is_introduced(parameter) and (reading := self._context.meter.tensor(tensor)):
-                self._introduced[name] = weakref.ref(tensor)
-                self._snapshots.pop(name, None)
+        is_complete = True
+        for parameter, tensor in selection.pairs():
+            name, identity = parameter.name, (parameter.owner, id(tensor))
+            if self._introduced.get(name) != identity:
+                self._forget(name)
+                if not (reading := self._context.meter.tensor(tensor)):
+                    is_complete = False
+                    continue
+                self._introduced[name] = identity
+                self._names_by_owner.setdefault(parameter.owner, set()).add(name)
                 self._context.core.initial_weight(name, parameter.held, reading)
             snapshot = self._snapshots.get(name)
             if not tensor.requires_grad and parameter.place is None:
                 self._snapshots.pop(name, None)
             elif tensor.requires_grad if snapshot is None else not fits(snapshot, tensor):
-                self._take_snapshot(parameter)
-        selection.is_introduced = all(map(self._is_introduced, selection.parameters))
+                self._take_snapshot(name, tensor)
+        selection.listing.is_introduced = is_complete
 
-    def _is_introduced(self, parameter: Parameter) -> bool:
-        known = self._introduced.get(parameter.name)
-        return known is not None and known() is parameter.tensor
+    def _forget(self, name: str) -> None:
+        for known in (self._introduced, self._snapshots, self._frozen):
+            known.pop(name, None)
+        self._moving.discard(name)
 
-    def _take_snapshot(self, parameter: Parameter) -> None:
+    def _keep_only(self, tensors: set[int]) -> None:
+        for name, (_, tensor) in self._introduced.copy().items():
+            if tensor not in tensors:
+                self._forget(name)
+
+    def forget_owner(self, owner: int) -> None:
+        """A module or an optimizer has died. The collector may call this at any point, on any thread."""
+        for name in self._names_by_owner.pop(owner, ()):
+            if self._introduced.get(name, (None,))[0] == owner:
+                self._forget(name)
+
+    def _take_snapshot(self, name: str, weight: Tensor) -> None:
         if not self._keeps_snapshots:
             return
         try:
-            snapshot = self._context.meter.snapshot(parameter.tensor, self._snapshots.pop(parameter.name, None))
+            snapshot = self._context.meter.snapshot(weight, self._snapshots.pop(name, None))
         except (torch.cuda.OutOfMemoryError, MemoryError):
             self._keeps_snapshots = False
             self._snapshots.clear()
@@ -76,38 +96,41 @@ class Parameters:
             warn("no memory for a copy of the weights, so updates are not recorded; updates=False skips the attempt")
         else:
             if snapshot is not None:
-                self._snapshots[parameter.name] = snapshot
+                self._snapshots[name] = snapshot
 
     def gradients(
         self, step: Step, selection: Selection, scale: Reading | None, returned: Gradients | None = None
     ) -> None:
         """`scale` is the loss scale that the gradients still carry."""
         found = [tensor.grad if returned is None else returned.get(id(tensor)) for tensor in selection.tensors]
-        step.gradients(selection.roster, found, self._context.meter.tensors(found), scale)
+        step.gradients(selection.listing.roster, found, self._context.meter.tensors(found), scale)
 
     def weights(self, step: Step, selection: Selection, measure: bool) -> list[Both]:
         """Brings the snapshots up to date, if any step needs that, and returns the weights that have one."""
-        meter, is_detailed = self._context.meter, step.is_detailed
+        meter, is_detailed, names = self._context.meter, step.is_detailed, selection.listing.names
         if not (is_detailed or measure):
-            for parameter in selection.parameters if step.prepares_next else ():
-                if parameter.name in self._snapshots:
-                    self._take_snapshot(parameter)
+            for name, weight in zip(names, selection.tensors, strict=True) if step.prepares_next else ():
+                if name in self._snapshots:
+                    self._take_snapshot(name, weight)
             return []
-        is_followed = list(map(self._snapshots.__contains__, selection.names))
-        snapshots = list(map(self._snapshots.__getitem__, compress(selection.names, is_followed)))
-        found = meter.updates(list(compress(selection.tensors, is_followed)), snapshots)
+        snapshots = list(map(self._snapshots.get, names))
+        is_followed = [snapshot is not None for snapshot in snapshots]
+        followed = cast(list[Tensor], list(compress(snapshots, is_followed)))
+        found = meter.updates(list(compress(selection.tensors, is_followed)), followed)
         if is_detailed:
             self._steps += 1
-            step.weights(selection.roster, found if all(is_followed) else self._with_the_rest(selection, found))
+            readings = found if all(is_followed) else self._with_the_rest(selection, is_followed, found)
+            step.weights(selection.listing.roster, readings)
             if selection.buffers:
                 step.buffers(list(selection.buffers), meter.tensors(list(selection.buffers.values())))
         return found
 
-    def _with_the_rest(self, selection: Selection, found: list[Both]) -> list[Both]:
+    def _with_the_rest(self, selection: Selection, is_followed: list[bool], found: list[Both]) -> list[Both]:
         """Puts the weights without a snapshot among those with one."""
-        others = {own.name: own.tensor for own in selection.parameters if own.name not in self._snapshots}
+        names = selection.listing.names
+        others = {name: own for name, own, skip in zip(names, selection.tensors, is_followed, strict=True) if not skip}
         still, followed = self._measure_changed(others), iter(found)
-        return [(still[name], None) if name in still else next(followed) for name in selection.names]
+        return [(still[name], None) if name in still else next(followed) for name in names]
 
     def _measure_changed(self, weights: dict[str, Tensor]) -> dict[str, Reading | None]:
         """A frozen weight keeps its reading for a while, unless PyTorch has noted a change to it."""
@@ -129,9 +152,9 @@ class Parameters:
             if state == states[name] and earlier and reading and earlier.statistics() != reading.statistics():
                 self._moving.add(name)
             self._frozen[name] = (states[name], reading)
-        return {name: self._frozen[name][1] for name in weights}
+        return {name: self._frozen.get(name, (None, None))[1] for name in weights}
 
     def release(self) -> None:
         self._selections.forget()
-        self._snapshots.clear()
-        self._introduced.clear()
+        for known in (self._snapshots, self._introduced, self._names_by_owner, self._frozen, self._moving):
+            known.clear()

@@ -2,30 +2,30 @@
 
 import itertools
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from traintape import _native, _torch
 from traintape._native import Reading, Step
-from traintape._observe import Context
+from traintape._objects import attributes, stored
+from traintape._observe import Context, global_hooks
+from traintape._observe.global_hooks import Arguments
 from traintape._observe.outcomes import Outcomes
 from traintape._observe.parameters import Gradients, Parameters
 from traintape._observe.selection import Selection, Selections
-from traintape._optimizers import Known, age_of_state, held_by, inner_optimizer
+from traintape._optimizers import Known, age_of_state, groups_of, held_by, inner_optimizer, state_of
 from traintape._patches import Undo, wrap
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _INNER_CLIP = "_clip_grads_with_norm_"
 
 
 @dataclass
 class _Stepping:
-    optimizer: Optimizer
     known: Known
     step: Step
     depth: int = 1
@@ -38,7 +38,8 @@ class Steps:
         self._context, self._outcomes = context, outcomes
         self._selections = Selections(context)
         self._parameters = Parameters(context, self._selections)
-        self._stepping: _Stepping | None = None
+        #: By thread.
+        self._stepping: dict[int, _Stepping] = {}
         #: The optimizers that have stepped since the last backward pass.
         self._stepped: set[str] = set()
         self._has_gradients = False
@@ -47,35 +48,52 @@ class Steps:
         self._clip_norm: Reading | None = None
         #: Without an optimizer: the step so far, with the gradients of its last backward pass.
         self._by_hand: Step | None = None
-        #: Its tensors, since the model may be gone by the time that the program ends.
+        #: Its parameters, for a last look at them if their model dies before another pass.
         self._last_selection: Selection | None = None
         self._is_told_of_steps = False
+        context.models.on_death = context.optimizers.on_death = self._on_death
 
     def install(self) -> list[Undo]:
         guard = self._context.guard
-        # Unlike other hooks these must also run under `torch.compile(optimizer.step)`.
-        before = _torch.uncompiled(lambda *arguments: guard.run(self._before_step, *arguments))
-        after = _torch.uncompiled(lambda optimizer, *_: guard.run(self._after_step, optimizer))
         # The inner function, where there is one, also sees a program that imported the outer by name.
         has_inner = hasattr(torch.nn.utils.clip_grad, _INNER_CLIP)
         clipping = (torch.nn.utils.clip_grad, _INNER_CLIP) if has_inner else (torch.nn.utils, "clip_grad_norm_")
         return [
-            register_optimizer_step_pre_hook(before).remove,
-            register_optimizer_step_post_hook(after).remove,
+            global_hooks.steps.subscribe(guard(self._before_step), guard(self._after_step)),
             wrap(torch.amp.GradScaler, "step", self._scaler_step),
             wrap(*clipping, self._clip),
-            self._parameters.release,
+            self._release,
         ]
 
+    def _release(self) -> None:
+        self._last_selection = None
+        self._stepping.clear()
+        self._parameters.release()
+
+    def _on_death(self, owner: int) -> None:
+        last = self._last_selection
+        if last is not None and owner in last.listing.owners:
+            self._last_selection = None
+            if self._by_hand is not None and not self._is_told_of_steps:
+                self._context.guard.run(self._measure_by_hand, self._by_hand, last, True)
+        # A step that has raised is left behind.
+        for thread, stepping in self._stepping.copy().items():
+            if stepping.known.optimizer() is None:
+                self._stepping.pop(thread, None)
+        self._parameters.forget_owner(owner)
+        self._selections.forget()
+
     def _clip(self, clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        threshold = args[1] if args[1:] else kwargs.get("max_norm")
-        self._clip_norm = self._context.guard.run(self._context.meter.number, threshold)
+        if self._context.threads.has_current():
+            threshold = args[1] if args[1:] else kwargs.get("max_norm")
+            self._clip_norm = self._context.guard.run(self._context.meter.number, threshold)
         return clip(*args, **kwargs)
 
     @property
     def is_repeating(self) -> bool:
         """Whether an optimizer is calling its closure again, as in a line search."""
-        return self._stepping is not None and self._stepping.closure_calls > 1
+        stepping = self._stepping.get(threading.get_ident())
+        return stepping is not None and stepping.closure_calls > 1
 
     def before_pass(self, differentiable: bool) -> None:
         if self._by_hand is not None and not self._is_told_of_steps:
@@ -101,7 +119,8 @@ class Steps:
         self._stepped.clear()
         self._parameters.gradient_norms("grad_after")
         if not self._context.optimizers and self._context.models.hidden_by is None:
-            self._last_selection = selection = self._selections.everything()
+            selection = self._selections.everything()
+            self._last_selection = Selection(selection.listing, selection.tensors)
             self._parameters.introduce(selection)
             self._by_hand = self._context.core.begin_step(None)
             self._parameters.gradients(self._by_hand, selection, scale, returned)
@@ -119,20 +138,26 @@ class Steps:
         self._end_by_hand(step, only_if_changed=False)
 
     def _end_by_hand(self, step: Step, only_if_changed: bool) -> None:
-        self._by_hand = None
-        selection, last, self._last_selection = self._selections.everything(), self._last_selection, None
-        selection = last if last is not None and not selection.parameters else selection
+        selection = self._selections.everything()
+        self._measure_by_hand(step, selection, only_if_changed)
+        self._parameters.introduce(selection)
+        self._outcomes.collect()
+
+    def _measure_by_hand(self, step: Step, selection: Selection, only_if_changed: bool) -> None:
+        self._by_hand = self._last_selection = None
         updates = [update for _, update in self._parameters.weights(step, selection, only_if_changed) if update]
         # Without snapshots a change cannot be seen, and each backward pass counts as a step.
         if only_if_changed and updates:
             step.only_if_changed(updates)
-        self._parameters.introduce(selection)
-        self._finish(step)
+        self._hand_over(step)
 
-    def _finish(self, step: Step) -> None:
+    def _hand_over(self, step: Step) -> None:
         if self._context.core.end_step(step):
             self._has_gradients = False
         self._context.meter.send()
+
+    def _finish(self, step: Step) -> None:
+        self._hand_over(step)
         self._outcomes.collect()
 
     def close(self) -> None:
@@ -151,18 +176,22 @@ class Steps:
         if known := optimizers.get(optimizer):
             return known
         models = self._context.models
-        ours = {id(tensor) for tensor in models.scan().parameters.values()}
-        if models.hidden_by is not None or any(id(tensor) in ours for tensor in held_by(optimizer)):
+        held, ours = held_by(optimizer), models.parameter_ids()
+        is_hidden = models.hidden_by is not None and self._context.threads.has_current()
+        if held and (is_hidden or any(id(tensor) in ours for tensor in held)) and self._context.threads.join():
             return optimizers.add(optimizer)
         return None
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if self._stepping is not None and _torch.is_reentered("wrapper", sys._getframe()):
-            self._stepping.depth += 1
+        thread = threading.get_ident()
+        if thread in self._stepping and _torch.is_reentered("wrapper", sys._getframe()):
+            self._stepping[thread].depth += 1
             return None
-        self._stepping = stepping = self._begin(optimizer)
+        self._stepping.pop(thread, None)
+        stepping = self._begin(optimizer)
         if stepping is None:
             return None
+        self._stepping[thread] = stepping
         # The first argument is the optimizer itself.
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._watching(kwargs["closure"], stepping)}
@@ -173,12 +202,13 @@ class Steps:
 
     def _begin(self, optimizer: Optimizer) -> _Stepping | None:
         known = self._recognise(optimizer)
-        if known is None:
+        if known is None or not self._context.threads.join():
             return None
+        self._context.threads.note_trainer()
         self._by_hand = self._last_selection = None
-        known.steps = known.steps if optimizer.state else 0
+        known.steps = known.steps if state_of(optimizer) else 0
         self._context.on_training()
-        return _Stepping(optimizer, known, self._context.core.begin_step(known.name))
+        return _Stepping(known, self._context.core.begin_step(known.name))
 
     def _watching(self, closure: Callable[..., Any], stepping: _Stepping) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -192,14 +222,15 @@ class Steps:
 
     def _take_gradients(self, stepping: _Stepping) -> Selection:
         """Runs before the update, which may overwrite the gradients."""
-        meter, step, optimizer = self._context.meter, stepping.step, stepping.optimizer
+        meter, step, optimizer = self._context.meter, stepping.step, stepping.known.optimizer()
+        assert optimizer is not None
         opens_step = not self._stepped or stepping.known.name in self._stepped
         if opens_step:
             self._stepped.clear()
         stepping.selection = selection = self._selections.of_optimizer(stepping.known, with_the_rest=opens_step)
         self._context.optimizers.describe(optimizer, stepping.known)
-        for number, group in enumerate(optimizer.param_groups):
-            if group.get("lr") is not None and (rate := meter.number(group["lr"])):
+        for number, group in enumerate(groups_of(optimizer)):
+            if rate := meter.number(group.get("lr")):
                 step.rate(number, rate)
         if self._scale is not None:
             step.signal("loss_scale", self._scale)
@@ -207,7 +238,8 @@ class Steps:
             step.signal("clip_norm", self._clip_norm)
             self._clip_norm = None
         # A scaler leaves these on a fused optimizer, which unscales and skips by itself.
-        still_scaled, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        own = attributes(optimizer)
+        still_scaled, found_inf = own.get("grad_scale"), own.get("found_inf")
         if found_inf is not None and (flag := meter.number(found_inf)):
             step.skipped_if(flag)
         self._parameters.introduce(selection)
@@ -216,26 +248,26 @@ class Steps:
             self._parameters.gradients(step, selection, own_scale)
             return selection
         # A scaler unscales only the gradients that the optimizer holds.
-        for is_own, parameters in itertools.groupby(
-            selection.parameters, lambda own: own.place is not None and own.place.known is stepping.known
+        for is_own, pairs in itertools.groupby(
+            selection.pairs(), lambda pair: pair[0].place is not None and pair[0].place.known is stepping.known
         ):
-            self._parameters.gradients(step, Selection(list(parameters)), own_scale if is_own else self._scale)
+            self._parameters.gradients(step, Selection.of(pairs), own_scale if is_own else self._scale)
         return selection
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        stepping = self._stepping
+        stepping = self._stepping.get(threading.get_ident())
         if stepping is None:
             return
         stepping.depth -= 1
-        if stepping.depth == 0 and optimizer is stepping.optimizer:
-            self._stepping = None
-            self._end(stepping)
+        if stepping.depth == 0 and optimizer is stepping.known.optimizer():
+            del self._stepping[threading.get_ident()]
+            self._end(stepping, optimizer)
 
-    def _end(self, stepping: _Stepping) -> None:
+    def _end(self, stepping: _Stepping, optimizer: Optimizer) -> None:
         selection = stepping.selection or self._take_gradients(stepping)
         self._parameters.weights(stepping.step, selection, measure=False)
         self._context.optimizers.count_step(stepping.known)
-        age = age_of_state(stepping.optimizer, stepping.known)
+        age = age_of_state(optimizer, stepping.known)
         if age is not None and (reading := self._context.meter.number(age)):
             stepping.step.signal("optimizer_steps", reading)
         if torch.cuda.is_initialized() and stepping.step.is_detailed:
@@ -247,11 +279,13 @@ class Steps:
         """A step that the scaler skips fires no hook, and would pass for accumulation."""
         before = self._context.optimizers.steps
         result = step(scaler, optimizer, *args, **kwargs)
-        if self._context.optimizers.steps == before and self._stepping is None and scaler.is_enabled():
+        is_skipped = self._context.optimizers.steps == before and threading.get_ident() not in self._stepping
+        if is_skipped and stored(scaler, "_enabled"):
             self._context.guard.run(self._skip, optimizer)
         return result
 
     def _skip(self, optimizer: Any) -> None:
-        if stepping := self._begin(inner_optimizer(optimizer)):
+        optimizer = inner_optimizer(optimizer)
+        if stepping := self._begin(optimizer):
             stepping.step.skipped_if(_native.read_number(1))
-            self._end(stepping)
+            self._end(stepping, optimizer)

@@ -6,6 +6,7 @@ bits, and raise on in-place layers.
 
 import functools
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
@@ -51,7 +52,7 @@ class Taps:
 
     def _units(self, tensor: Tensor, axis: int) -> tuple[Samples, int] | None:
         """Which units are on, and how many there are."""
-        if tensor.is_nested:
+        if tensor.is_nested or tensor.layout != torch.strided:
             return None
         base = tensor._base
         if base is not None and (tensor.dim(), base.dim() > 3, base.numel()) == (2, True, tensor.numel()):
@@ -77,13 +78,12 @@ class Taps:
         if self._leaves_were_used and not _torch.is_in_backward():
             self.release()
         hook = unserializable_hook(lambda gradient: self._take(tap, 0, (gradient,)))
-        self._on_leaves.append(leaf.register_hook(hook))
+        self._on_leaves.append(Tensor.register_hook(leaf, hook))  # type: ignore[no-untyped-call]
 
     def after_backward(self) -> None:
         self._leaves_were_used = True
 
     def release(self) -> None:
-        for handle in self._on_leaves:
-            handle.remove()
-        self._on_leaves.clear()
+        while self._on_leaves:
+            self._on_leaves.pop().remove()
         self._leaves_were_used = False

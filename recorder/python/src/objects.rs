@@ -1,0 +1,27 @@
+//! Looks at the program's objects without running any of their code.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyString, PyType};
+
+/// An object's `__dict__`, whatever its class does about attributes.
+pub fn attributes<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    static GET: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = object.py();
+    let get = GET.get_or_try_init(py, || py.get_type::<PyAny>().getattr("__getattribute__").map(Bound::unbind))?;
+    Ok(get.bind(py).call1((object, intern!(py, "__dict__")))?.cast_into()?)
+}
+
+/// An entry that must be there.
+pub fn entry<'py>(dict: &Bound<'py, PyDict>, name: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
+    dict.get_item(name)?.ok_or_else(|| pyo3::exceptions::PyKeyError::new_err(name.clone().unbind()))
+}
+
+/// The live objects of a class. No other thread may run while the list of all objects exists: one that is
+/// building a tuple fails if anything else refers to that.
+#[pyfunction]
+pub fn instances<'py>(kind: &Bound<'py, PyType>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let everything = kind.py().import("gc")?.call_method0("get_objects")?.cast_into::<PyList>()?;
+    Ok(everything.iter().filter(|object| object.get_type().is_subclass(kind).unwrap_or(false)).collect())
+}
