@@ -23,19 +23,19 @@ fn tells_of(known: &Finding, found: &Finding, resumed_from: u64) -> bool {
     known.rule == found.rule && known.is_alarm() && is_the_same
 }
 
-/// A young run may look stuck, and recover. So what began before the rollback's step counts only if the steps
-/// that were kept do not show it, neither up to that step nor up to where the discarded ones end.
+/// A run that is cut short may look stuck, or wrecked by a spike, and then recover. So a finding does not count if
+/// the kept steps show it too when they are cut there, or if it was already plain before the rollback's step.
 fn drop_what_was_outgrown(found: &mut Vec<Finding>, rollback: &Rollback, last_step: u64) -> Result<(), Error> {
-    let began_before = |finding: &Finding| finding.first_step < rollback.first_step;
-    for last in [last_step, rollback.first_step.saturating_sub(1)] {
-        let suspects = found.iter().filter(|finding| began_before(finding));
+    for last in [Some(last_step), rollback.first_step.checked_sub(1)].into_iter().flatten() {
+        let is_suspect = |finding: &Finding| finding.first_step <= last;
+        let suspects = found.iter().filter(|finding| is_suspect(finding));
         let suspects: Vec<_> = suspects.filter_map(|finding| rules::by_id(finding.rule)).collect();
         if suspects.is_empty() {
             break;
         }
         let (shown, _) = ranks::check(&rollback.kept.load(&(0..=last), 0)?, &suspects);
-        let is_shown = |finding: &Finding| shown.iter().any(|own| own.rule == finding.rule && own.is_alarm());
-        found.retain(|finding| !(began_before(finding) && is_shown(finding)));
+        let is_shown = |finding: &Finding| shown.iter().any(|own| tells_of(own, finding, rollback.first_step));
+        found.retain(|finding| !(is_suspect(finding) && is_shown(finding)));
     }
     Ok(())
 }
@@ -63,9 +63,10 @@ fn of_rollback(
             Some(_) => ", in the discarded steps".into(),
             None => format!("; this lay in steps that were discarded when the run resumed from step {resumed_from}"),
         };
-        finding
-            .message
-            .push(format!("the summary leaves out those discarded steps: {}", span(first_step, rollback.last_step)));
+        finding.message.push(format!(
+            "the rollback discarded {}, which the summary leaves out",
+            span(first_step, rollback.last_step)
+        ));
         finding.discarded =
             Some(Discarded { resumed_from, first_step, last_step: rollback.last_step, run: run.clone() });
     }

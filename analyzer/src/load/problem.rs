@@ -82,7 +82,11 @@ impl Error {
 
     /// For a file that was skipped, in a text that gets posted.
     pub(super) fn without_path(&self) -> String {
-        format!("a file: {}", self.problem)
+        match &self.problem {
+            // The system's words may name the temporary folder.
+            Problem::NoRoom(error) => format!("a file: {}", Problem::NoRoom(error.kind().into())),
+            problem => format!("a file: {problem}"),
+        }
     }
 
     pub(super) fn is_damage_within(&self, folder: &Path) -> bool {
