@@ -10,7 +10,7 @@ from torch.utils import data
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import traintape
-from harness import PROGRAMS, Trace, batches, digits, fit, launch_and_compare, mlp, printed, python
+from harness import PROGRAMS, Trace, batches, digits, fit, launch_and_compare, mlp, ordinary, printed, python
 from test_statistics import assert_right, noise, through_a_module
 from traintape._measure import sparse
 from traintape._measure.meter import Meter
@@ -130,6 +130,8 @@ EXACT = {
     "batched csr": noise(3, 4, 6).triu().to_sparse_csr(),
     "batched bsc": noise(3, 4, 6).triu().to_sparse_bsc((2, 2)),
     "integers": (noise(5, 5) * 2).int().to_sparse_csr(),
+    "flags with duplicates": torch.sparse_coo_tensor([[0, 0, 2]], [True, True, True], (4,)),
+    "half with duplicates": with_duplicates(noise(4, 6).half()),
     "no elements": torch.zeros(3, 3).to_sparse_csc(),
 }
 
@@ -176,6 +178,21 @@ def test_a_sparse_weight_and_its_gradient_are_recorded(path, layout):
         tape.step()
     for kind in ("weight", "grad"):
         assert Trace(path).row(kind, "edges")["l2"] == pytest.approx(24**0.5)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_sparse_activation_and_its_gradient_are_recorded(recorded, layout):
+    class Sparsify(nn.Module):
+        def forward(self, dense):
+            return dense.relu().to_sparse(layout=layout)
+
+    class Densify(nn.Module):
+        def forward(self, stored):
+            return stored.to_dense()
+
+    trace = recorded(ordinary(lambda: mlp(Sparsify(), Densify())))
+    for kinds in (("output", "1", "output", "2"), ("grad_output", "1", "grad_input", "2")):
+        assert trace.row(*kinds[:2], step=0)["l2"] == pytest.approx(trace.row(*kinds[2:], step=0)["l2"])
 
 
 class Ops(TorchDispatchMode):

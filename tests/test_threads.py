@@ -165,6 +165,23 @@ def test_threads_that_train_one_model_have_its_gradients_read_only_at_their_step
     assert len(trace.of("signal", "grad_after")) <= 1
 
 
+def test_a_step_on_a_devices_backward_thread_is_not_another_trainers(path):
+    def step_on_another_thread(_):
+        """As on a device: within a backward pass, which the trainer waits for."""
+        trigger = torch.zeros((), requires_grad=True)
+        trigger.register_hook(lambda _: optimizer.step())
+        engine = torch.autograd.Variable._execution_engine.run_backward
+        pool.submit(engine, (trigger,), (torch.ones(()),), False, False, (), True, True).result()
+
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model[0].weight.register_hook(step_on_another_thread)
+    with ThreadPoolExecutor(1) as pool, traintape.record(model, optimizer, path, strict=True):
+        for images, labels in batches(3):
+            F.cross_entropy(model(images), labels).backward()
+    assert (Trace(path).unseen, len(Trace(path).of("step", "SGD"))) == (set(), 3)
+
+
 @pytest.mark.usefixtures("in_a_folder_of_its_own")
 def test_under_the_launcher_threads_share_a_trace_and_do_each_other_no_harm():
     done = launch_and_compare([], PROGRAMS / "threaded_sweep.py")

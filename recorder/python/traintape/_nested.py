@@ -1,6 +1,7 @@
 """Finds the tensors in nested arguments, outputs and batches."""
 
 import copy
+import dataclasses
 import gc
 import inspect
 import types
@@ -41,7 +42,8 @@ def children(value: Any) -> list[tuple[Any, Any]]:
         return children(gc.get_referents(value)[0])
     if issubclass(kind, Mapping):
         return _entries(value)
-    return [(name, stored(value, name)) for name in getattr(kind, "__dataclass_fields__", ())]
+    names = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return [(name, item) for name in names if (item := stored(value, name)) is not None]
 
 
 def _entries(mapping: Any) -> list[tuple[Any, Any]]:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from traintape import _torch
 from traintape._objects import WeakIdentityMap
 from traintape._patches import Undo, wrap
 
@@ -64,6 +65,8 @@ class Threads:
         """The launcher's recording takes all threads."""
         self._takes_all, self._number = takes_all, next(_numbers)
         self._latest: Thread | None = None
+        #: A recording on a worker thread is likely one of several runs, and takes no stranger for its helper.
+        self._takes_strangers = takes_all or threading.get_ident() == threading.main_thread().ident
         self._trainers: tuple[Thread, ...] = ()
 
     def install(self) -> list[Undo]:
@@ -89,11 +92,14 @@ class Threads:
         """Whether what the thread loads or logs may be this run's, as a prefetcher's batches are."""
         while not thread.has_own_work and thread.parent is not None:
             thread = thread.parent
-        return self.has(thread) or not thread.has_own_work
+        return self.has(thread) or (self._takes_strangers and not thread.has_own_work)
 
     def join(self, is_trainable: Callable[[], bool] = lambda: True) -> bool:
         """The current thread uses a part of the run. False if it merely shares that part with the run."""
         thread = _local.thread
+        if _torch.is_in_backward():
+            # A device has one thread for the backward passes of all runs.
+            return self.has(thread) or not thread.has_own_work
         if self._number in thread.opened:
             thread.works_for.add(self._number)
         elif not self.has(thread):
@@ -126,10 +132,14 @@ class Threads:
 
     def note_trainer(self, thread: Thread | None = None) -> None:
         thread = thread or _local.thread
-        if thread not in self._trainers:
+        if thread not in self._trainers and not _torch.is_in_backward():
             self._trainers = (*(other for other in self._trainers if other.life()), thread)
 
     def has_other_trainer(self) -> bool:
         """If so, that thread may free any gradient, at any moment."""
         thread = _local.thread
-        return self._trainers != (thread,) and any(other is not thread and other.life() for other in self._trainers)
+        if self._trainers == (thread,):
+            return False
+        others = sum(other is not thread and other.life() is not None for other in self._trainers)
+        # A device's thread works for a trainer, which waits for it.
+        return others > (thread not in self._trainers and _torch.is_in_backward())
