@@ -141,6 +141,11 @@ def state_of(optimizer: Optimizer) -> Iterable[Any]:
     return dict.values(state) if issubclass(type(state), dict) else ()
 
 
+def ids_with_state(optimizer: Optimizer | None) -> set[int]:
+    state = stored(optimizer, "state")
+    return set(map(id, dict.keys(state))) if issubclass(type(state), dict) else set()
+
+
 def held_by(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in groups_of(optimizer) for tensor in group["params"]]
 

@@ -184,10 +184,12 @@ class Meter:
         with _torch.unobserved():
             if has_no_values(weight):
                 return None, None
-            dtype = weight.dtype if weight.is_complex() else reduce.working_dtype(weight)
-            change = weight.detach().to(dtype) - snapshot.to(dtype)
+            if weight.is_complex():
+                change = self.tensor(weight.detach() - snapshot)
+            else:
+                change = self._outbox(weight.device).moments(weight.detach(), weight, minus=snapshot)
             snapshot.copy_(weight)
-        return self.tensor(weight), self.tensor(change)
+        return self.tensor(weight), change
 
     def send(self) -> None:
         """Starts each device's copy to the host."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from traintape import _torch
+from traintape._backends import backend_of
 from traintape._measure import sparse
 
 
@@ -48,11 +49,11 @@ def shard_of(tensor: Any) -> int | None:
 
 
 def has_no_values(tensor: Tensor) -> bool:
-    """Lazy, fake and freed tensors, those whose ops are the user's, and those whose ops a CUDA graph would capture."""
+    """Lazy, fake and freed tensors, those whose ops are the user's, and those whose ops a graph would capture."""
     fake = sys.modules.get("torch._subclasses.fake_tensor")
     if torch.nn.parameter.is_lazy(tensor) or _runs_user_code(tensor) or (fake is not None and fake.is_fake(tensor)):
         return True
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    if not tensor.is_cpu and backend_of(tensor.device).is_capturing():
         return True
     has_storage = (
         type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested

@@ -3,17 +3,16 @@
 from itertools import compress
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from traintape import _torch
-from traintape._guard import warn
 from traintape._measure.meter import Both
 from traintape._measure.tensors import fits
 from traintape._native import Reading, Step
 from traintape._observe import Context
 from traintape._observe.selection import Selection, Selections
-from traintape._optimizers import held_by
+from traintape._observe.snapshots import Snapshots
+from traintape._optimizers import Known, held_by
 
 # A frozen weight is measured at the first steps, and then once in so many.
 _WATCHED_STEPS = 3
@@ -26,8 +25,8 @@ Gradients = dict[int, Tensor | None]
 class Parameters:
     def __init__(self, context: Context, selections: Selections) -> None:
         self._context, self._selections = context, selections
-        self._keeps_snapshots = context.options.updates
-        self._snapshots: dict[str, Tensor] = {}
+        self.snapshots = Snapshots(context)
+        self._copies = self.snapshots.copies
         #: The last reading of each weight without a snapshot, with the state that it was taken in.
         self._frozen: dict[str, tuple[object, Reading | None]] = {}
         self._moving: set[str] = set()
@@ -47,10 +46,10 @@ class Parameters:
             context.core.gradient_norm(moment, name, context.meter.tensors([tensor.grad for tensor in tensors]))
 
     def introduce(self, selection: Selection) -> None:
-        """Records new and replaced parameters as they are, and gives each trainable one a fitting snapshot."""
+        """Records new and replaced parameters as they are, and takes the snapshots that can be kept."""
         if selection.listing.is_introduced:
             return
-        is_complete = True
+        is_complete, lacking = True, {}
         for parameter, tensor in selection.pairs():
             name, identity = parameter.name, (parameter.owner, id(tensor))
             if self._introduced.get(name) != identity:
@@ -61,15 +60,16 @@ class Parameters:
                 self._introduced[name] = identity
                 self._names_by_owner.setdefault(parameter.owner, set()).add(name)
                 self._context.core.initial_weight(name, parameter.held, reading)
-            snapshot = self._snapshots.get(name)
+            snapshot = self._copies.get(name)
             if not tensor.requires_grad and parameter.place is None:
-                self._snapshots.pop(name, None)
+                self._copies.pop(name, None)
             elif tensor.requires_grad if snapshot is None else not fits(snapshot, tensor):
-                self._take_snapshot(name, tensor)
+                lacking[name] = tensor
+        self.snapshots.keep(lacking)
         selection.listing.is_introduced = is_complete
 
     def _forget(self, name: str) -> None:
-        for known in (self._introduced, self._snapshots, self._frozen):
+        for known in (self._introduced, self._copies, self._frozen):
             known.pop(name, None)
         self._moving.discard(name)
 
@@ -84,19 +84,11 @@ class Parameters:
             if self._introduced.get(name, (None,))[0] == owner:
                 self._forget(name)
 
-    def _take_snapshot(self, name: str, weight: Tensor) -> None:
-        if not self._keeps_snapshots:
-            return
-        try:
-            snapshot = self._context.meter.snapshot(weight, self._snapshots.pop(name, None))
-        except (torch.cuda.OutOfMemoryError, MemoryError):
-            self._keeps_snapshots = False
-            self._snapshots.clear()
-            self._context.guard.unseen("updates", "there was no memory for a copy of the weights")
-            warn("no memory for a copy of the weights, so updates are not recorded; updates=False skips the attempt")
-        else:
-            if snapshot is not None:
-                self._snapshots[name] = snapshot
+    def before_change(self, selection: Selection, by: Known | None) -> None:
+        """An optimizer, or else the program's own code, is about to change the weights."""
+        if self.snapshots.are_borrowed:
+            pairs = [pair for pair in selection.pairs() if by is None or (pair[0].place and pair[0].place.known is by)]
+            self.snapshots.borrow({own.name: tensor for own, tensor in pairs if tensor.requires_grad}, by)
 
     def gradients(
         self, step: Step, selection: Selection, scale: Reading | None, returned: Gradients | None = None
@@ -110,10 +102,9 @@ class Parameters:
         meter, is_detailed, names = self._context.meter, step.is_detailed, selection.listing.names
         if not (is_detailed or measure):
             for name, weight in zip(names, selection.tensors, strict=True) if step.prepares_next else ():
-                if name in self._snapshots:
-                    self._take_snapshot(name, weight)
+                self.snapshots.refresh(name, weight)
             return []
-        snapshots = list(map(self._snapshots.get, names))
+        snapshots = list(map(self._copies.get, names))
         is_followed = [snapshot is not None for snapshot in snapshots]
         followed = cast(list[Tensor], list(compress(snapshots, is_followed)))
         found = meter.updates(list(compress(selection.tensors, is_followed)), followed)
@@ -156,5 +147,6 @@ class Parameters:
 
     def release(self) -> None:
         self._selections.forget()
-        for known in (self._snapshots, self._introduced, self._names_by_owner, self._frozen, self._moving):
+        self.snapshots.release()
+        for known in (self._introduced, self._names_by_owner, self._frozen, self._moving):
             known.clear()

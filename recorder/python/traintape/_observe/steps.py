@@ -98,6 +98,7 @@ class Steps:
     def before_pass(self, differentiable: bool) -> None:
         if self._by_hand is not None and not self._is_told_of_steps:
             self._end_by_hand(self._by_hand, only_if_changed=True)
+        self._parameters.snapshots.before_activations()
         self._outcomes.report()
         if differentiable and self._context.optimizers:
             self._context.on_training()
@@ -112,6 +113,7 @@ class Steps:
             self._parameters.release()
 
     def before_backward(self) -> None:
+        self._parameters.snapshots.before_activations()
         self._parameters.gradient_norms("grad_before")
 
     def after_backward(self, scale: Reading | None, returned: Gradients | None) -> None:
@@ -124,6 +126,7 @@ class Steps:
             self._parameters.introduce(selection)
             self._by_hand = self._context.core.begin_step(None)
             self._parameters.gradients(self._by_hand, selection, scale, returned)
+            self._parameters.before_change(selection, by=None)
 
     def end_step(self) -> None:
         """The user says that a step is over."""
@@ -152,6 +155,7 @@ class Steps:
         self._hand_over(step)
 
     def _hand_over(self, step: Step) -> None:
+        self._parameters.snapshots.give_back()
         if self._context.core.end_step(step):
             self._has_gradients = False
         self._context.meter.send()
@@ -243,6 +247,8 @@ class Steps:
         if found_inf is not None and (flag := meter.number(found_inf)):
             step.skipped_if(flag)
         self._parameters.introduce(selection)
+        if step.is_detailed:
+            self._parameters.before_change(selection, by=stepping.known)
         own_scale = None if still_scaled is None else meter.number(still_scaled)
         if own_scale is self._scale:
             self._parameters.gradients(step, selection, own_scale)
