@@ -5,6 +5,7 @@ import decimal
 import json
 import shutil
 import struct
+import uuid
 import zipfile
 
 import duckdb
@@ -215,6 +216,22 @@ def test_recover_keeps_the_users_columns_and_kinds(whole, path):
     assert "nothing that was written" in said and f"{len(rows):,} rows" in said
     assert_frame_equal(pl.read_parquet(copy).sort("order", "kind"), rows.sort("order", "kind"))
     assert pq.read_table(copy).num_rows == len(rows) and report(copy) == whole[2]
+
+
+def test_recover_keeps_types_that_polars_lacks(whole, path):
+    rows = whole[0][:100]
+    for name, value, dtype in (
+        ("id", uuid.UUID(int=7).bytes, pa.uuid()),
+        ("json", "{}", pa.json_()),
+        ("half", 1.5, pa.float16()),
+        ("long", decimal.Decimal("1.25"), pa.decimal256(50, 2)),
+        ("second", datetime.datetime(2020, 1, 2), pa.timestamp("s")),
+    ):
+        rows = rows.append_column(pa.field(name, dtype, nullable=name != "half"), pa.array([value] * 100, dtype))
+    pq.write_table(rows, path)
+    analyze("recover", path, "-o", copy := path.with_name("copy.parquet"), status=0)
+    original, copied = pq.read_table(path), pq.read_table(copy)
+    assert copied.schema.types == original.schema.types and copied.to_pylist() == original.to_pylist()
 
 
 def test_recover_names_a_column_that_it_could_not_keep(whole, path):

@@ -21,7 +21,7 @@ use super::partitions::{Constant, Partition};
 use super::source::Location;
 use super::store::Store;
 use super::table::Table;
-use super::verbatim::OtherColumn;
+use super::verbatim::{OtherColumn, OtherField};
 use super::{Problem, limits, thrift};
 use crate::guard;
 
@@ -152,25 +152,14 @@ impl Parquet {
         Ok(read)
     }
 
-    /// Its columns beyond the format's. Only the Arrow schema tells a duration from a number, or a time's zone.
-    pub fn other_fields(&self) -> Vec<ArrowField> {
-        use ArrowDataType::*;
-        let hinted = decoded(|| infer_schema(&self.metadata)).unwrap_or_default();
-        let field = |stored: &ParquetType| {
-            let hint =
-                hinted.get(stored.name()).filter(|field| matches!(field.dtype, Duration(_) | Timestamp(..) | Null));
-            let plain =
-                || decoded(|| Ok(parquet_to_arrow_schema(std::slice::from_ref(stored)))).ok()?.into_iter().next();
-            let field = hint.cloned().or_else(|| Some(plain()?.1));
-            field.unwrap_or(ArrowField::new(stored.name().into(), Null, true))
-        };
+    /// Its columns beyond the format's.
+    pub fn other_fields(&self) -> Vec<OtherField> {
+        let hints = decoded(|| infer_schema(&self.metadata)).unwrap_or_default();
         let stored = self.metadata.schema().fields().iter();
         let stored = stored.filter(|stored| self.fields.iter().all(|(name, _)| *name != stored.name()));
         let constants = self.partition.constants.iter().filter(|constant| !constant.is_of_the_format());
-        stored
-            .map(field)
-            .chain(constants.map(|own| ArrowField::new(own.column.as_str().into(), Utf8View, true)))
-            .collect()
+        let stored = stored.map(|stored| OtherField::of(stored, hints.get(stored.name())));
+        stored.chain(constants.map(|constant| OtherField::of_text(&constant.column))).collect()
     }
 
     fn other_column(
@@ -207,7 +196,7 @@ impl Parquet {
         group: usize,
         charge: impl Fn(u64) -> Result<(), Problem>,
     ) -> Result<Vec<OtherColumn>, Problem> {
-        let decode = |field: ArrowField| match self.other_column(group, &field, &charge) {
+        let decode = |OtherField { field, .. }| match self.other_column(group, &field, &charge) {
             Err(Problem::Damaged(_)) => Ok(OtherColumn { name: field.name.to_string(), values: None }),
             values => Ok(OtherColumn { name: field.name.to_string(), values: Some(values?) }),
         };

@@ -4,8 +4,11 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use polars::prelude::{ArrowDataType, ArrowField};
+use polars::prelude::{ArrowDataType, ArrowField, ArrowTimeUnit};
 use polars_arrow::array::Array;
+use polars_parquet::parquet::schema::Repetition;
+use polars_parquet::parquet::schema::types::{ParquetType, PhysicalType};
+use polars_parquet::read::schema::parquet_to_arrow_schema;
 use traintape_schemas::column;
 use traintape_schemas::seal::{self, Verdict};
 
@@ -17,7 +20,48 @@ use super::table::Table;
 use super::{Error, Trace, Traces};
 use crate::progress::Progress;
 
-/// A column that is not the format's.
+/// The type of a column that is not the format's.
+pub struct OtherField {
+    pub field: ArrowField,
+    /// For values that are copied as plain bytes, what they mean: a UUID, JSON, a half or a long decimal.
+    pub stored: Option<ParquetType>,
+}
+
+impl OtherField {
+    pub(super) fn of_text(name: &str) -> Self {
+        Self { field: ArrowField::new(name.into(), ArrowDataType::Utf8View, true), stored: None }
+    }
+
+    /// Only the `hint` from a file's Arrow schema tells a duration from a number, or a time's zone.
+    pub(super) fn of(stored: &ParquetType, hint: Option<&ArrowField>) -> Self {
+        use ArrowDataType::*;
+        let plain = parquet::decoded(|| Ok(parquet_to_arrow_schema(std::slice::from_ref(stored))));
+        let plain = plain.ok().and_then(|schema| schema.into_iter().next()).map_or(Null, |(_, field)| field.dtype);
+        let dtype = match (hint.map(|hint| &hint.dtype), plain) {
+            // Parquet has no seconds, and stores those as milliseconds.
+            (Some(Timestamp(ArrowTimeUnit::Second, zone)), Timestamp(unit, _)) => Timestamp(unit, zone.clone()),
+            (Some(hinted @ (Duration(_) | Timestamp(..) | Null)), _) => hinted.clone(),
+            (_, plain) => plain,
+        };
+        let is_nullable = stored.get_field_info().repetition != Repetition::Required;
+        let field = |dtype| ArrowField::new(stored.name().into(), dtype, is_nullable);
+        let ParquetType::PrimitiveType(mut primitive) = stored.clone() else {
+            return Self { field: field(dtype), stored: None };
+        };
+        let bytes = match (primitive.physical_type, &dtype) {
+            (
+                PhysicalType::FixedLenByteArray(size),
+                FixedSizeBinary(_) | Float16 | Decimal(39.., _) | Decimal256(..),
+            ) => FixedSizeBinary(size),
+            (PhysicalType::ByteArray, BinaryView) => BinaryView,
+            _ => return Self { field: field(dtype), stored: None },
+        };
+        primitive.field_info.repetition = Repetition::Optional;
+        Self { field: field(bytes), stored: Some(ParquetType::PrimitiveType(primitive)) }
+    }
+}
+
+/// The values of such a column.
 pub struct OtherColumn {
     pub name: String,
     /// `None` if they cannot be decoded.
@@ -57,8 +101,8 @@ impl Traces {
     }
 
     /// The columns beyond the format's, each with the type that the first file with values in it has.
-    pub fn other_fields(&self) -> Vec<ArrowField> {
-        let mut fields: Vec<ArrowField> = Vec::new();
+    pub fn other_fields(&self) -> Vec<OtherField> {
+        let mut fields: Vec<OtherField> = Vec::new();
         for source in self.tables().flat_map(|trace| trace.sources.iter()) {
             let own = match source.parts.sound.first().map(|part| &part.contents) {
                 Some(Contents::Group(file, _)) => file.other_fields(),
@@ -67,11 +111,11 @@ impl Traces {
                 }
                 None => Vec::new(),
             };
-            for field in own {
-                match fields.iter_mut().find(|known| known.name == field.name) {
-                    Some(known) if known.dtype == ArrowDataType::Null => *known = field,
+            for other in own {
+                match fields.iter_mut().find(|known| known.field.name == other.field.name) {
+                    Some(known) if known.field.dtype == ArrowDataType::Null => *known = other,
                     Some(_) => {}
-                    None => fields.push(field),
+                    None => fields.push(other),
                 }
             }
         }

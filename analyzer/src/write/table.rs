@@ -9,8 +9,8 @@ use polars_arrow::array::{Array, PrimitiveArray, new_null_array};
 use polars_arrow::compute::concatenate::concatenate;
 use polars_arrow::record_batch::RecordBatchT;
 use polars_parquet::write::{
-    CompressionOptions, FileWriter, StatisticsOptions, Version, WriteOptions, get_dtype_encoding, row_group_iter,
-    to_parquet_type,
+    CompressionOptions, FileWriter, KeyValue, SchemaDescriptor, StatisticsOptions, Version, WriteOptions,
+    get_dtype_encoding, row_group_iter, schema_to_metadata_key, to_parquet_type,
 };
 use traintape_schemas::column;
 use traintape_schemas::seal::Sealer;
@@ -46,25 +46,48 @@ fn format_values(table: &Table, name: &str) -> Option<Box<dyn Array>> {
     }
 }
 
+/// For the footer, if Parquet's own types do not say all. Many tools cannot take the views that polars reads text as.
+fn arrow_schema(schema: &ArrowSchema) -> Option<KeyValue> {
+    use ArrowDataType::*;
+    let without_views = |field: &ArrowField| {
+        let dtype = match &field.dtype {
+            Utf8View => Utf8,
+            BinaryView => Binary,
+            other => other.clone(),
+        };
+        (field.name.clone(), ArrowField::new(field.name.clone(), dtype, true))
+    };
+    let is_needed = schema.iter_values().any(|field| matches!(field.dtype, Duration(_) | Timestamp(_, Some(_))));
+    is_needed.then(|| schema_to_metadata_key(&schema.iter_values().map(without_views).collect()))
+}
+
 impl<'a> TableCopy<'a> {
     /// A column that the `originals` lack stays out, or its counts would read as zeros. The notes need `detail`.
     pub fn new(file: &'a mut File, originals: &Traces) -> Result<Self> {
         let is_wanted = |name: &&str| *name == column::DETAIL || originals.files.iter().any(|own| own.has_column(name));
         let mut fields: Vec<_> = column::ALL.into_iter().filter(is_wanted).filter_map(format_field).collect();
         let (format_columns, mut incomplete) = (fields.len(), BTreeSet::new());
-        for field in originals.other_fields() {
-            let can_be_written = guard::caught(|| to_parquet_type(&field).is_ok()).unwrap_or(false);
-            if can_be_written && fields.iter().all(|known| known.name != field.name) {
-                fields.push(ArrowField::new(field.name, field.dtype, true));
-            } else {
-                incomplete.insert(field.name.to_string());
+        let mut types = fields.iter().map(to_parquet_type).collect::<Result<Vec<_>, _>>()?;
+        for other in originals.other_fields() {
+            let field = ArrowField::new(other.field.name, other.field.dtype, true);
+            match other.stored.or_else(|| guard::caught(|| to_parquet_type(&field).ok())?) {
+                Some(stored) if fields.iter().all(|known| known.name != field.name) => {
+                    fields.push(field);
+                    types.push(stored);
+                }
+                _ => _ = incomplete.insert(field.name.to_string()),
             }
         }
         let waiting = fields.iter().map(|_| Vec::new()).collect();
         let schema = ArrowSchema::from_iter(fields.into_iter().map(|field| (field.name.clone(), field)));
         let (statistics, compression) = (StatisticsOptions::empty(), CompressionOptions::Zstd(None));
         let options = WriteOptions { statistics, version: Version::V1, compression, data_page_size: None };
-        let writer = FileWriter::try_new(Sealer::new(file), schema, options)?;
+        let writer = FileWriter::new_with_parquet_schema(
+            Sealer::new(file),
+            schema,
+            SchemaDescriptor::new("schema".into(), types),
+            options,
+        );
         Ok(Self { writer, format_columns, waiting, waiting_rows: 0, incomplete })
     }
 
@@ -108,8 +131,7 @@ impl<'a> TableCopy<'a> {
     /// Returns the user's columns that lost values.
     pub fn finish(mut self) -> Result<Vec<String>> {
         self.flush()?;
-        // The format's own columns need no Arrow schema in the footer, and then read as the recorder's do.
-        self.writer.end((self.waiting.len() == self.format_columns).then(Vec::new))?;
+        self.writer.end(Some(Vec::from_iter(arrow_schema(self.writer.schema()))))?;
         self.writer.into_inner().seal()?;
         Ok(self.incomplete.into_iter().collect())
     }
