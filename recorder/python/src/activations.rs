@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyWeakrefReference};
 use pyo3::{PyTraverseError, PyVisit, intern};
 use traintape_core::{self as core, Site, lock};
 use traintape_schemas::Kind;
@@ -38,11 +38,34 @@ impl Tap {
     }
 }
 
+/// Recognises a tensor later on, and keeps nothing alive.
+enum Identity {
+    /// Its empty `__dict__`, which no other tensor can have. A weak reference would make `swap_tensors` fail.
+    Attributes(Py<PyDict>),
+    /// For a computed tensor with attributes, as a wrapper subclass has. Nobody swaps those.
+    Weak(Py<PyWeakrefReference>),
+}
+
+impl Identity {
+    fn of(tensor: &Bound<'_, PyAny>, attributes: Bound<'_, PyDict>) -> PyResult<Option<Self>> {
+        if attributes.is_empty() {
+            return Ok(Some(Self::Attributes(attributes.unbind())));
+        }
+        let is_computed = !tensor.getattr(intern!(tensor.py(), "grad_fn"))?.is_none();
+        is_computed.then(|| Ok(Self::Weak(PyWeakrefReference::new(tensor)?.unbind()))).transpose()
+    }
+
+    fn is(&self, tensor: &Bound<'_, PyAny>, attributes: &Bound<'_, PyDict>) -> bool {
+        match self {
+            Self::Attributes(own) => own.is(attributes),
+            Self::Weak(own) => own.bind(tensor.py()).upgrade().is_some_and(|own| own.is(tensor)),
+        }
+    }
+}
+
 /// The tensor that was recorded last. It is often the next module's input, and is measured once.
 struct Last {
-    /// Its empty `__dict__`, which no other tensor can have. A reference to the tensor would keep it
-    /// alive, and a weak one would make `swap_tensors` fail.
-    identity: Py<PyDict>,
+    identity: Identity,
     version: i64,
     pass: u64,
     reading: Option<core::Reading>,
@@ -113,8 +136,9 @@ impl Activations {
         let (py, core, pass) = (tensor.py(), &self.core.get().0, site.pass.id());
         let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
         let (version, last) = (version(tensor, requires_grad)?, lock(&self.last).take());
-        let identity = attributes(tensor)?;
-        let is_it = |last: &Last| (Some(last.version), last.pass) == (version, pass) && last.identity.is(&identity);
+        let attributes = attributes(tensor)?;
+        let is_it =
+            |last: &Last| (Some(last.version), last.pass) == (version, pass) && last.identity.is(tensor, &attributes);
         let (mut reading, mut tap) = last.filter(is_it).map_or((known, None), |last| (last.reading, last.tap));
         if reading.is_none() && !is_recomputed {
             reading = self.measure(tensor)?;
@@ -134,8 +158,13 @@ impl Activations {
             lock(&attached.get().sites).push(site);
             tap = Some(attached);
         }
-        let version = version.filter(|_| identity.is_empty());
-        let last = version.map(|version| Last { identity: identity.unbind(), version, pass, reading, tap });
+        let last = version.zip(Identity::of(tensor, attributes)?).map(|(version, identity)| Last {
+            identity,
+            version,
+            pass,
+            reading,
+            tap,
+        });
         let _replaced = std::mem::replace(&mut *lock(&self.last), last);
         Ok(())
     }
