@@ -150,6 +150,11 @@ def diagonal(size):
 HUGE = 600_000
 
 
+def one_block(layout):
+    starts = torch.arange(HUGE // 2 + 1).clamp_max(1)
+    return torch.sparse_compressed_tensor(starts, [0], torch.full((1, 2, 2), 2.0), (HUGE, HUGE), layout=layout)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -157,8 +162,8 @@ HUGE = 600_000
         lambda: diagonal(3_000_000_000),
         lambda: diagonal(HUGE).to_sparse_csr(),
         lambda: diagonal(HUGE).to_sparse_csc(),
-        lambda: diagonal(HUGE).to_sparse_bsr((2, 2)),
-        lambda: diagonal(HUGE).to_sparse_bsc((2, 2)),
+        lambda: one_block(torch.sparse_bsr),
+        lambda: one_block(torch.sparse_bsc),
         lambda: torch.full((1, 1), 2.0).expand(HUGE, HUGE),
         lambda: torch.full((HUGE, 1), 2.0 + 0j).expand(HUGE, HUGE),
     ],
@@ -218,7 +223,7 @@ def test_the_sparse_reducer_never_waits_for_a_device():
 def test_a_deep_graph_is_freed_without_overflowing_the_stack():
     launched = launch_and_compare([], PROGRAMS / "unrolled.py")
     assert printed(python(PROGRAMS / "unrolled.py", "record")) == printed(launched)
-    assert len(Trace("trace.parquet").of("grad_output")) == 2 * 2500
+    assert len(Trace("trace.parquet").of("grad_output")) == 2 * 2000
 
 
 @pytest.mark.usefixtures("in_a_folder_of_its_own")

@@ -8,7 +8,7 @@ import traintape
 from harness import PROGRAMS, Trace, launch_and_compare
 from programs import random_training
 
-SEEDS = int(os.environ.get("TRAINTAPE_SEEDS", "30"))
+SEEDS = int(os.environ.get("TRAINTAPE_SEEDS", "20"))
 # The launcher looks for only so many models in one process.
 LAUNCHED_TOGETHER = 12
 

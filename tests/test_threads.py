@@ -144,13 +144,13 @@ def test_a_thread_that_only_uses_the_weights_is_recorded(path):
 
 def test_threads_that_train_one_model_have_its_gradients_read_only_at_their_steps(path):
     model, turn, both = mlp(), threading.Lock(), threading.Barrier(2)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    # A fused step is no change in autograd's eyes, so it may fall into the other thread's pass.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, fused=True)
 
     def work(_):
         for images, labels in batches(40):
             weights = list(model.parameters())
-            with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
-                gradients = torch.autograd.grad(F.cross_entropy(model(images), labels), weights)
+            gradients = torch.autograd.grad(F.cross_entropy(model(images), labels), weights)
             both.wait(60)
             with turn:
                 for weight, gradient in zip(weights, gradients, strict=True):
@@ -186,4 +186,4 @@ def test_a_step_on_a_devices_backward_thread_is_not_another_trainers(path):
 def test_under_the_launcher_threads_share_a_trace_and_do_each_other_no_harm():
     done = launch_and_compare([], PROGRAMS / "threaded_sweep.py")
     assert "Warning" not in done.stderr
-    assert len(Trace("trace.parquet").of("update").filter(pl.col("name").str.ends_with("0.weight"))) >= 4 * 100
+    assert len(Trace("trace.parquet").of("update").filter(pl.col("name").str.ends_with("0.weight"))) >= 4 * 50

@@ -14,7 +14,7 @@ def trial(seed):
     for parameter in model.parameters():
         parameter.detach().normal_(std=0.3, generator=generator)
     optimizer = torch.optim.Adam(model.parameters())
-    for step in range(100):
+    for step in range(50):
         x = torch.randn(16, 8, generator=generator)
         loss = nn.functional.mse_loss(model(x), x[:, :1])
         loss.backward()

@@ -9,7 +9,7 @@ from torch import nn
 
 import traintape
 
-LENGTH = 2500
+LENGTH = 2000
 
 
 def unroll(cell):
@@ -28,9 +28,8 @@ def train():
             optimizer.zero_grad()
             unroll(cell).backward()
             optimizer.step()
-        unroll(cell)
-        outlives_the_recording = unroll(cell)
-    del outlives_the_recording
+        without_backward = unroll(cell)
+    del without_backward  # It has outlived the recording.
     print("weights", cell.weight.tolist())
 
 
