@@ -18,7 +18,7 @@ LIBRARY := libtraintape_native.$(if $(filter Darwin,$(shell uname)),dylib,so)
 .PHONY: demo test lint zoo fuzz rules wheel install-check compat bench bench-long gpu-check release build samples-env tests-env
 
 demo: build ## Trains a healthy and a sabotaged run, and analyzes both.
-	@mkdir -p demo && rm -f demo/healthy.parquet demo/broken.parquet
+	@mkdir -p demo && rm -f demo/healthy.parquet* demo/broken.parquet*
 	$(BIN)/python samples/pytorch/digits.py -o demo/healthy.parquet
 	$(BIN)/analyze demo/healthy.parquet
 	$(BIN)/python samples/pytorch/digits.py -o demo/broken.parquet --fault vanishing-gradient
@@ -77,7 +77,7 @@ compat: wheel ## Runs the PyTorch front end's tests with that one wheel on an ol
 	set -e; for torch in torch==$(OLDEST_TORCH) torch; do \
 		env="$(CARGO_TARGET_DIR)/compat/$$torch"; \
 		$(PYTHON) -m venv "$$env"; \
-		"$$env/bin/pip" install -q --upgrade $$torch scikit-learn polars pytest pytest-xdist; \
+		"$$env/bin/pip" install -q --upgrade $$torch scikit-learn polars pyarrow pytest pytest-xdist; \
 		"$$env/bin/pip" install -q --force-reinstall dist/*.whl; \
 		"$$env/bin/python" -c "import torch; print('PyTorch', torch.__version__)"; \
 		PATH="$$env/bin:$$PATH" "$$env/bin/python" -m pytest -q -n 2 $(COMPAT_TESTS); \

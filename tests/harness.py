@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import polars as pl
+import pyarrow
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -54,6 +55,11 @@ def alarms(*arguments):
     return [finding for finding in report(*arguments)["findings"] if finding["severity"] != "note"]
 
 
+def with_private(*names):
+    """The files that recording leaves for these traces."""
+    return sorted(own for name in names for own in (name, f"{name}.private"))
+
+
 class Trace:
     def __init__(self, path):
         self.path = Path(path)
@@ -73,6 +79,30 @@ class Trace:
 
     def details(self, kind, name=None, **columns):
         return [json.loads(detail) for detail in self.of(kind, name, **columns)["detail"]]
+
+    @functools.cached_property
+    def private(self):
+        """The private file's rows by their `order`, read as docs/format.md says."""
+        data, frames = Path(f"{self.path}.private").read_bytes().removeprefix(b"TTPRIVT1"), []
+        while data:
+            end = 16 + int.from_bytes(data[:4], "little")
+            frames.append(json.loads(pyarrow.input_stream(pyarrow.py_buffer(data[16:end]), "zstd").read()))
+            data = data[end:]
+        return {row["order"]: row for frame in frames[1:] for row in frame["rows"]}
+
+    def exact(self, kind, name=None, **columns):
+        """Its rows, with the statistics that only the private file has."""
+
+        def restored(row):
+            own = self.private.get(row["order"], {})
+            row |= zip(["l2", "mean", "std", "min", "max"], own.get("statistics", ()), strict=False)
+            return row | {"zero_count": own.get("zeros", row["zero_count"])}
+
+        return [restored(row) for row in self.of(kind, name, **columns).iter_rows(named=True)]
+
+    def samples(self, name, **columns):
+        """The samples' fingerprints of each batch tensor."""
+        return [self.private[order].get("samples") for order in self.of("batch", name, **columns)["order"]]
 
     @property
     def steps(self):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 import traintape
-from harness import Trace, alarms, batches, digits, fit, mlp, ordinary
+from harness import Trace, alarms, batches, digits, fit, mlp, ordinary, with_private
 
 CELLS = [
     """
@@ -110,7 +110,7 @@ def test_a_thinned_run_keeps_the_first_spoilt_gradients_and_the_steps_after_them
 def test_a_dump_holds_the_batch_and_the_generator_and_its_sample_can_be_found(recorded, path):
     data = spoilt_data()
     trace = recorded(ordinary(lambda: mlp(torch.nn.Dropout()), DataLoader(data, batch_size=16)), on_non_finite="dump")
-    assert sorted(file.name for file in path.parent.iterdir()) == ["trace.dump.pt", "trace.parquet"]
+    assert sorted(file.name for file in path.parent.iterdir()) == ["trace.dump.pt", *with_private("trace.parquet")]
     dump = torch.load(path.with_suffix(".dump.pt"))
     [kept] = dump["passes"]
     assert dump["step"] == 3 and kept["batch"][0][2, 7].isnan() and torch.equal(kept["batch"][1], data[48:64][1])
@@ -119,6 +119,6 @@ def test_a_dump_holds_the_batch_and_the_generator_and_its_sample_can_be_found(re
     dropped = (torch.nn.functional.dropout(torch.ones(16, 32)) == 0).sum()
     assert 0 <= dropped - trace.row("output", "1", step=3)["zero_count"] <= 32, "the state does not replay the dropout"
 
-    reported = trace.row("batch", "inputs", step=3)["samples"][16:24].hex()
+    reported = trace.samples("inputs", step=3)[0][2].to_bytes(8, "little").hex()
     assert [at for at, item in enumerate(data) if traintape.fingerprint(item) == reported] == [50]
     assert traintape.fingerprint(data[50][0].numpy()) == reported

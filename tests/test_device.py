@@ -21,9 +21,10 @@ def assert_same_numbers(on_device, on_host, tolerance):
         is_timed = rows["kind"].is_in(["pass", "step"]) | rows["name"].is_in(["memory", "device_memory", "generator"])
         # Units are looked at once a layer's first numbers have arrived, so their history is shorter.
         has_numbers = rows["numel"].is_not_null() & (rows["kind"] != "units")
-        return rows.filter(~is_timed & has_numbers).drop("run", "order", "optimizer", "detail")
+        return rows.filter(~is_timed & has_numbers).drop("run", "order", "optimizer", "detail", "fingerprint")
 
     assert_frame_equal(measured(on_device), measured(on_host), rel_tol=tolerance, abs_tol=tolerance / 100)
+    assert on_device.samples(None) == on_host.samples(None)
 
 
 def train(model, optimizer, data):

@@ -6,7 +6,7 @@ import signal
 import polars as pl
 import pytest
 
-from harness import Trace, analyze, first_line
+from harness import Trace, analyze, first_line, with_private
 from puppets import wait_until
 
 
@@ -32,7 +32,7 @@ def test_a_full_disk_keeps_the_first_steps_and_counts_the_rest(start, front_end,
     assert (puppet.tell("train 400", "weights"), puppet.end("return")) == (weights, 0)
     (warning,) = warnings(puppet)
     assert ("No space left" if limit == "folder" else "too large") in warning
-    assert os.listdir(puppet.disk) == ["trace.parquet"]
+    assert sorted(os.listdir(puppet.disk)) == with_private("trace.parquet")
     trace = puppet.recovered()
     dropped = trace.details("run", "end")[0]["dropped_rows"]
     assert len(trace.rows) - len(trace.of("run", "dropped")) + dropped == rows
@@ -108,9 +108,12 @@ def test_a_long_run_stays_within_its_size_and_keeps_its_scalars_its_first_nan_an
         puppet.tell(command)
         most = max(most, sum(entry.stat().st_size for entry in os.scandir(puppet.disk)))
     assert puppet.end(signal.SIGTERM) == -signal.SIGTERM
-    assert puppet.path.stat().st_size < 1_300_000 and most < 2 * 1_300_000
+    assert most <= 1_300_000
     trace = Trace(puppet.path)
-    assert len(trace.values("loss")) == trace.of("batch", "inputs")["fingerprint"].n_unique() == 2200
+    assert len(trace.values("loss")) == 2200
+    batches = trace.of("batch", "inputs")
+    assert set(batches["step"]) >= {*range(trace.row("run", "thinned_batches", detail='{"every":4}')["step"]), 2100}
+    assert batches["fingerprint"].n_unique() == len(batches)
     kept = set(trace.of("update")["step"])
     assert kept >= {*range(100), *range(2085, 2117), *range(2184, 2200)}
     assert len(kept & set(range(1600, 2000))) <= 100

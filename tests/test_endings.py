@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from harness import PROGRAMS, ROOT, Trace, analyze, first_line, report
+from harness import PROGRAMS, ROOT, Trace, analyze, first_line, report, with_private
 from puppets import PIPES, wait_for_output
 
 
@@ -38,7 +38,7 @@ def test_a_kill_in_any_operation_of_closing_leaves_a_trace(start, tmp_path):
         assert puppet.status == -signal.SIGKILL
         assert (puppet.run["steps"], puppet.run["complete"]) in [(5, False), (6, False), (6, True)]
     assert operation > 5
-    assert (Trace(puppet.path).steps, os.listdir(puppet.disk)) == (6, ["trace.parquet"])
+    assert (Trace(puppet.path).steps, sorted(os.listdir(puppet.disk))) == (6, with_private("trace.parquet"))
 
 
 def test_a_journal_that_is_cut_anywhere_is_recovered_up_to_its_last_whole_write(start):
@@ -85,7 +85,7 @@ def test_the_file_is_plain_parquet_with_every_step_and_says_how_the_run_ended(pu
     assert puppet.end(how) == status
     assert puppet.ending == ending | {"dropped_rows": 0}
     assert len(Trace(puppet.path).values("loss")) == 21
-    assert os.listdir(puppet.disk) == ["trace.parquet"]
+    assert sorted(os.listdir(puppet.disk)) == with_private("trace.parquet")
     assert puppet.stderr.endswith("recorded 21 steps to disk/trace.parquet; next: analyze disk/trace.parquet\n")
     if cause := ending.get("signal") or ending.get("exception"):
         assert f"ended by {cause}" in analyze(puppet.path, "--no-plots").stdout
@@ -190,7 +190,7 @@ def test_two_runs_on_one_path_get_a_file_each(start):
     assert (first.record(), second.record()) == ("disk/trace.parquet", "disk/trace.1.parquet")
     first.tell("train 3"), second.tell("train 5")
     assert (first.end("return"), second.end("return")) == (0, 0)
-    assert [Trace(first.disk / name).steps for name in sorted(os.listdir(first.disk))] == [5, 3]
+    assert [Trace(file).steps for file in sorted(first.disk.glob("*.parquet"))] == [5, 3]
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
@@ -205,7 +205,7 @@ def test_a_run_that_resumes_on_its_path_continues_as_one_run(start, front_end, h
     assert second.tell("train 10", "id") == run_id
     second.end("return")
     assert second.stderr.endswith("next: analyze disk\n")
-    assert sorted(os.listdir(second.disk)) == ["trace.1.parquet", "trace.parquet"]
+    assert sorted(os.listdir(second.disk)) == with_private("trace.1.parquet", "trace.parquet")
     run = report(second.disk)["run"]
     assert (run["first_step"], run["steps"], run["complete"]) == (0, 20, True)
     anew = start(front_end)

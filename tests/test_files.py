@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import traintape
-from harness import Trace, analyze, batches, fit, mlp, ordinary, report
+from harness import Trace, analyze, batches, fit, mlp, ordinary, report, with_private
 from traintape._open_tapes import flush_all
 
 
@@ -28,7 +28,7 @@ def test_recording_ends_with_one_line(recorded, capfd):
         "",
         f"traintape: recorded 3 steps to {trace.path}; next: analyze {trace.path}\n",
     )
-    assert os.listdir(trace.path.parent) == ["trace.parquet"]
+    assert sorted(os.listdir(trace.path.parent)) == with_private("trace.parquet")
 
 
 def test_a_trace_holds_no_path(recorded):
@@ -101,8 +101,9 @@ def test_a_long_run_is_thinned_but_keeps_its_scalars_its_first_nan_and_its_end(p
             fit(model, optimizer, [(images + (torch.nan if step == 2700 else step), labels)])
     trace = Trace(path)
     assert path.stat().st_size < 1_500_000
-    assert len(trace.values("loss")) == len(trace.of("batch", "inputs")) == 3000
+    assert len(trace.values("loss")) == 3000
     kept = set(trace.of("update")["step"])
+    assert kept <= set(trace.of("batch")["step"])
     assert kept == set(trace.of("output")["step"]) >= {*range(100), *range(2685, 2717), *range(2984, 3000)}
     assert len(kept & set(range(2200, 2600))) <= 100
     assert trace.details("run", "thinned")[0]["every"] == 4

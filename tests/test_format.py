@@ -11,7 +11,7 @@ import foreign_recorder
 import traintape
 from harness import ROOT, Trace, alarms, analyze, digits, report
 
-# Written by the first release. Never record them anew: every later one must read these very bytes.
+# Each format's are written once; those of version 1 lie at the top. Every later release must read these very bytes.
 GOLDEN = ROOT / "tests" / "golden"
 WHOLE = GOLDEN / "whole.parquet"
 SPECIFICATION = (ROOT / "docs" / "format.md").read_text()
@@ -51,9 +51,20 @@ def holds(found, pinned):
     return found == (pytest.approx(pinned, rel=1e-9) if isinstance(pinned, float) else pinned)
 
 
-@pytest.mark.parametrize("name", ["whole", "killed"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "whole.parquet",
+        "killed.parquet",
+        "leaky.parquet",
+        "bundle.zip",
+        "2/whole.parquet",
+        "2/killed.parquet",
+        "2/bundle.zip",
+    ],
+)
 def test_a_golden_trace_gives_its_pinned_report(name):
-    found, pinned = report(GOLDEN / f"{name}.parquet"), json.loads((GOLDEN / f"{name}.json").read_text())
+    found, pinned = report(GOLDEN / name), json.loads((GOLDEN / name).with_suffix(".json").read_text())
     known = {rule["rule"] for rule in pinned["not_checked"]}
     found["not_checked"] = [rule for rule in found["not_checked"] if rule["rule"] in known]
     assert holds(found, pinned), json.dumps(found, indent=2)
@@ -84,10 +95,10 @@ def test_what_a_later_recorder_adds_is_ignored(path):
 @pytest.mark.parametrize("command", [[], ["show"]])
 def test_a_newer_version_asks_for_an_upgrade(command, path):
     is_start = (pl.col("kind") == "run") & (pl.col("name") == "start")
-    start = pl.lit('{"format": 2, "versions": "of another shape"}')
+    start = pl.lit('{"format": 3, "versions": "of another shape"}')
     pl.read_parquet(WHOLE).with_columns(detail=pl.when(is_start).then(start).otherwise("detail")).write_parquet(path)
     journal = path.with_name("journal.parquet")
-    journal.write_bytes(b"TTJOURN2" + bytes(100))
+    journal.write_bytes(b"TTJOURN3" + bytes(100))
     for trace in (path, journal):
         [line] = analyze(*command, trace, status=2).stderr.splitlines()
-        assert line.endswith("its format is version 2, and this analyzer reads version 1; upgrade traintape")
+        assert line.endswith("its format is version 3, and this analyzer reads version 2; upgrade traintape")

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import PROGRAMS, Trace, first_line, launch_and_compare, python, report
+from harness import PROGRAMS, ROOT, Trace, first_line, launch_and_compare, python, report, with_private
 
 CLASSIFY = PROGRAMS / "classify.py"
 NAMES = {"0.weight", "0.bias", "3.weight", "3.bias"}
@@ -33,7 +33,7 @@ def test_the_script_sees_what_it_would_see_alone(command, tmp_path):
 def test_one_model_has_no_prefix_and_its_loaders_workers_work(workers):
     done = launch_and_compare(["--probe"], CLASSIFY, "plain", workers)
     assert done.stderr == "traintape: recorded 4 steps to trace.parquet; next: analyze trace.parquet\n"
-    assert os.listdir() == ["trace.parquet"]
+    assert sorted(os.listdir()) == with_private("trace.parquet")
     trace = Trace("trace.parquet")
     assert trace.names("update") == NAMES
     assert (len(trace.of("batch", "targets")), len(trace.of("output", "0")), len(trace.of("probe"))) == (4, 4, 3)
@@ -77,10 +77,10 @@ def test_the_exit_status_stays_and_the_trace_is_whole(how, status, reason):
 
 
 def test_a_script_that_never_trains_is_told_so_and_costs_no_earlier_trace(path):
-    path.write_text("earlier")
+    path.write_bytes(earlier := (ROOT / "tests" / "golden" / "whole.parquet").read_bytes())
     said = launch_and_compare([], CLASSIFY, "inference").stderr
     assert "never trained" in said and "trace.parquet is of an earlier run" in said
-    assert (os.listdir(), path.read_text()) == (["trace.parquet"], "earlier")
+    assert (os.listdir(), path.read_bytes()) == (["trace.parquet"], earlier)
 
 
 def test_eager_sees_inside_a_compiled_model():
@@ -93,7 +93,9 @@ def test_eager_sees_inside_a_compiled_model():
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_children_that_train_get_a_file_each(method):
     assert "never trained" not in launch_and_compare([], CLASSIFY, "children", method).stderr
-    assert sorted(name for name in os.listdir() if "trace" in name) == ["trace.rank0.parquet", "trace.rank1.parquet"]
+    assert sorted(name for name in os.listdir() if "trace" in name) == with_private(
+        "trace.rank0.parquet", "trace.rank1.parquet"
+    )
     run = report(".")["run"]
     assert (run["ranks"], run["steps"], run["complete"]) == ([0, 1], 4, True)
 

@@ -29,6 +29,7 @@ def record(path, first, end, spoilt_at=None):
         for step, (images, labels) in enumerate(batches(end, first=first), first):
             fit(model, optimizer, [(images / (step != spoilt_at), labels)])
             tape.log(**{"val/top 1%": step})
+    path.with_name(f"{path.name}.private").unlink()  # Only the table is saved again.
     return pq.read_table(path)
 
 

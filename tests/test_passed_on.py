@@ -34,6 +34,7 @@ def faulty(tmp_path_factory):
                 nn.functional.cross_entropy(model(images[-32:]), labels[-32:])
         model[0].weight.data[0, 0] = torch.nan
         fit(model, optimizer, data[-1:] * 2)
+    path.with_name("trace.parquet.private").unlink()  # It is not passed on.
     expected = report(path)
     assert {"not-in-optimizer", "train-eval-mode", "duplicate-batch", "non-finite"} <= set(rules(expected))
     return path, expected

@@ -6,7 +6,18 @@ import socket
 
 import pytest
 
-from harness import PROGRAMS, Trace, alarms, analyze, first_line, launch_and_compare, printed, python, report
+from harness import (
+    PROGRAMS,
+    Trace,
+    alarms,
+    analyze,
+    first_line,
+    launch_and_compare,
+    printed,
+    python,
+    report,
+    with_private,
+)
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 FILES = ["trace.rank0.parquet", "trace.rank1.parquet"]
@@ -42,7 +53,7 @@ def test_ddp_and_fsdp2_add_no_collective_and_their_shards_merge_to_the_same_run(
     for wrapper in ("ddp", "fsdp2"):
         os.mkdir(wrapper)
         launch_and_compare(["--probe"], RANKS, wrapper, before=torchrun(), cwd=wrapper)
-        assert sorted(os.listdir(wrapper)) == FILES
+        assert sorted(os.listdir(wrapper)) == with_private(*FILES)
         found = report(wrapper)
         assert found == report(*(f"{wrapper}/{file}" for file in FILES[::-1]))
         assert (alarms(wrapper), found["run"]["ranks"], found["run"]["steps"]) == ([], [0, 1], 20)

@@ -48,7 +48,7 @@ def test_each_row_holds_its_tensor(path):
     assert (trace.values("loss"), trace.values("lr")) == ([loss], [0.01])
     assert trace.row("batch", "inputs")["l2"] == norm(images)
     assert trace.row("batch", "targets")["l2"] == norm(labels)
-    assert len(trace.row("batch", "inputs")["samples"]) == 8 * len(images)
+    assert len(trace.samples("inputs")[0]) == trace.row("batch", "inputs")["value"] == len(images)
 
 
 def test_a_rows_key_is_unique(recorded):
@@ -97,8 +97,8 @@ def test_nested_inputs_and_outputs_are_walked(path):
         pair = model({"x": (x, 5)}, shift=shift)["pair"]
         pair.rest[0][0].sum().backward()
     trace = Trace(path)
-    assert trace.of("input").sort("index")["l2"].to_list() == [norm(x), *[norm(shift)] * SHOWS_KEYWORDS]
-    assert trace.of("output").sort("index")["l2"].to_list() == [norm(pair.first), norm(2 * pair.first)]
+    assert [row["l2"] for row in trace.exact("input")] == [norm(x), *[norm(shift)] * SHOWS_KEYWORDS]
+    assert [row["l2"] for row in trace.exact("output")] == [norm(pair.first), norm(2 * pair.first)]
     assert trace.of("grad_output").sort("index")["mean"].to_list() == [2, 1]
 
 
@@ -162,11 +162,12 @@ def test_the_batch_is_what_the_loader_yielded(path):
 
 def test_every_thins_tensors_but_not_scalars_and_an_update_is_one_steps_worth(recorded):
     train = ordinary(mlp, batches(7))
-    whole, thin = recorded(train), recorded(train, every=3)
+    whole = recorded(train)
+    samples, thin = whole.samples(None), recorded(train, every=3)
     for kind in ("output", "grad_output", "grad", "weight", "update"):
         assert set(thin.of(kind)["step"]) == {0, 3, 6}, kind
     assert thin.values("loss") == whole.values("loss")
-    assert thin.of("batch")["fingerprint"].to_list() == whole.of("batch")["fingerprint"].to_list()
+    assert thin.samples(None) == samples
     assert thin.of("update", step=6)["l2"].to_list() == whole.of("update", step=6)["l2"].to_list()
 
 

@@ -181,5 +181,6 @@ def test_a_later_piece_replaces_the_steps_that_it_repeats(tmp_path):
     model.load_state_dict(saved[0]), optimizer.load_state_dict(saved[1])
     with traintape.record(model, optimizer, tmp_path / "second.parquet", run_id="same", start_step=10):
         fit(model, optimizer, draws(10))
-    assert (causes(tmp_path / "first.parquet"), causes(tmp_path)) == (["non-finite"], [])
+    assert causes(tmp_path / "first.parquet") == causes(tmp_path) == ["non-finite"]
+    assert all(finding["discarded"]["resumed_from"] == 10 for finding in report(tmp_path)["findings"])
     assert (report(tmp_path)["run"]["first_step"], report(tmp_path)["run"]["steps"]) == (0, 20)

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import zipfile
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -14,7 +15,7 @@ from polars.testing import assert_frame_equal
 from torch import nn
 
 import traintape
-from harness import ROOT, Trace, analyze, batches, digits, report
+from harness import ROOT, Trace, analyze, batches, digits, report, with_private
 from variants import train
 from zoo import CASES, record_case
 
@@ -48,7 +49,11 @@ def test_the_bundle_holds_the_trace_the_reports_and_the_plots_and_every_command_
     assert set(held) - plots == {"README.txt", "report.md", "report.html", "trace.parquet"}
     assert len(plots) == held["report.html"].count(b"<img ") >= 6
     assert set(re.findall(r"\]\((.*?)\)", held["report.md"].decode())) == plots
-    assert_frame_equal(rows_of(bundle), pl.read_parquet(BROKEN))
+    posted, original = rows_of(bundle).filter(pl.col("name") != "counts"), pl.read_parquet(BROKEN)
+    assert_frame_equal(*(rows.select("order", "kind", "name", "numel") for rows in (posted, original)))
+    is_as_it_was = ~posted["detail"].str.contains('"precision"|"format"').fill_null(False)
+    assert_frame_equal(posted.filter(is_as_it_was), original.filter(is_as_it_was))
+    assert set(posted.filter(~is_as_it_was)["kind"]) == {"run", "batch", "input", "operand", "signal"}
     assert list(tmp_path.iterdir()) == [bundle]
 
     revealed, pasted = printed.split("-" * 72 + "\n")
@@ -89,7 +94,7 @@ def test_a_long_run_is_thinned_around_its_findings(tmp_path):
 
     before = bundle.read_bytes()
     refusal = analyze("share", path, "-o", bundle, "--max-size", "20kB", status=2).stderr
-    assert bundle.read_bytes() == before and sorted(tmp_path.iterdir()) == [bundle, path]
+    assert bundle.read_bytes() == before and sorted(tmp_path.iterdir()) == [bundle, *map(Path, with_private(str(path)))]
     least = float(re.search(r"about ([\d.]+) kB; raise --max-size", refusal)[1])
     analyze("share", path, "-o", bundle, "--max-size", f"{round(least * 1.1)}kB", status=0)
     analyze("share", path, "-o", bundle, "--max-size", f"{round(least * 0.9)}kB", status=2)
@@ -185,17 +190,19 @@ def test_no_byte_of_an_anonymized_bundle_holds_a_name_or_a_fingerprint(tmp_path)
     assert names | {"zorb_aux", "zorb_model.<ZorbHidden>", "zorb_stepper.param_groups.1.0"} <= set(key.values())
 
     original = Trace(path).rows
-    fingerprints = {*original["fingerprint"].drop_nulls(), *(own[:8] for own in original["samples"].drop_nulls())}
-    secrets = [b"zorb", b"Zorb", b"90210777", *fingerprints]
+    fingerprints = [*original["fingerprint"].drop_nulls()]
+    fingerprints += [own[0].to_bytes(8, "little") for own in Trace(path).samples(None) if own]
+    secrets = [b"zorb", b"Zorb", b"90210777", *original.filter(name="generator")["fingerprint"]]
     everything, control = decompressed(bundle) + printed.encode(), decompressed(plain)
     assert all(secret in control for secret in secrets)
-    assert [secret for secret in secrets if secret in everything] == []
+    assert [secret for secret in (*secrets, *fingerprints) if secret in everything] == []
 
     assert essence(bundle, key) == essence(path)
     assert {"batch-mixing", "not-in-optimizer", "eval-leak", "train-eval-mode"} <= {f["rule"] for f in essence(path)}
-    anonymous = rows_of(bundle)
+    anonymous = rows_of(bundle).filter(pl.col("name") != "counts")
     assert anonymous["name"].replace(key).equals(original["name"])
-    assert_frame_equal(*(rows.select(pl.selectors.numeric()) for rows in (anonymous, original)))
+    assert_frame_equal(*(rows.select(pl.selectors.numeric()) for rows in (rows_of(bundle), rows_of(plain))))
+    assert_frame_equal(*(rows.select(pl.selectors.numeric()).drop("min", "max") for rows in (anonymous, original)))
 
     # The plots are those of the anonymous trace, and a second bundle has another key to its fingerprints.
     analyze(bundle, "--plots", tmp_path / "plots")

@@ -1,7 +1,6 @@
 """Both ways to measure a tensor, against float64."""
 
 import re
-import struct
 
 import pytest
 import torch
@@ -66,7 +65,8 @@ def through_a_module(tensor, path):
 
 @each_tensor
 def test_the_trace_holds_a_tensors_statistics(tensor, path):
-    assert_right(through_a_module(tensor, path).row("input"), tensor)
+    [row] = through_a_module(tensor, path).exact("input")
+    assert_right(row, tensor)
 
 
 @each_tensor
@@ -105,6 +105,6 @@ def test_the_documented_fingerprint_is_the_one_in_the_trace(path):
     exec(code, documented := {})
     tensor = noise(3, 5)
     samples = [documented["fingerprint"](row) for row in tensor.view(torch.uint32).tolist()]
-    row = through_a_module(tensor, path).row("batch")
-    assert row["samples"] == struct.pack("<3Q", *samples)
-    assert row["fingerprint"] == struct.pack("<Q", documented["fingerprint"](samples))
+    trace = through_a_module(tensor, path)
+    row = trace.private[trace.row("batch")["order"]]
+    assert (row["samples"], row["fingerprint"]) == (samples, documented["fingerprint"](samples))

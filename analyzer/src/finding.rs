@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::Value;
+use traintape_schemas::detail::Found;
 
 use crate::run::{Run, Series};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::EnumString)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Severity {
@@ -104,6 +105,26 @@ impl Finding {
             chart: None,
             remoteness: 0,
         }
+    }
+
+    /// All of it that can be stored without quoting a number of the data.
+    pub fn outline(&self) -> Found {
+        let (places, ranks) = (self.places.clone(), self.ranks.clone());
+        Found { severity: self.severity.to_string(), steps: (self.first_step, self.last_step), places, ranks }
+    }
+
+    /// Words it from its rule's `meaning` and `remedies`.
+    pub fn of_outline(
+        Found { severity, steps, places, ranks }: Found,
+        meaning: &str,
+        remedies: &[&str],
+    ) -> Option<Self> {
+        let (initial, rest) = meaning.trim_end_matches('.').split_at_checked(1)?;
+        let finding = Self::new(severity.parse().ok()?, steps.0..=steps.1.max(steps.0), initial.to_lowercase() + rest)
+            .line(format!("that shows from step {} on, in exact statistics of small batches", steps.0))
+            .line("those would give samples away, so only the report where the run was recorded has the details")
+            .hint(remedies.join(" "));
+        Some(Self { ranks, ..finding.at(places) })
     }
 
     /// Adds names to `where`. The root module has none.

@@ -38,6 +38,20 @@ impl Report {
         (Self { run: summary, findings, not_checked, plots: Vec::new(), rules }, run)
     }
 
+    /// Reports on some steps of a run, and on those among them that a rollback discarded.
+    pub fn of_traces(
+        traces: &Traces,
+        steps: &RangeInclusive<u64>,
+        wanted: impl Fn(&Rule) -> bool,
+    ) -> Result<(Self, Run), load::Error> {
+        let job = traces.load(steps, 0)?;
+        // What went before the steps still counts as evidence: a converged run is not a flat one.
+        let is_cut = job.ranks.iter().any(|run| run.first_step() < *steps.start());
+        let shown = is_cut.then(|| traces.load(steps, *steps.start())).transpose()?;
+        let (mut report, run) = Self::of(job, shown, wanted);
+        report.add_discarded(traces, steps).map(|()| (report, run))
+    }
+
     /// Adds the faults that lay in steps which a rollback discarded, after those of the steps that were kept.
     pub fn add_discarded(&mut self, traces: &Traces, steps: &RangeInclusive<u64>) -> Result<(), load::Error> {
         let found = discarded::findings(traces, steps, &self.rules, &self.findings)?;

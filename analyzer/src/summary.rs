@@ -7,7 +7,7 @@ use traintape_schemas::detail::{End, Unseen};
 
 use crate::facts::{Facts, Track};
 use crate::remark::Remark;
-use crate::run::{Ending, Job, Parameter, Point, Run, Series};
+use crate::run::{Ending, Job, Parameter, Point, Run, Series, Thinned};
 
 const LARGEST_MODULES: usize = 3;
 
@@ -75,8 +75,13 @@ pub struct Summary {
     pub mean_change: Option<f64>,
     pub batches: usize,
     pub distinct_batches: usize,
+    /// Whether any batch holds one sample alone.
+    #[serde(skip)]
+    pub has_single_samples: bool,
     /// The step from which the trace neared its largest size, and keeps tensor rows for fewer steps.
     pub thinned_from: Option<u64>,
+    #[serde(skip)]
+    pub thinned: Thinned,
     /// Tensors were measured at one in so many steps.
     #[serde(skip)]
     pub every: u64,
@@ -186,7 +191,9 @@ impl Summary {
             mean_change,
             batches: batches.len(),
             distinct_batches: batches.iter().map(|(.., fingerprint)| fingerprint).collect::<HashSet<_>>().len(),
-            thinned_from: run.thinned.first().map(|(step, _)| *step),
+            has_single_samples: run.passes.iter().any(|pass| pass.sample_count() == 1),
+            thinned_from: run.thinned.tensors,
+            thinned: run.thinned,
             every: run.start.options.get("every").and_then(serde_json::Value::as_u64).unwrap_or(1),
             is_damaged: run.is_damaged,
             unseen: run.unseen.clone(),

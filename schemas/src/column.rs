@@ -46,11 +46,11 @@ pub const NAN_COUNT: &str = "nan_count";
 pub const INF_COUNT: &str = "inf_count";
 /// The number of elements that are exactly zero.
 pub const ZERO_COUNT: &str = "zero_count";
-/// A scalar's value.
+/// A scalar's value, or the number of a batch tensor's samples.
 pub const VALUE: &str = "value";
-/// A batch tensor's fingerprint: 8 bytes, little-endian.
+/// A batch tensor's fingerprint under the run's key: 8 bytes, little-endian.
 pub const FINGERPRINT: &str = "fingerprint";
-/// The fingerprints of a batch tensor's samples, 8 bytes each.
+/// In version 1, the fingerprints of a batch tensor's samples, 8 bytes each.
 pub const SAMPLES: &str = "samples";
 /// A JSON object from [`detail`](crate::detail).
 pub const DETAIL: &str = "detail";

@@ -207,10 +207,48 @@ pub struct Probe {
     pub notes: Vec<String>,
 }
 
-/// How sparse tensor rows have become, as the trace nears its largest size.
+/// How sparse some rows have become, as the trace nears its largest size.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Thinned {
     /// One in this many measured steps is kept; `None` once none is.
     pub every: Option<u64>,
+}
+
+/// Counts that follow from the samples' fingerprints, which a bundle holds in their place.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    /// What was counted.
+    pub of: String,
+    /// The first and the last step of the run that was counted in.
+    pub steps: (u64, u64),
+    /// Numbers and booleans, in a shape that goes by `of`.
+    pub counts: Value,
+}
+
+/// What a rule found where the exact numbers were, if those of a bundle would lead it elsewhere.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Verdict {
+    /// The rule's id.
+    pub rule: String,
+    /// The first and the last step of the run that was judged.
+    pub steps: (u64, u64),
+    /// None, if the run is free of that fault.
+    pub findings: Vec<Found>,
+}
+
+/// One finding of a [`Verdict`]. It has no words, since those would quote the numbers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Found {
+    /// `note`, `warning` or `error`.
+    pub severity: String,
+    /// Its first and its last step.
+    pub steps: (u64, u64),
+    /// Modules and parameters, the origin first.
+    pub places: Vec<String>,
+    /// The ranks that show it, in a run that has several.
+    pub ranks: Vec<u32>,
 }

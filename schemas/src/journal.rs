@@ -35,6 +35,11 @@ fn length_check(length: [u8; 4]) -> [u8; 4] {
     (xxh3_64(&length) as u32).to_le_bytes()
 }
 
+/// The bytes that a frame takes.
+pub fn frame_size(payload: &[u8]) -> u64 {
+    (HEADER_BYTES + payload.len()) as u64
+}
+
 /// Appends one frame.
 pub fn write_frame(out: &mut impl Write, payload: &[u8]) -> io::Result<()> {
     let length = u32::try_from(payload.len()).map_err(io::Error::other)?.to_le_bytes();

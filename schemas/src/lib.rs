@@ -1,4 +1,5 @@
-//! The traintape trace format: its columns, its vocabulary, the journal's framing and the seal.
+//! The traintape trace format: its columns, its vocabulary, the journal's framing, the seal, and
+//! what is kept private.
 //!
 //! The recorder and the analyzer share this crate and nothing else. `docs/format.md` is the
 //! specification.
@@ -8,6 +9,7 @@ pub mod detail;
 #[cfg(feature = "encode")]
 pub mod encode;
 pub mod journal;
+pub mod privacy;
 mod row;
 pub mod seal;
 mod vocabulary;
@@ -20,4 +22,4 @@ pub use vocabulary::{Kind, Phase, Role, name};
 pub use writer::TraceWriter;
 
 /// The format's major version. Adding columns, kinds or detail fields does not change it.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::privacy::Precision;
 use crate::{Kind, Phase, Role};
 
 /// A string that many rows share.
@@ -30,6 +31,14 @@ impl Stats {
     }
 }
 
+/// Rounds to the 24 bits of an `f32` but keeps the range of an `f64`. The zeroed bytes compress
+/// to nothing, so a statistic costs what an `f32` would, and cannot overflow or underflow.
+pub(crate) fn as_stored(value: f64) -> f64 {
+    const DROPPED_BITS: u32 = f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS;
+    let nearest = f64::from_bits(value.to_bits().wrapping_add(1 << (DROPPED_BITS - 1)) >> DROPPED_BITS << DROPPED_BITS);
+    if nearest.is_finite() { nearest } else { value.clamp(f64::MIN, f64::MAX) }
+}
+
 /// A row of the trace, less the run and rank, which are the same throughout a file.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each field is the column of the same name")]
@@ -46,6 +55,8 @@ pub struct Row {
     pub call: Option<u32>,
     pub index: Option<u32>,
     pub stats: Option<Stats>,
+    /// It is stored in `detail`.
+    pub precision: Precision,
     pub value: Option<f64>,
     pub fingerprint: Option<u64>,
     pub samples: Option<Arc<[u64]>>,
@@ -68,6 +79,7 @@ impl Row {
             call: None,
             index: None,
             stats: None,
+            precision: Precision::Exact,
             value: None,
             fingerprint: None,
             samples: None,
@@ -89,5 +101,20 @@ impl Row {
     pub fn with_detail(mut self, detail: &impl serde::Serialize) -> Self {
         self.detail = serde_json::to_string(detail).ok().map(Text::from);
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::as_stored;
+
+    #[test]
+    fn rounding_keeps_every_f32_and_the_range_of_f64() {
+        for exact in [0.0, -0.1, f32::MAX, f32::MIN_POSITIVE, 1e-45] {
+            assert_eq!(as_stored(exact.into()), f64::from(exact));
+        }
+        for beyond in [1e300, -1e-300, f64::MAX] {
+            assert!((as_stored(beyond) / beyond - 1.0).abs() < 6e-8);
+        }
     }
 }

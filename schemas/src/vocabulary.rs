@@ -162,6 +162,16 @@ pub mod name {
     pub const END: &str = "end";
     /// A `run` row that says that tensor rows are kept for fewer steps from here on.
     pub const THINNED: &str = "thinned";
+    /// Likewise for the rows of the private file.
+    pub const THINNED_SAMPLES: &str = "thinned_samples";
+    /// Likewise for batches and all else about passes, signals and descriptions.
+    pub const THINNED_BATCHES: &str = "thinned_batches";
+    /// Likewise for scalars and steps, of which each scalar's extremes stay.
+    pub const THINNED_SCALARS: &str = "thinned_scalars";
+    /// A `run` row of a bundle, with counts that follow from the samples' fingerprints.
+    pub const COUNTS: &str = "counts";
+    /// A `run` row of a bundle, with what a rule found in numbers that the bundle lacks.
+    pub const VERDICT: &str = "verdict";
     /// A `run` row that counts the rows that the disk has not taken so far.
     pub const DROPPED: &str = "dropped";
     /// A `run` row that says what the recorder could not observe.

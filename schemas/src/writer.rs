@@ -7,7 +7,7 @@ use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
 
 use crate::Row;
-use crate::encode::{options_from, record_batch};
+use crate::encode::{ROW_GROUP_ROWS, options_from, record_batch};
 use crate::seal::{self, Sealer};
 
 /// The file is a trace once [`finish`](Self::finish) has returned.
@@ -25,10 +25,19 @@ impl<F: Read + Write + Seek + Send> TraceWriter<F> {
 
     /// Like [`new`](Self::new), with only the columns that are `wanted`.
     pub fn with_columns(file: F, wanted: impl Fn(&str) -> bool) -> io::Result<Self> {
+        Self::with_groups(file, wanted, ROW_GROUP_ROWS)
+    }
+
+    /// Like [`new`](Self::new), for a small trace, which waits in memory as one row group until it is finished.
+    pub fn in_one_group(file: F) -> io::Result<Self> {
+        Self::with_groups(file, |_| true, 1 << 24)
+    }
+
+    fn with_groups(file: F, wanted: impl Fn(&str) -> bool, group_rows: usize) -> io::Result<Self> {
         let all = record_batch("", 0, &[]).map_err(io::Error::other)?.schema();
         let columns: Vec<_> = (0..all.fields().len()).filter(|&at| wanted(all.field(at).name())).collect();
         let schema = all.project(&columns).map_err(io::Error::other)?.into();
-        let options = options_from(WriterProperties::builder().set_created_by(seal::CREATED_BY.into()));
+        let options = options_from(WriterProperties::builder().set_created_by(seal::CREATED_BY.into()), group_rows);
         Ok(Self { parquet: ArrowWriter::try_new_with_options(Sealer::new(file), schema, options)?, columns })
     }
 

@@ -5,6 +5,9 @@
  *   fail 0    each operation fails
  *   stall 0   each operation waits
  *   kill N    the process is killed in its Nth operation from now, halfway through if it is a write
+ *   smb 0     a rename fails if either file is open, and deletes its target, as under Linux before 6.17
+ *   smb 1     so does every rename that would replace the journal
+ *   bucket 0  there is no rename, as on Mountpoint for S3
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -76,6 +79,21 @@ int ftruncate64(int file, off64_t size) {
 
 int fdatasync(int file) { return !is_on_disk(file) || begin(file, NULL, 0) ? REAL(fdatasync)(file) : -1; }
 
+static int is_open(const char *path) {
+    struct stat wanted, found;
+    for (int file = 0; file < 1024 && !stat(path, &wanted); file++)
+        if (!fstat(file, &found) && found.st_dev == wanted.st_dev && found.st_ino == wanted.st_ino) return 1;
+    return 0;
+}
+
 int rename(const char *from, const char *to) {
-    return !strstr(from, "/disk/") || begin(-1, NULL, 0) ? REAL(rename)(from, to) : -1;
+    long always;
+    if (!strstr(from, "disk/")) return REAL(rename)(from, to);
+    if (has_fault("bucket", &always)) return errno = ENOSYS, -1;
+    if (has_fault("smb", &always) && (is_open(from) || is_open(to) || (always && strstr(from, ".whole")))) {
+        unlink(to);
+        fclose(fopen("refused", "a"));
+        return errno = EACCES, -1;
+    }
+    return begin(-1, NULL, 0) ? REAL(rename)(from, to) : -1;
 }

@@ -39,7 +39,7 @@ impl Arguments {
         let (good, bad) = (load::Traces::open(&[self.good])?, load::Traces::open(&[self.bad])?);
         let load = |first, last| Ok([good.load(&(first..=last), first)?, bad.load(&(first..=last), first)?]);
         let jobs = load(0, u64::MAX)?;
-        let folder = self.plots.folder(output::beside(&jobs[1], "compare.plots"));
+        let folder = self.plots.folder(output::beside(&bad, "compare.plots"));
         let (mut comparison, runs) = Comparison::of(jobs, self.tolerance, load)?;
         if let Some(folder) = folder {
             comparison.plots = output::save(&output::drawn(plot::draw_both(&runs, &comparison)), &folder);

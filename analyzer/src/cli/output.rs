@@ -1,13 +1,14 @@
 //! Where the commands' results go: the terminal, and the folder of plots.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
 
+use crate::load::Traces;
 use crate::plot::{self, Picture};
-use crate::run::Job;
 use crate::words::printable;
 
 /// Colours pass on a terminal only. A closed pipe, as from `head`, is no error.
@@ -23,10 +24,10 @@ pub fn complain(message: &str) {
 }
 
 /// `trace.EXTENSION` beside `trace.parquet`, and also beside `trace.rank0.parquet` if other ranks are with it.
-pub fn beside(job: &Job, extension: &str) -> PathBuf {
-    let first = job.files.iter().min().cloned().unwrap_or_default().with_extension("");
-    let is_rank =
-        job.ranks.len() > 1 && first.extension().is_some_and(|part| part.to_string_lossy().starts_with("rank"));
+pub fn beside(traces: &Traces, extension: &str) -> PathBuf {
+    let origins: BTreeSet<_> = traces.files.iter().map(|trace| &trace.origin).collect();
+    let first = origins.first().map(|first| first.with_extension("")).unwrap_or_default();
+    let is_rank = origins.len() > 1 && first.extension().is_some_and(|part| part.to_string_lossy().starts_with("rank"));
     if is_rank { first.with_extension(extension) } else { first.with_added_extension(extension) }
 }
 

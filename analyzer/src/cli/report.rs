@@ -69,18 +69,18 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
         let (traces, steps) = (Traces::open(&self.traces)?, self.steps.unwrap_or(ALL_STEPS));
-        let job = traces.load(&steps, 0)?;
-        let folder = self.plots.folder(output::beside(&job, "plots"));
+        let folder = self.plots.folder(output::beside(&traces, "plots"));
         let is_wanted =
             |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
-        // What went before the steps still counts as evidence: a converged run is not a flat one.
-        let is_cut = job.ranks.iter().any(|run| run.first_step() < *steps.start());
-        let shown = is_cut.then(|| traces.load(&steps, *steps.start())).transpose()?;
-        let (mut report, run) = Report::of(job, shown, is_wanted);
-        report.add_discarded(&traces, &steps)?;
-
-        let are_wanted = folder.is_some() || self.html.is_some();
-        let pictures = if are_wanted { output::drawn(plot::draw_all(&run, &mut report.findings)) } else { Vec::new() };
+        let (mut report, mut run) = Report::of_traces(&traces, &steps, is_wanted)?;
+        // Markdown and HTML are made to be posted, so they know no more of the data than a bundle does.
+        let as_posted = || Report::of_traces(&traces.posted()?, &steps, is_wanted);
+        if self.format == Format::Markdown {
+            (report, run) = as_posted()?;
+        }
+        let pictures =
+            if folder.is_some() { output::drawn(plot::draw_all(&run, &mut report.findings)) } else { Vec::new() };
+        drop(run);
         if let Some(folder) = &folder {
             report.link_plots(output::save(&pictures, folder));
         }
@@ -98,6 +98,8 @@ impl Arguments {
             if !values::has_extension(&path, "html") {
                 Output::Page.ensure_replaceable(&path)?;
             }
+            let (mut report, run) = as_posted()?;
+            let pictures = output::drawn(plot::draw_all(&run, &mut report.findings));
             draft.publish_text(&render::html(&report, &run, &pictures))?;
             if self.format == Format::Text {
                 text += &render::wrote("the page", &path);

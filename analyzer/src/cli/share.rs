@@ -28,7 +28,7 @@ pub struct Arguments {
     #[arg(short, long, value_name = "ZIP", default_value = "report.zip")]
     #[arg(value_parser = PathBufValueParser::new().try_map(zip))]
     output: PathBuf,
-    /// Replace your own names and re-key the fingerprints; the key to the names is written beside the zip
+    /// Replace your own names; the key to them is written beside the zip
     #[arg(long)]
     anonymize: bool,
     /// Thin the run until the zip is no larger; the default is what GitHub takes

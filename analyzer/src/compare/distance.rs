@@ -29,7 +29,10 @@ pub fn of_numbers(values: [f64; 2]) -> Gap {
 
 /// A tensor whose norm is below `least_norm` is measured against that, since its rounding errors are not its own.
 pub fn of_tensors(points: [&Point; 2], least_norm: f64) -> Gap {
-    let both = |statistic: fn(&Point) -> f64| points.map(statistic);
+    // One run may have its private file, and the other not.
+    let precision = points[0].precision.max(points[1].precision);
+    let points = points.map(|point| point.at(precision));
+    let both = |statistic: fn(&Point) -> f64| points.each_ref().map(statistic);
     let counts = [
         ("count of elements", both(|point| point.count() as f64)),
         ("count of NaN", both(|point| point.nans as f64)),
@@ -72,6 +75,7 @@ mod tests {
         nans: 0,
         infs: 0,
         zeros: 0,
+        precision: traintape_schemas::privacy::Precision::Exact,
     };
 
     #[test]

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use traintape_schemas::{Kind, name};
+use traintape_schemas::{Kind, Phase, name};
 
-use super::pairs::{Pair, Values, share_fingerprints};
+use super::pairs::{Pair, Values, differ, share_fingerprints, share_samples};
 use super::{Cause, SIDES};
 use crate::run::{BatchTensor, Parameter, Pass, Run};
 use crate::words::{Num, Percent, counted, module, shape, told_apart};
@@ -114,10 +114,10 @@ fn about_initial_weights([good, bad]: [&Run; 2]) -> String {
 
 fn about_batch(pair: &Pair, both: [&BatchTensor; 2]) -> Option<String> {
     let [own, theirs] = both;
-    if own.samples.len() != theirs.samples.len() {
-        return Some(format!("it has {}", in_each(both.map(|tensor| counted(tensor.samples.len(), "sample")))));
+    if own.sample_count != theirs.sample_count && own.is_keyed == theirs.is_keyed {
+        return Some(format!("it has {}", in_each(both.map(|tensor| counted(tensor.sample_count, "sample")))));
     }
-    if !share_fingerprints(pair.runs) {
+    if !share_samples(pair.runs, both) {
         return None;
     }
     if pair.name == name::TARGETS {
@@ -129,9 +129,7 @@ fn about_batch(pair: &Pair, both: [&BatchTensor; 2]) -> Option<String> {
     }
     let twin = |pass: &'_ Pass| pass.inputs.iter().position(|tensor| tensor.index == own.index);
     let seen = || pair.runs[0].passes.iter().filter_map(|pass| Some((pass.step, &pass.inputs[twin(pass)?])));
-    if let Some((step, _)) =
-        seen().find(|(_, tensor)| tensor.fingerprint.is_some() && tensor.fingerprint == theirs.fingerprint)
-    {
+    if let Some((step, _)) = seen().find(|(_, tensor)| tensor.samples == theirs.samples) {
         return Some(format!("BAD's batch is the one that GOOD has at step {step}"));
     }
     let changed = own.samples.iter().zip(&theirs.samples).filter(|(own, theirs)| own != theirs).count();
@@ -216,13 +214,28 @@ fn about_computation(pair: &Pair) -> Vec<String> {
     vec![line.into()]
 }
 
+/// Statistics do not show samples or targets that have swapped places, and a tiny batch has none.
+fn doubt_about_the_data(pair: &Pair) -> Option<String> {
+    let [good, bad] = pair.runs.map(|run| run.passes_of(pair.step).iter().find(|pass| pass.phase == Phase::Train));
+    let both = [good?.inputs.first()?, bad?.inputs.first()?];
+    let is_in_a_pass = matches!(pair.kind, Kind::Input | Kind::Output | Kind::Criterion);
+    (is_in_a_pass && differ(pair.runs, both).is_none() && !good?.is_reused()).then(|| {
+        let how = if both.iter().any(|own| own.point.is_withheld()) {
+            "could not be compared"
+        } else {
+            "agree in their statistics"
+        };
+        format!("the batches {how}; to rule the data out, compare the traces beside their .private files")
+    })
+}
+
 /// A headline, and then the evidence.
 pub fn message(pair: &Pair, has_ranks: bool) -> Vec<String> {
     let rank = if has_ranks { format!(", on rank {}", pair.runs[0].rank) } else { String::new() };
     let reasons = match (pair.cause, pair.values) {
         (Cause::InitialWeights, _) => vec![about_initial_weights(pair.runs)],
         (Cause::Data, Values::Batches(both)) => about_batch(pair, both).into_iter().collect(),
-        (Cause::Computation, _) => about_computation(pair),
+        (Cause::Computation, _) => about_computation(pair).into_iter().chain(doubt_about_the_data(pair)).collect(),
         (Cause::Drift, _) => {
             vec!["the loss never leaps apart, as it would at all but a very slight change of the program".into()]
         }

@@ -73,6 +73,29 @@ fn zipped<T>(lists: [&[T]; 2], step: fn(&T) -> u64) -> impl Iterator<Item = [&T;
     by_step(lists, step).flat_map(|[good, bad]| good.iter().zip(bad).map(Into::into))
 }
 
+/// Whether two batches' samples have fingerprints that can be held against each other.
+pub fn share_samples(runs: [&Run; 2], [good, bad]: [&BatchTensor; 2]) -> bool {
+    // Version 1 counts the padding of token ids, and takes each flattened target for a sample.
+    let may_be_tokens = |own: &BatchTensor| {
+        let is_whole = |extreme: f64| extreme.fract() == 0.0;
+        own.point.count() > own.sample_count as u64
+            && is_whole(own.point.min)
+            && is_whole(own.point.max)
+            && own.point.max > 1.0
+    };
+    let are_alike = good.is_keyed == bad.is_keyed || !(may_be_tokens(good) || may_be_tokens(bad));
+    share_fingerprints(runs) && are_alike && !good.samples.is_empty() && !bad.samples.is_empty()
+}
+
+/// Whether two batches differ in any bit; `None` where only their statistics can tell.
+pub fn differ(runs: [&Run; 2], both @ [good, bad]: [&BatchTensor; 2]) -> Option<bool> {
+    if share_samples(runs, both) {
+        return Some(good.samples != bad.samples);
+    }
+    let are_plain = share_fingerprints(runs) && !good.is_keyed && !bad.is_keyed;
+    Some(good.fingerprint? != bad.fingerprint?).filter(|_| are_plain)
+}
+
 /// Anonymizing gives each bundle fingerprints of its own.
 pub fn share_fingerprints(runs: [&Run; 2]) -> bool {
     !runs.iter().any(|run| run.is_anonymized())
@@ -143,11 +166,10 @@ impl<'a, F: FnMut(Pair<'a>)> Walk<'a, F> {
                 let mut pair =
                     Pair { is_evaluation, ..self.tensors(Kind::Batch, part, [&own.point, &theirs.point], 0.0) };
                 if own.is_data() && theirs.is_data() {
-                    let differ = own.fingerprint.zip(theirs.fingerprint).is_some_and(|(own, theirs)| own != theirs);
                     // The batch was there before the pass, even if its targets were first seen at the loss.
                     pair.order = good.order;
                     (pair.cause, pair.values) = (Cause::Data, Values::Batches([own, theirs]));
-                    pair.is_suspect = differ && share_fingerprints(self.runs);
+                    pair.is_suspect = differ(self.runs, [own, theirs]) == Some(true);
                 }
                 (self.visit)(pair);
             }

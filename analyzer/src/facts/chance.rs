@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
 use traintape_schemas::Role;
 
 use super::Trend;
@@ -25,6 +26,15 @@ pub struct Chance {
     /// The entropy of the classes' shares, where those are known.
     pub prior: Option<f64>,
     pub largest_class: Option<f64>,
+}
+
+/// How the samples are spread over the classes that occur.
+#[derive(Serialize, Deserialize)]
+struct ClassCounts {
+    classes: u64,
+    entropy: f64,
+    /// The fraction of the most frequent one.
+    largest: Option<f64>,
 }
 
 /// The chance level of one call, and its number of classes.
@@ -72,11 +82,17 @@ impl Chance {
     fn find_prior(&mut self, run: &Run, passes: &[&Pass]) {
         let entropy =
             |shares: &[f64]| -shares.iter().filter(|share| **share > 0.0).map(|share| share * share.ln()).sum::<f64>();
-        let shares = class_shares(passes.iter().filter_map(|pass| classes_of(run, pass)).flatten());
+        let count = || {
+            let shares = class_shares(passes.iter().filter_map(|pass| classes_of(run, pass)).flatten());
+            ClassCounts { classes: shares.len() as u64, entropy: entropy(&shares), largest: shares.first().copied() }
+        };
+        let counts =
+            passes.first().and_then(|first| run.notes.counted(&format!("classes from pass {}", first.id), count));
+        let counts = counts.filter(|counts| counts.classes > 1 && Some(counts.classes) <= self.classes);
         let calls = || passes.iter().filter_map(|pass| pass.criteria.first());
         let ones: Series = calls()
             .filter(|call| call.function.starts_with("binary"))
-            .filter_map(|call| Some((0, call.target?.mean)))
+            .filter_map(|call| Some((0, call.target.filter(|target| !target.is_withheld())?.mean)))
             .collect();
         let tallied: Series = passes
             .iter()
@@ -84,12 +100,10 @@ impl Chance {
                 Some((0, pass.tallies.values().next().filter(|tally| tally.valid > Some(DENSE))?.entropy?))
             })
             .collect();
-        (self.prior, self.largest_class) = match ones.mean() {
-            Some(ones) => (Some(entropy(&[ones, 1.0 - ones])), Some(ones.max(1.0 - ones))),
-            None if shares.len() > 1 && Some(shares.len() as u64) <= self.classes => {
-                (Some(entropy(&shares)), Some(shares[0]))
-            }
-            None => (tallied.mean(), None),
+        (self.prior, self.largest_class) = match (ones.mean(), counts) {
+            (Some(ones), _) => (Some(entropy(&[ones, 1.0 - ones])), Some(ones.max(1.0 - ones))),
+            (None, Some(counts)) => (Some(counts.entropy), counts.largest),
+            (None, None) => (tallied.mean(), None),
         };
         self.prior = self.prior.filter(|prior| *prior > 0.0);
     }

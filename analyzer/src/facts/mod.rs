@@ -18,12 +18,14 @@ pub use chance::Chance;
 pub use evaluation::{Evaluation, is_a_validation_loss};
 pub use flow::Flow;
 pub use layers::Layer;
-pub use needs::{Lacking, NO_BATCHES};
+pub use needs::{Lacking, NO_BATCHES, NO_PRIVATE_FILE};
 pub use optimizer::Scaling;
 pub use track::Track;
 pub use trend::Trend;
 
+use crate::finding::Finding;
 use crate::run::{Parameter, Run};
+use crate::words::hex;
 
 /// A step that changes the layers by this share of their size, and by ten times the usual, has drawn
 /// or loaded them anew.
@@ -70,9 +72,12 @@ impl<'a> Facts<'a> {
         self.tracks.iter().find(|track| track.trains(parameter)).or(self.tracks.first())
     }
 
-    /// Follows a sample's fingerprint in a message. Those of an anonymized bundle lead nowhere.
-    pub fn how_to_find_a_sample(&self) -> &'static str {
-        if self.run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" }
+    /// Adds a sample that shows a finding, and `when` it does. Only the user's own machine has one.
+    pub fn with_example(&self, finding: Finding, sample: Option<u64>, when: &str) -> Finding {
+        let Some(sample) = sample.map(hex) else { return finding.line(format!("one of them is {when}")) };
+        // Those of an anonymized bundle of version 1 lead nowhere.
+        let how = if self.run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" };
+        finding.line(format!("one is the sample {sample}, {when}{how}")).evidence("sample", sample)
     }
 
     pub fn batch_call(&self) -> &'static str {

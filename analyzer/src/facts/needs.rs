@@ -1,6 +1,8 @@
 //! Whether a trace has what a rule needs, and how to get it if not.
 
-use traintape_schemas::column::{DETAIL, INDEX, ROLE};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use traintape_schemas::column::{DETAIL, INDEX, ROLE, SAMPLES};
 
 use super::Facts;
 use crate::words::{counted, listed};
@@ -9,6 +11,8 @@ use crate::words::{counted, listed};
 pub type Lacking = String;
 
 pub const NO_BATCHES: &str = "the trace has no batches; say what they are with tape.batch(inputs, targets)";
+
+pub const NO_PRIVATE_FILE: &str = "it needs the trace's .private file, which stays where the run was recorded; run `analyze` or `analyze share` there";
 
 impl Facts<'_> {
     pub fn need_steps(&self, least: usize) -> Result<(), Lacking> {
@@ -52,6 +56,18 @@ impl Facts<'_> {
     pub fn need_batches(&self) -> Result<(), Lacking> {
         let has_any = self.run.training_passes().any(|pass| !pass.inputs.is_empty());
         self.need(has_any, NO_BATCHES, "the trace has no batches; say what they are with recorder.batch(...)")
+    }
+
+    /// What `count` finds in the samples' fingerprints, or what a bundle says that it found.
+    pub fn counted<T: Serialize + DeserializeOwned>(&self, of: &str, count: impl FnOnce() -> T) -> Result<T, Lacking> {
+        self.run.notes.counted(of, count).ok_or_else(|| self.why_no_samples())
+    }
+
+    pub fn why_no_samples(&self) -> Lacking {
+        let is_keyed = self.run.passes.iter().flat_map(|pass| &pass.inputs).any(|tensor| tensor.is_keyed);
+        let otherwise =
+            || self.need_columns(&[SAMPLES]).err().unwrap_or("the trace has no samples' fingerprints".into());
+        if is_keyed { NO_PRIVATE_FILE.into() } else { otherwise() }
     }
 
     pub fn need_criteria(&self) -> Result<(), Lacking> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use traintape_schemas::{Role, name};
 
-use crate::run::{BatchTensor, Pass, Run};
+use crate::run::{BatchTensor, Pass, Run, Series};
 
 /// With fewer elements, two samples may be alike without being the same.
 const DISTINCTIVE: u64 = 16;
@@ -85,4 +85,11 @@ pub fn class_shares<'a>(classes: impl IntoIterator<Item = &'a u64>) -> Vec<f64> 
     let mut shares: Vec<f64> = counts.into_values().map(|count| count as f64 / total).collect();
     shares.sort_by(|left, right| right.total_cmp(left));
     shares
+}
+
+/// A series of counts in a size that a bundle can hold: at most a point for each pixel of its chart.
+pub fn for_a_chart(series: &Series) -> Vec<(u64, f64)> {
+    const MOST_POINTS: usize = 1000;
+    let mean = |points: &[(u64, f64)]| points.iter().map(|(_, value)| value).sum::<f64>() / points.len() as f64;
+    series.0.chunks(series.len().div_ceil(MOST_POINTS).max(1)).map(|points| (points[0].0, mean(points))).collect()
 }

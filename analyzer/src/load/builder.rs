@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use traintape_schemas::detail;
 use traintape_schemas::{Kind, Phase, Role, name};
 
-use super::table::{Record, words};
+use super::table::Record;
 use super::{Problem, limits};
 use crate::run::{
     Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step, gaps,
@@ -50,6 +50,8 @@ pub struct Builder {
     optimizers: Vec<(When, String, detail::Optimizer)>,
     /// The rows that the recorder gave up, by piece.
     dropped: BTreeMap<u64, u64>,
+    /// By piece, the step from which the recorder left whole steps out on purpose.
+    sparse_from: BTreeMap<u64, Option<u64>>,
     /// The steps that have rows, with repeats.
     held_steps: Vec<u64>,
     last_start: Option<When>,
@@ -148,7 +150,7 @@ impl Builder {
             let tally = pass.tallies.entry(record.call).or_default();
             // No rule asks how many classes a batch has: the entropy says more.
             if let Some(slot) = [Some(&mut tally.valid), None, Some(&mut tally.entropy)][part].take() {
-                *slot = Some(value);
+                *slot = Some(value).filter(|_| !record.point.is_withheld());
             }
         } else {
             self.add_scalar(record);
@@ -177,12 +179,15 @@ impl Builder {
                     self.modes.get(detail).cloned();
             }
             Kind::Batch => {
-                let samples = words(record.samples.unwrap_or_default()).collect();
+                let samples = record.samples.words().unwrap_or_default();
                 let tensor = BatchTensor {
                     index: record.index,
                     point,
                     role: record.role,
                     fingerprint: record.fingerprint,
+                    // Version 1 has no key, and no count but that of its fingerprints.
+                    is_keyed: record.value.is_some(),
+                    sample_count: record.value.map_or(samples.len(), |count| count as usize),
                     samples,
                 };
                 if record.name == name::TARGETS { pass.targets.push(tensor) } else { pass.inputs.push(tensor) }
@@ -230,6 +235,7 @@ impl Builder {
             _ => 0,
         }
         .max(*dropped);
+        let since = |first: &mut Option<u64>| *first = Some(first.unwrap_or(u64::MAX).min(record.point.step));
         match record.name {
             name::START => {
                 self.run.starts.push(record.point.step);
@@ -241,7 +247,13 @@ impl Builder {
                 let untold = detail::End { reason: detail::Reason::Unknown, ..detail::End::default() };
                 (self.last_end, self.run.end) = (when, Some(record.detail.map_or(untold, |_| parsed(record))));
             }
-            name::THINNED => self.run.thinned.push((record.point.step, parsed(record))),
+            name::THINNED_SAMPLES => since(&mut self.run.thinned.samples),
+            name::THINNED => since(&mut self.run.thinned.tensors),
+            name::THINNED_BATCHES => since(&mut self.run.thinned.batches),
+            name::THINNED_SCALARS => {
+                since(&mut self.run.thinned.scalars);
+                since(self.sparse_from.entry(piece).or_default());
+            }
             name::UNSEEN => self.run.unseen.push(parsed(record)),
             _ => {}
         }
@@ -262,7 +274,12 @@ impl Builder {
         let end = self.last_end.filter(|_| run.end.as_ref().is_some_and(|end| end.dropped_rows > 0));
         held_steps.extend(end.map(|(step, _)| step.min(last_wanted) + 1));
         held_steps.sort_unstable();
-        run.gaps = gaps(held_steps);
+        run.starts.sort_unstable();
+        let is_on_purpose = |&(first, last): &(u64, u64)| {
+            let lasts_until = |from: u64| !run.starts.iter().any(|start| from < *start && *start <= last + 1);
+            self.sparse_from.values().flatten().any(|&from| from <= first && lasts_until(from))
+        };
+        run.gaps = gaps(held_steps).into_iter().filter(|gap| !is_on_purpose(gap)).collect();
         run.unseen.sort_by(|left, right| (&left.signal, &left.reason).cmp(&(&right.signal, &right.reason)));
         run.unseen.dedup();
         run.descriptions
@@ -280,8 +297,6 @@ impl Builder {
         run.backwards = self.backwards.into_values().collect();
         run.generator.sort_by_key(|state| (state.step, state.order));
         run.probes.sort_by_key(|(order, ..)| *order);
-        run.thinned.sort_by_key(|(step, _)| *step);
-        run.starts.sort_unstable();
         optimizers.sort_by_key(|(when, ..)| *when);
         run.optimizers = optimizers.into_iter().map(|(_, name, optimizer)| (name, optimizer)).collect();
         run.passes = self.passes.into_values().map(Pass::settled).collect();

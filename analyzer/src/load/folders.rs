@@ -15,10 +15,11 @@ fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Whether it is one of the files that Spark and Dask put beside a table's parts.
+/// Whether it is a trace's private file, or one of those that Spark and Dask put beside a table's parts.
 pub fn is_bookkeeping(path: &Path) -> bool {
     let name = name(path);
-    ["_SUCCESS", "_metadata", "_common_metadata"].contains(&name.as_str()) || name.ends_with(".crc")
+    ["_SUCCESS", "_metadata", "_common_metadata"].contains(&name.as_str())
+        || [".crc", ".private"].iter().any(|ending| name.ends_with(ending))
 }
 
 fn search(folder: &Path, depth: usize, depth_by_value: usize, found: &mut Vec<PathBuf>) -> io::Result<()> {

@@ -11,6 +11,7 @@ mod parquet;
 mod partitions;
 mod parts;
 mod pieces;
+mod privacy;
 mod problem;
 mod rollbacks;
 mod scan;
@@ -41,9 +42,10 @@ pub use verbatim::is_a_recovered_copy;
 
 use crate::progress::Progress;
 use crate::remark::Remark;
-use crate::run::{ALL_STEPS, Job, Run, widened};
+use crate::run::{ALL_STEPS, Job, Notebook, Notes, Run, widened};
 use crate::words::listed;
 use builder::Builder;
+use privacy::Lens;
 use problem::Problem;
 use selection::Selection;
 use table::Record;
@@ -64,6 +66,8 @@ pub struct Traces {
 #[derive(Default)]
 struct Ranks {
     builders: BTreeMap<u32, Builder>,
+    /// Of each rank's last piece.
+    notebooks: BTreeMap<u32, (u64, Notebook)>,
     id: Option<String>,
     /// The first and the last step, whether they are wanted or not.
     span: Option<(u64, u64)>,
@@ -76,6 +80,7 @@ impl Ranks {
         trace: &Trace,
         table: &Table,
         piece: u64,
+        lens: &mut Lens,
         is_wanted: impl Fn(&Record) -> bool,
     ) -> Result<(), Problem> {
         self.filled.extend(table.filled());
@@ -90,7 +95,17 @@ impl Ranks {
             if (kind, record.name) == (Kind::Run, name::END) && trace.ends.contains_key(&record.rank) {
                 self.builders.entry(record.rank).or_default().add_earlier_end(&record);
             }
+            if Notebook::holds(kind, record.name) {
+                trace.notebook.read(record.rank, record.name, record.detail.unwrap_or_default());
+            }
             if is_wanted(&record) {
+                let is_adjusted = lens.concerns(kind, record.name, record.point.precision);
+                let mut adjusted = is_adjusted.then(|| table.row(row, step, kind));
+                adjusted.iter_mut().for_each(|adjusted| lens.apply(record.run, record.rank, adjusted));
+                if self.notebooks.get(&record.rank).is_none_or(|(known, _)| *known != piece) {
+                    self.notebooks.insert(record.rank, (piece, trace.notebook.clone()));
+                }
+                let record = adjusted.as_ref().map_or(record, |adjusted| record.adjusted_to(adjusted));
                 self.builders.entry(record.rank).or_default().add(record, piece)?;
             }
         }
@@ -135,16 +150,21 @@ impl Traces {
         skipped.extend(self.remark_on_discarded_steps());
         skipped.extend(selection.as_ref().and_then(Selection::remark).map(Remark::plain));
         let (mut ranks, progress) = (Ranks::default(), Progress::new("reading", self.rows()));
+        let mut key = None;
         for (trace, piece) in self.files.iter().zip(0..) {
+            let mut lens = Lens::of(trace, key);
             let is_wanted = |&Record { rank, kind, point, .. }: &Record| {
                 let is_in_range = (from..=*steps.end()).contains(&point.step)
                     || kind == Kind::Run
                     || (kind.is_description() && point.step < from);
                 is_in_range && !trace.is_superseded(rank, point.step)
             };
-            let add = |table: Table| ranks.add(trace, &table, piece, is_wanted).map_err(|problem| trace.error(problem));
+            let add = |table: Table| {
+                ranks.add(trace, &table, piece, &mut lens, is_wanted).map_err(|problem| trace.error(problem))
+            };
             let choice = choice.as_ref().map(|choice| choice as scan::Choice);
             let lost = trace.scan(&column::ALL, choice, &progress, |table| table, add)?;
+            key = key.or(lens.key());
             is_damaged |= lost.damaged_bytes > 0;
             skipped.extend(lost.remarks);
         }
@@ -159,16 +179,18 @@ impl Traces {
             skipped
                 .push(Remark::plain(format!("what needs a column that the trace lacks: {}", listed(&absent_columns))));
         }
-        let finish = |(rank, builder): (u32, Builder)| Run {
-            rank,
-            id: ranks.id.clone(),
-            is_journal,
-            is_damaged,
-            absent_columns: absent_columns.clone(),
-            ..builder.finish(*steps.end())
+        let finish = |(rank, builder): (u32, Builder)| {
+            let run = builder.finish(*steps.end());
+            let notes = Notes {
+                notebook: ranks.notebooks.remove(&rank).unwrap_or_default().1,
+                rank,
+                steps: run.span.unwrap_or_default(),
+                has_samples: run.passes.iter().flat_map(|pass| &pass.inputs).any(|tensor| !tensor.samples.is_empty()),
+                is_posted: self.files[0].redactors.is_some(),
+            };
+            let (id, absent_columns) = (ranks.id.clone(), absent_columns.clone());
+            Run { rank, id, is_journal, is_damaged, absent_columns, notes, ..run }
         };
-        let mut files: Vec<_> = self.files.iter().map(|trace| trace.origin.clone()).collect();
-        files.dedup();
-        Ok(Job::new(ranks.builders.into_iter().map(finish).collect(), files, skipped))
+        Ok(Job::new(ranks.builders.into_iter().map(finish).collect(), skipped))
     }
 }

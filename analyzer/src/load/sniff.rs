@@ -1,6 +1,6 @@
 //! Tells what a file is by its first bytes.
 
-use traintape_schemas::journal;
+use traintape_schemas::{journal, privacy};
 
 use super::problem::RECORD_ONE;
 use super::store::Store;
@@ -23,6 +23,8 @@ fn foreign(head: &[u8]) -> Problem {
         ("an HTML web page", "the download failed or needs a login, so fetch the file again")
     } else if head.starts_with(&[0x1f, 0x8b]) {
         ("a gzip archive", "unpack it first")
+    } else if head.starts_with(privacy::file::MAGIC) {
+        ("a trace's private file", "give the trace that lies beside it, and keep this file to yourself")
     } else if head.starts_with(b"PARE") {
         ("an encrypted Parquet file", "save it without encryption")
     } else if head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace()) {

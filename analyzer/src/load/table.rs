@@ -3,6 +3,7 @@
 use polars::prelude::{DataType, NamedFrom, PolarsResult, Series};
 use polars_arrow::array::{Array, BinaryViewArray, PrimitiveArray, StaticArray, Utf8ViewArray};
 use serde_json::Value;
+use traintape_schemas::privacy::Precision;
 use traintape_schemas::{FORMAT_VERSION, Kind, Phase, Role, Row, Stats, column, name};
 
 use super::parquet::decoded;
@@ -30,8 +31,43 @@ pub struct Record<'a> {
     pub mean_abs: Option<f64>,
     pub value: Option<f64>,
     pub fingerprint: Option<u64>,
-    pub samples: Option<&'a [u8]>,
+    pub samples: Samples<'a>,
     pub detail: Option<&'a str>,
+}
+
+/// The fingerprints of a batch's samples.
+#[derive(Clone, Copy)]
+pub enum Samples<'a> {
+    /// In a trace of version 1.
+    Stored(Option<&'a [u8]>),
+    Restored(Option<&'a [u64]>),
+}
+
+impl Samples<'_> {
+    pub fn words(self) -> Option<Vec<u64>> {
+        match self {
+            Self::Stored(bytes) => Some(bytes?.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect()),
+            Self::Restored(words) => words.map(Into::into),
+        }
+    }
+}
+
+impl<'a> Record<'a> {
+    /// With the numbers that its `row` has been given since.
+    pub fn adjusted_to(self, row: &'a Row) -> Self {
+        let point = Point { precision: row.precision, ..self.point };
+        let point = row.stats.map_or(point, |Stats { l2, mean, std, min, max, zero_count: zeros, .. }| Point {
+            l2,
+            mean,
+            std,
+            min,
+            max,
+            zeros,
+            ..point
+        });
+        let (samples, detail) = (Samples::Restored(row.samples.as_deref()), row.detail.as_deref());
+        Self { point, value: row.value, fingerprint: row.fingerprint, samples, detail, ..self }
+    }
 }
 
 /// `None` where the table lacks it, or it is null throughout.
@@ -239,7 +275,7 @@ impl Table {
         self.numel.get(row) == self.zeros.get(row)
     }
 
-    fn point(&self, row: usize, step: u64) -> Point {
+    fn point(&self, row: usize, step: u64, kind: Kind) -> Point {
         let float = |column: &Floats| column.get(row).unwrap_or(f64::NAN);
         let [nans, infs, zeros] = [&self.nans, &self.infs, &self.zeros].map(|column| column.count(row));
         // With its size cut away, another statistic still shows that there was a tensor.
@@ -258,11 +294,12 @@ impl Table {
             nans,
             infs,
             zeros,
+            precision: Precision::of(kind, self.detail.get(row)),
         }
     }
 
     pub fn record(&self, row: usize, step: u64, kind: Kind) -> Record<'_> {
-        let point = self.point(row, step);
+        let point = self.point(row, step, kind);
         let is_a_number = matches!(kind, Kind::Scalar | Kind::Signal | Kind::Criterion | Kind::Backward);
         // pandas saves NaN as null. The count says which it was; without one, no scalar lacks a value otherwise.
         let lacks_its_count = kind == Kind::Scalar && self.value.0.is_some() && self.nans.0.is_none();
@@ -281,7 +318,7 @@ impl Table {
             mean_abs: self.mean_abs.get(row),
             value: self.value.get(row).or(was_nan.then_some(f64::NAN)),
             fingerprint: self.fingerprint.get(row).and_then(|bytes| bytes.try_into().ok()).map(u64::from_le_bytes),
-            samples: self.samples.get(row),
+            samples: Samples::Stored(self.samples.get(row)),
             detail: self.detail.get(row),
             point,
         }
@@ -317,15 +354,11 @@ impl Table {
             call: self.call.small(row),
             index: self.index.small(row),
             stats: numel.map(stats),
+            precision: record.point.precision,
             value: record.value,
             fingerprint: record.fingerprint,
-            samples: record.samples.map(|bytes| words(bytes).collect()),
+            samples: record.samples.words().map(Into::into),
             detail: record.detail.map(Into::into),
         }
     }
-}
-
-/// The fingerprints in a `samples` value.
-pub fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
-    bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word))
 }

@@ -9,6 +9,7 @@ use traintape_schemas::{Kind, Row, column};
 
 use super::outline::Outline;
 use super::parts::{Lost, Part};
+use super::privacy::{Lens, Redactors};
 use super::scan::{Choice, Request, Scan};
 use super::source::Source;
 use super::table::Table;
@@ -16,6 +17,7 @@ use super::untangle::Owners;
 use super::{Error, Problem};
 use crate::parallel;
 use crate::progress::Progress;
+use crate::run::Notebook;
 
 #[derive(Clone)]
 pub struct Trace {
@@ -36,6 +38,9 @@ pub struct Trace {
     pub(super) sources: Arc<[Arc<Source>]>,
     /// Where the table holds several pieces: each row's piece, and its own.
     pub(super) piece: Option<(Arc<Owners>, u16)>,
+    /// If it is read as it may be posted. They have surveyed all its rows.
+    pub(super) redactors: Option<Arc<Redactors>>,
+    pub notebook: Notebook,
 }
 
 enum Outcome<T> {
@@ -74,6 +79,8 @@ impl Trace {
             outline: Outline::default(),
             sources: [Arc::new(source)].into(),
             piece: None,
+            redactors: None,
+            notebook: Notebook::default(),
         }
     }
 
@@ -100,7 +107,7 @@ impl Trace {
         (0..count).map(move |piece| {
             let rows = owners.iter().filter(|owner| **owner == piece).count() as u64;
             let size = (self.size as f64 * rows as f64 / self.rows as f64) as u64;
-            Self { rows, size, piece: Some((owners.clone(), piece)), ..self.clone() }
+            Self { rows, size, piece: Some((owners.clone(), piece)), notebook: Notebook::default(), ..self.clone() }
         })
     }
 
@@ -189,8 +196,25 @@ impl Trace {
         Ok(lost.described(&self.file_name(), all_rows))
     }
 
-    /// Visits the rows that are wanted, each with its run and rank, in the file's order.
+    /// Visits the rows that are wanted, each with its run and rank, in the file's order: with what its private file
+    /// has of them, or as they may be [posted](super::Traces::posted).
     pub fn rows<E: From<Error>>(
+        &self,
+        is_wanted: impl Fn(u64, Kind) -> bool + Sync,
+        mut visit: impl FnMut(&str, u32, Row) -> Result<(), E>,
+    ) -> Result<Lost, E> {
+        let mut lens = Lens::of(self, None);
+        let adjusted = |run: &str, rank, mut row: Row| {
+            if lens.concerns(row.kind, &row.name, row.precision) {
+                lens.apply(Some(run).filter(|run| !run.is_empty()), rank, &mut row);
+            }
+            if is_wanted(row.step, row.kind) { visit(run, rank, row) } else { Ok(()) }
+        };
+        // The start row tells which private file is its own.
+        self.stored_rows(|step, kind| kind == Kind::Run || is_wanted(step, kind), adjusted)
+    }
+
+    pub(super) fn stored_rows<E: From<Error>>(
         &self,
         is_wanted: impl Fn(u64, Kind) -> bool + Sync,
         mut visit: impl FnMut(&str, u32, Row) -> Result<(), E>,

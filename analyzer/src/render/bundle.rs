@@ -15,28 +15,30 @@ fn list(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 }
 
 fn contents(report: &Report, is_anonymized: bool) -> String {
-    let (names, fingerprints) = if is_anonymized {
-        (
-            "the model's structure, shapes and dtypes, and the library's own class names; yours are replaced",
-            "which batches and samples are alike; their fingerprints are re-keyed, so no guess can be tested",
-        )
+    let names = if is_anonymized {
+        "the model's structure, shapes and dtypes, and the library's own class names; yours are replaced"
     } else {
-        (
-            "the model's structure, shapes and dtypes, and the names of its modules, classes and logged scalars",
-            "a fingerprint of each batch and sample, against which anyone can test a sample that they have",
-        )
+        "the model's structure, shapes and dtypes, and the names of its modules, classes and logged scalars"
     };
     let revealed = [
         names,
-        "the norm, mean, spread and extremes of activations, gradients, weights and batches",
+        "the norm, mean, spread and extremes of activations, gradients and weights",
+        "the same of each batch, with its extremes rounded; of a small batch all is rounded, or left out",
         "the value of each loss, rate and logged scalar, and the optimizers' settings",
-        fingerprints,
+        "which batches are alike, and counts such as how many evaluation samples were trained on",
         "library versions, devices, memory in use, the time that steps took, and how the run ended",
     ];
+    let caution = match report.run.has_single_samples {
+        true => "Some batches hold one sample, so their losses, activations and gradients are that sample's own.\n",
+        false => "",
+    };
     let left_out: Vec<_> =
         report.run.unseen.iter().filter(|own| own.signal == LEFT_OUT).map(|own| &own.reason).collect();
     let left_out = if left_out.is_empty() { String::new() } else { format!("\nLeft out:\n{}", list(left_out)) };
-    format!("The bundle reveals:\n{}It holds no sample, weight, code, host name or path.\n{left_out}", list(revealed))
+    format!(
+        "The bundle reveals:\n{}It holds no sample or fingerprint of one, and no weight, code, host name or path.\n{caution}{left_out}",
+        list(revealed)
+    )
 }
 
 /// The bundle's `README.txt`.

@@ -4,6 +4,7 @@ use traintape_schemas::name::LEFT_OUT;
 
 use crate::endings;
 use crate::remark::Remark;
+use crate::run::Thinned;
 use crate::summary::{Ends, Summary};
 use crate::words::{Count, Num, counted, listed, span, spans};
 
@@ -48,9 +49,13 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
         ));
     }
     lines.extend((run.every > 1).then(|| ("measured", format!("tensors at one in {} steps", Count(run.every)))));
-    lines.extend(run.thinned_from.map(|step| {
-        ("thinned", format!("from step {step} on, the trace has tensors for ever fewer steps, to stay within max_size"))
-    }));
+    let Thinned { samples, tensors, batches, scalars } = run.thinned;
+    let thinned = [("samples", samples), ("tensors", tensors), ("batches", batches), ("scalars", scalars)];
+    let thinned = thinned.into_iter().filter_map(|(rows, step)| Some(format!("{rows} from step {} on", step?)));
+    let thinned = Some(thinned.collect::<Vec<_>>().join(", ")).filter(|thinned| !thinned.is_empty());
+    lines.extend(
+        thinned.map(|thinned| ("thinned", format!("to stay within max_size, ever fewer steps have {thinned}"))),
+    );
     let label = |signal: &str| if signal == LEFT_OUT { LEFT_OUT } else { "not observed" };
     lines.extend(run.unseen.iter().map(|unseen| (label(&unseen.signal), unseen.reason.clone())));
     lines.extend(run.skipped.iter().map(|part| ("skipped", wording(part).clone())));

@@ -55,5 +55,10 @@ fn check(facts: &Facts) -> Verdict {
             );
         Some(finding)
     };
+    let lacks_prior =
+        |track: &Track| track.chance().is_some_and(|chance| chance.classes.is_some() && chance.prior.is_none());
+    if facts.tracks.iter().any(lacks_prior) && facts.need_batches().is_ok() {
+        facts.counted("samples", || ())?;
+    }
     Ok(facts.tracks.iter().filter_map(judge).collect())
 }

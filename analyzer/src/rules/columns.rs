@@ -13,7 +13,7 @@ pub const MOMENTS: Group = &[MEAN, STD, MIN, MAX];
 pub const DESCRIPTIONS: Group = &[ROLE, DETAIL];
 /// Which pass, call and tensor a row is of.
 pub const PASSES: Group = &[PASS, PHASE, CALL, INDEX];
-pub const BATCHES: Group = &[PASS, PHASE, INDEX, FINGERPRINT, SAMPLES];
+pub const BATCHES: Group = &[PASS, PHASE, INDEX, FINGERPRINT];
 pub const BACKWARDS: Group = &[BACKWARD, OPTIMIZER, ROLE];
 /// Which optimizer and group a rate is of.
 pub const RATES: Group = &[OPTIMIZER, INDEX];

@@ -102,7 +102,11 @@ fn probes_first(facts: &Facts, step: u64) -> bool {
     let passes: Vec<_> = run.passes_of(step).iter().filter(|pass| pass.phase == Phase::Train).collect();
     let task = |pass: &Pass| {
         (
-            pass.targets.first().or(pass.inputs.first()).map(|tensor| tensor.fingerprint),
+            // Without the private file, a few targets have other fingerprints with other inputs.
+            pass.targets
+                .first()
+                .or(pass.inputs.first())
+                .map(|own| own.fingerprint.filter(|_| !own.point.is_withheld())),
             pass.criteria.first().map(|call| call.function.clone()),
         )
     };

@@ -151,7 +151,10 @@ fn early_repeats(draws: &[Draw]) -> Vec<Repeat> {
     early
 }
 
-fn repeating(draws: &[Draw]) -> Option<Finding> {
+fn repeating(facts: &Facts, draws: &[Draw]) -> Option<Finding> {
+    // With batches left out, no epoch would look whole.
+    let draws =
+        &draws[..draws.partition_point(|draw| facts.run.thinned.batches.is_none_or(|from| draw.pass.step < from))];
     let repeats = early_repeats(draws);
     let (first, last) = (repeats.first()?, repeats.last()?);
     let share = repeats.len() as f64 / (draws.len() - first.at) as f64;
@@ -186,6 +189,6 @@ fn check(facts: &Facts) -> Verdict {
     }
     facts.need_steps(LEAST_STEPS)?;
     // Optimizers that take turns see the same data, and one fault is one finding.
-    let findings = draws.iter().filter_map(|draws| stuck(facts, draws).or_else(|| repeating(draws)));
+    let findings = draws.iter().filter_map(|draws| stuck(facts, draws).or_else(|| repeating(facts, draws)));
     Ok(findings.rev().max_by_key(|finding| finding.severity).into_iter().collect())
 }

@@ -1,14 +1,16 @@
 //! Evaluation samples that were also trained on.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
 
 use super::{About, Rule, Scope, Verdict, columns};
-use crate::facts::samples::{has_integer_inputs, may_coincide, samples_of};
+use crate::facts::samples::{for_a_chart, has_integer_inputs, may_coincide, samples_of};
 use crate::facts::{Evaluation, Facts};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, Series};
-use crate::words::{Percent, hex, some_of};
+use crate::words::{Percent, some_of};
 
 pub const RULE: Rule = Rule {
     id: "eval-leak",
@@ -47,7 +49,26 @@ struct Training {
     twins: f64,
 }
 
-fn training(passes: &[&Pass]) -> Training {
+/// How an evaluation's samples overlap with those of training.
+#[derive(Serialize, Deserialize)]
+struct Overlap {
+    /// The step and the number of the evaluation's first pass.
+    first_pass: (u64, u64),
+    samples: usize,
+    trained_on: usize,
+    /// The first of those, and its step.
+    #[serde(skip)]
+    example: Option<u64>,
+    first_trained_at: u64,
+    coverage: f64,
+    /// One loop may go over training batches and held-out ones in turn.
+    is_two_splits: bool,
+    may_coincide: bool,
+    /// By step, the fraction that is trained on.
+    fractions: Vec<(u64, f64)>,
+}
+
+fn training(passes: &[&Pass], is_thinned: bool) -> Training {
     let (mut first_steps, mut were_seen, mut twins) = (HashMap::new(), Vec::new(), 0);
     let (mut epoch, mut in_epoch) = (None, HashSet::new());
     for pass in passes {
@@ -69,26 +90,25 @@ fn training(passes: &[&Pass]) -> Training {
     let by_loader = loader
         .and_then(|loader| loader.batches)
         .map_or(0.0, |batches| first.max(passes.len() - first) as f64 / batches as f64);
-    let coverage = if twins == 0 { by_returns.max(by_loader.min(1.0)) } else { by_returns };
+    let coverage = if twins == 0 && !is_thinned { by_returns.max(by_loader.min(1.0)) } else { by_returns };
     Training { first_steps, coverage, twins: twins as f64 / were_seen.len().max(1) as f64 }
 }
 
-fn judge(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<Finding> {
+fn overlap(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<Overlap> {
     // Later folds train on what this one held out.
     let until =
         facts.tracks[0].steps.iter().skip(1).find(|&&step| facts.begins_anew(step)).or(facts.tracks[0].steps.last())?;
-    let all: BTreeSet<u64> = evaluation
+    // Each with the fingerprint of its first tensor, by which the user finds it.
+    let all: BTreeMap<u64, u64> = evaluation
         .passes
         .iter()
         .filter(|pass| pass.step < *until || Some(until) == facts.tracks[0].steps.last() && pass.step <= *until + 1)
-        .filter_map(|pass| samples_of(pass))
+        .filter_map(|pass| Some(samples_of(pass)?.into_iter().zip(pass.inputs[0].samples.iter().copied())))
         .flatten()
         .collect();
-    let leaked: Vec<_> = all.iter().filter_map(|sample| Some((*training.first_steps.get(sample)?, *sample))).collect();
-    let (share, &(trained_at, example)) = (leaked.len() as f64 / all.len() as f64, leaked.iter().min()?);
-    if share < LEAST_SHARE || leaked.len() < LEAST_SAMPLES {
-        return None;
-    }
+    let leaked: Vec<_> =
+        all.iter().filter_map(|(sample, own)| Some((*training.first_steps.get(sample)?, *own))).collect();
+    let &(first_trained_at, example) = leaked.iter().min()?;
     let share_of = |pass: &Pass| {
         samples_of(pass).map(|samples| {
             samples.iter().filter(|sample| training.first_steps.contains_key(sample)).count() as f64
@@ -96,15 +116,47 @@ fn judge(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<
         })
     };
     let shares: Vec<_> = evaluation.passes.iter().filter_map(|pass| Some((pass.step, share_of(pass)?))).collect();
-    // One loop may go over training batches and held-out ones in turn.
-    let is_two_splits = evaluation.passes[0].detail.loader.is_none()
-        && shares.iter().all(|(_, share)| *share < LEAST_SHARE || *share > ALL * training.coverage);
-    let by_nature = may_coincide(facts.run, evaluation.passes[0])
-        && (training.twins > 0.0
-            || (evaluation.passes[0].detail.loader.is_none() && has_integer_inputs(facts.run, evaluation.passes[0])));
-    let noise = 3.0 * (training.coverage * (1.0 - training.coverage) / all.len() as f64).sqrt();
-    let is_training_set = share > ALL * training.coverage - noise || is_two_splits;
-    let (severity, hint) = match (is_training_set, by_nature) {
+    let first = evaluation.passes[0];
+    let has_loader = first.detail.loader.is_some();
+    Some(Overlap {
+        first_pass: (first.step, first.id),
+        samples: all.len(),
+        trained_on: leaked.len(),
+        example: Some(example),
+        first_trained_at,
+        coverage: training.coverage,
+        is_two_splits: !has_loader
+            && shares.iter().all(|(_, share)| *share < LEAST_SHARE || *share > ALL * training.coverage),
+        may_coincide: may_coincide(facts.run, first)
+            && (training.twins > 0.0 || (!has_loader && has_integer_inputs(facts.run, first))),
+        fractions: for_a_chart(&Series::averaging(shares)),
+    })
+}
+
+/// `None` without any evaluation's samples.
+fn overlaps(facts: &Facts) -> Option<Vec<Overlap>> {
+    let has_samples = |evaluation: &&Evaluation| evaluation.passes.iter().any(|pass| samples_of(pass).is_some());
+    let mut evaluations = facts.evaluations().iter().filter(has_samples).peekable();
+    evaluations.peek()?;
+    let passes = &facts.tracks[0].passes;
+    let first_model: Vec<_> = passes
+        .iter()
+        .copied()
+        .take_while(|pass| pass.step == passes[0].step || !facts.begins_anew(pass.step))
+        .collect();
+    let training = training(&first_model, facts.run.thinned.samples.is_some());
+    Some(evaluations.filter_map(|evaluation| overlap(facts, &training, evaluation)).collect())
+}
+
+fn judge(facts: &Facts, overlap: Overlap) -> Option<Finding> {
+    let Overlap { samples, trained_on, first_trained_at, coverage, .. } = overlap;
+    let share = trained_on as f64 / samples as f64;
+    if share < LEAST_SHARE || trained_on < LEAST_SAMPLES {
+        return None;
+    }
+    let noise = 3.0 * (coverage * (1.0 - coverage) / samples as f64).sqrt();
+    let is_training_set = share > ALL * coverage - noise || overlap.is_two_splits;
+    let (severity, hint) = match (is_training_set, overlap.may_coincide) {
         (true, _) => (
             Severity::Note,
             "this measures the fit to the training set; for generalisation, evaluate on samples that are held out",
@@ -118,45 +170,30 @@ fn judge(facts: &Facts, training: &Training, evaluation: &Evaluation) -> Option<
              the splits",
         ),
     };
+    // A thinned bundle may lack the evaluation's passes.
+    let is_its_own =
+        |own: &&Evaluation| own.passes.first().is_some_and(|pass| (pass.step, pass.id) == overlap.first_pass);
+    let evaluation = facts.evaluations().iter().find(is_its_own);
+    let (title, name) = evaluation.map_or(("an evaluation", "evaluation"), |own| (own.title(), &own.name));
     let headline = format!(
-        "{} of the samples of {} were also trained on: {}",
+        "{} of the samples of {title} were also trained on: {}",
         Percent(share),
-        evaluation.title(),
-        some_of(leaked.len(), all.len(), "sample")
+        some_of(trained_on, samples, "sample")
     );
-    let finding = Finding::new(severity, facts.run.since(trained_at), headline)
-        .line(format!(
-            "one is the sample {}, trained on at step {trained_at}{}",
-            hex(example),
-            facts.how_to_find_a_sample()
-        ))
+    let finding = Finding::new(severity, facts.run.since(first_trained_at), headline)
         .evidence("share", share)
-        .evidence("sample", hex(example))
-        .chart(
-            "The share of evaluation samples that the run trains on",
-            [(&evaluation.name, Series::averaging(shares))],
-        )
+        .chart("The share of evaluation samples that the run trains on", [(name, Series(overlap.fractions))])
         .hint(hint);
-    Some(finding)
+    Some(facts.with_example(finding, overlap.example, &format!("trained on at step {first_trained_at}")))
 }
 
 fn check(facts: &Facts) -> Verdict {
+    const NO_EVALUATION: &str = "the trace has no evaluation samples; evaluate while recording";
     facts.need_batches()?;
-    let evaluations: Vec<_> = facts
-        .evaluations()
-        .iter()
-        .filter(|evaluation| evaluation.passes.iter().any(|pass| samples_of(pass).is_some()))
-        .collect();
-    if evaluations.is_empty() {
-        return Err("the trace has no evaluation samples; evaluate while recording".into());
+    let overlaps = facts.counted("evaluation samples in training", || overlaps(facts));
+    if overlaps.is_err() && facts.evaluations().iter().all(|evaluation| evaluation.passes.is_empty()) {
+        return Err(NO_EVALUATION.into());
     }
-    let passes = &facts.tracks[0].passes;
-    let first_model: Vec<_> = passes
-        .iter()
-        .copied()
-        .take_while(|pass| pass.step == passes[0].step || !facts.begins_anew(pass.step))
-        .collect();
-    let training = training(&first_model);
-    let findings = evaluations.into_iter().filter_map(|evaluation| judge(facts, &training, evaluation));
+    let findings = overlaps?.ok_or(NO_EVALUATION)?.into_iter().filter_map(|overlap| judge(facts, overlap));
     Ok(findings.rev().max_by_key(|finding| finding.severity).into_iter().collect())
 }

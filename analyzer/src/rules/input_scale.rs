@@ -5,7 +5,7 @@ use traintape_schemas::Role;
 use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::facts::layers::is_norm;
 use crate::facts::samples::has_integer_inputs;
-use crate::facts::{Facts, Layer};
+use crate::facts::{Facts, Layer, NO_PRIVATE_FILE};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Point, Series, median};
@@ -66,7 +66,7 @@ fn judge(facts: &Facts, layer: &Layer) -> Option<Finding> {
     let points = inputs(facts, layer)?;
     let flags: Series = points
         .iter()
-        .filter(|point| point.is_finite())
+        .filter(|point| point.is_finite() && !point.is_withheld())
         .map(|point| (point.step, f64::from(is_off_scale(point))))
         .collect();
     // One odd batch is a spike's matter.
@@ -127,5 +127,8 @@ fn check(facts: &Facts) -> Verdict {
         .or(facts.layers().first())
         .ok_or("the trace has no layer with a weight matrix")?;
     facts.need_descriptions()?;
+    if inputs(facts, first).is_some_and(|points| !points.is_empty() && points.iter().all(Point::is_withheld)) {
+        return Err(NO_PRIVATE_FILE.into());
+    }
     Ok(judge(facts, first).into_iter().collect())
 }

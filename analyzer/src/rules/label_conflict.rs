@@ -2,13 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::facts::Facts;
-use crate::facts::samples::{class_shares, has_integer_targets, is_regression, may_coincide, samples_of, targets_of};
+use crate::facts::samples::{
+    class_shares, for_a_chart, has_integer_targets, is_regression, may_coincide, samples_of, targets_of,
+};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
 use crate::run::{Pass, Series};
-use crate::words::{Count, Percent, hex};
+use crate::words::{Count, Percent};
 
 pub const RULE: Rule = Rule {
     id: "label-conflict",
@@ -44,6 +48,7 @@ const FEW_VALUES: usize = 5;
 /// An input that was seen before.
 struct Return {
     step: u64,
+    /// The fingerprint of its first tensor, by which the user finds it.
     input: u64,
     earlier_step: u64,
     conflicts: bool,
@@ -51,8 +56,31 @@ struct Return {
     is_known_target: bool,
 }
 
-fn check(facts: &Facts) -> Verdict {
-    facts.need_batches()?;
+/// How the inputs that came again compare with the time before.
+#[derive(Serialize, Deserialize)]
+struct Returns {
+    inputs: usize,
+    returns: usize,
+    /// If there are more than noise explains.
+    conflicts: Option<Conflicts>,
+}
+
+/// They are counted from where they begin.
+#[derive(Serialize, Deserialize)]
+struct Conflicts {
+    since: u64,
+    count: u64,
+    returns: u64,
+    by_chance: f64,
+    /// The first, and its two steps.
+    #[serde(skip)]
+    example: Option<u64>,
+    example_steps: (u64, u64),
+    /// By step, their fraction of the returns.
+    fractions: Vec<(u64, f64)>,
+}
+
+fn count(facts: &Facts) -> Returns {
     let (run, track) = (facts.run, &facts.tracks[0]);
     let passes = || track.passes.iter().filter(|pass| track.label.is_none() || pass.detail.loader.is_some());
     let has_tasks = track.parameters.iter().any(|parameter| {
@@ -77,9 +105,11 @@ fn check(facts: &Facts) -> Verdict {
             parameter.grad_at(pass.step).is_some_and(|point| point.exists() && !point.is_zero())
         });
         let task = if has_tasks { head } else { None };
-        for (input, &target) in inputs.into_iter().zip(targets) {
+        // An input's padding is left out, but its target may be padded with anything, to any length.
+        let length = pass.targets[0].point.count() / targets.len() as u64;
+        for ((all, &input), &target) in inputs.into_iter().zip(&pass.inputs[0].samples).zip(targets) {
             let is_known_target = !known.insert(target);
-            if let Some((earlier_step, earlier)) = last.insert((task, input), (pass.step, target)) {
+            if let Some((earlier_step, earlier)) = last.insert((task, length, all), (pass.step, target)) {
                 returns.push(Return {
                     step: pass.step,
                     input,
@@ -90,15 +120,8 @@ fn check(facts: &Facts) -> Verdict {
             }
         }
     }
-    let Some(first_pass) = passes().next().filter(|_| !last.is_empty()) else {
-        return Err(format!(
-            "it needs each sample's input and target, on a known axis; give them with {}",
-            facts.batch_call()
-        ));
-    };
-    if returns.len() < LEAST_RETURNS {
-        return Err("too few samples come twice; it needs a second epoch".into());
-    }
+    let peaceful = Returns { inputs: last.len(), returns: returns.len(), conflicts: None };
+    let Some(first_pass) = passes().next().filter(|_| returns.len() >= LEAST_RETURNS) else { return peaceful };
     let share_of =
         |returns: &[Return]| returns.iter().filter(|own| own.conflicts).count() as f64 / returns.len() as f64;
     let late = &returns[returns.len() - (returns.len() / 4).max(LEAST_RETURNS)..];
@@ -114,7 +137,7 @@ fn check(facts: &Facts) -> Verdict {
     let are_rewards =
         is_regression(first_pass) && known.len() * FEW_VALUES < returns.len() + last.len() && known.len() <= FEW_VALUES;
     if share_of(late) <= bar || !are_labels || are_rewards {
-        return Ok(vec![]);
+        return peaceful;
     }
     let shares: Series = returns
         .chunk_by(|left, right| left.step == right.step)
@@ -123,33 +146,54 @@ fn check(facts: &Facts) -> Verdict {
     let Some(onset) = (0..=returns.len() - LEAST_RETURNS)
         .find(|&at| returns[at].conflicts && share_of(&returns[at..at + LEAST_RETURNS]) > bar)
     else {
-        return Ok(vec![]);
+        return peaceful;
     };
     let (example, after) = (&returns[onset], &returns[onset..]);
     // If no input had come back in peace, the fault was there before it could show.
     let since = if onset < LEAST_RETURNS { track.first_step() } else { example.step };
-    let headline =
-        format!("{} of the inputs that come again have another target than the time before", Percent(share_of(after)));
-    let finding = Finding::new(Severity::Error, run.since(since), headline)
+    let conflicts = Conflicts {
+        since,
+        count: after.iter().filter(|own| own.conflicts).count() as u64,
+        returns: after.len() as u64,
+        by_chance,
+        example: Some(example.input),
+        example_steps: (example.earlier_step, example.step),
+        fractions: for_a_chart(&shares),
+    };
+    Returns { conflicts: Some(conflicts), ..peaceful }
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_batches()?;
+    let counts = facts.counted("inputs that come again", || count(facts))?;
+    if counts.inputs == 0 {
+        return Err(format!(
+            "it needs each sample's input and target, on a known axis; give them with {}",
+            facts.batch_call()
+        ));
+    }
+    if counts.returns < LEAST_RETURNS {
+        return Err("too few samples come twice; it needs a second epoch".into());
+    }
+    let Some(Conflicts { since, count, returns, by_chance, example, example_steps, fractions }) = counts.conflicts
+    else {
+        return Ok(vec![]);
+    };
+    let share = count as f64 / returns as f64;
+    let headline = format!("{} of the inputs that come again have another target than the time before", Percent(share));
+    let finding = Finding::new(Severity::Error, facts.run.since(since), headline)
         .line(format!(
             "that is {} of {}; targets drawn at random would give {}",
-            Count(after.iter().filter(|own| own.conflicts).count() as u64),
-            Count(after.len() as u64),
+            Count(count),
+            Count(returns),
             Percent(by_chance)
         ))
-        .line(format!(
-            "one is the sample {}, at step {} and again at step {}{}",
-            hex(example.input),
-            example.earlier_step,
-            example.step,
-            facts.how_to_find_a_sample()
-        ))
-        .evidence("share", share_of(after))
-        .evidence("sample", hex(example.input))
-        .chart("The share of returning inputs that have another target", [("conflicts", shares)])
+        .evidence("share", share)
+        .chart("The share of returning inputs that have another target", [("conflicts", Series(fractions))])
         .hint(
             "shuffle inputs and targets with one permutation, or in one data set; check that class numbers mean the \
              same everywhere",
         );
-    Ok(vec![finding])
+    let when = format!("at step {} and again at step {}", example_steps.0, example_steps.1);
+    Ok(vec![facts.with_example(finding, example, &when)])
 }

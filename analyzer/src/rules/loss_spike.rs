@@ -106,8 +106,11 @@ fn forerunners(facts: &Facts, track: &Track, step: u64) -> (Vec<String>, Vec<Str
                 .map(|excess| format!("that batch's {part} are {} times their usual size", Num(excess))),
         );
     }
-    let fingerprint =
-        track.passes.iter().find(|pass| pass.step == step).and_then(|pass| pass.inputs.first()?.fingerprint);
+    let fingerprint = track
+        .passes
+        .iter()
+        .find(|pass| pass.step == step)
+        .and_then(|pass| pass.inputs.first().filter(|inputs| !inputs.point.is_withheld())?.fingerprint);
     if lines.is_empty() {
         lines.extend(fingerprint.map(|_| "that batch's size and spread are as usual".into()));
     }

@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{About, LOSS, Rule, Scope, Verdict, columns};
-use crate::facts::samples::{class_shares, classes_of};
+use crate::facts::samples::{class_shares, classes_of, for_a_chart};
 use crate::facts::{Facts, Track};
 use crate::finding::{Finding, Severity};
 use crate::plot::Plot;
@@ -43,12 +45,32 @@ fn purity(group: &[u64]) -> f64 {
     (class_shares(group).iter().map(|share| share * share).sum::<f64>() * count - 1.0) / (count - 1.0)
 }
 
-fn sorted(facts: &Facts, batches: &[(&Pass, &[u64])]) -> Option<Finding> {
+/// The classes in batches that are sorted by them, from the step at which that begins.
+#[derive(Serialize, Deserialize)]
+struct Sorted {
+    since: u64,
+    classes: usize,
+    /// The median, and by step.
+    in_a_batch: f64,
+    in_each_batch: Vec<(u64, f64)>,
+    /// The mean [`purity`].
+    purity: f64,
+}
+
+fn sorted(facts: &Facts) -> Option<Sorted> {
+    // The targets of networks that take turns say real or fake, and nothing of the data.
+    let track = &facts.tracks[0];
+    let is_data = |pass: &&&Pass| track.label.is_none() || pass.detail.loader.is_some();
+    let batches: Vec<_> =
+        track.passes.iter().filter(is_data).filter_map(|pass| Some((*pass, classes_of(facts.run, pass)?))).collect();
+    if batches.len() < LEAST_STEPS {
+        return None;
+    }
     let shares = class_shares(batches.iter().flat_map(|(_, classes)| *classes));
     let mixed: f64 = shares.iter().map(|share| share * share).sum();
     // With accumulation, it is the step that must be mixed.
     let mut groups: Vec<(u64, Vec<u64>)> = Vec::new();
-    for (pass, classes) in batches {
+    for (pass, classes) in &batches {
         match groups.last_mut().filter(|(step, group)| *step == pass.step || group.len() < GROUP) {
             Some((_, group)) => group.extend(*classes),
             None => groups.push((pass.step, classes.to_vec())),
@@ -71,27 +93,35 @@ fn sorted(facts: &Facts, batches: &[(&Pass, &[u64])]) -> Option<Finding> {
     };
     let since = purities.0.windows(3).find(|window| is_sorted(window))?[0].0;
     let distinct: Series = groups.iter().map(|(step, group)| (*step, class_shares(group).len() as f64)).collect();
-    let (typical, all) = (distinct.within(since..).median()?, classes.map_or(shares.len(), |classes| classes as usize));
-    let headline =
-        format!("the data comes sorted by class: a typical batch holds {} of {}", Num(typical), counted(all, "class"));
-    let finding = Finding::new(Severity::Error, facts.run.since(since), headline)
-        .line(format!(
-            "from step {since} on, two samples of a batch are of one class {} of the time",
-            Percent(purities.within(since..).mean()?)
-        ))
-        .evidence("classes_in_a_batch", typical)
+    Some(Sorted {
+        since,
+        classes: classes.map_or(shares.len(), |classes| classes as usize),
+        in_a_batch: distinct.within(since..).median()?,
+        in_each_batch: for_a_chart(&distinct),
+        purity: purities.within(since..).mean()?,
+    })
+}
+
+fn by_class(facts: &Facts, Sorted { since, classes, in_a_batch, in_each_batch, purity }: Sorted) -> Finding {
+    let headline = format!(
+        "the data comes sorted by class: a typical batch holds {} of {}",
+        Num(in_a_batch),
+        counted(classes, "class")
+    );
+    Finding::new(Severity::Error, facts.run.since(since), headline)
+        .line(format!("from step {since} on, two samples of a batch are of one class {} of the time", Percent(purity)))
+        .evidence("classes_in_a_batch", in_a_batch)
         .chart(
             "The classes in each batch",
             [
-                ("in the data", distinct.iter().map(|(step, _)| (step, all as f64)).collect()),
-                ("in the batch", distinct),
+                ("in the data", in_each_batch.iter().map(|(step, _)| (*step, classes as f64)).collect()),
+                ("in the batch", Series(in_each_batch)),
             ],
         )
         .hint(
             "pass shuffle=True to the DataLoader, or shuffle the samples before each epoch; a stream needs a buffer \
              larger than one class",
-        );
-    Some(finding)
+        )
 }
 
 fn fixed_order(facts: &Facts, track: &Track) -> Option<Finding> {
@@ -114,11 +144,10 @@ fn fixed_order(facts: &Facts, track: &Track) -> Option<Finding> {
 fn check(facts: &Facts) -> Verdict {
     facts.need_batches()?;
     facts.need_steps(LEAST_STEPS)?;
-    // The targets of networks that take turns say real or fake, and nothing of the data.
-    let track = &facts.tracks[0];
-    let is_data = |pass: &&&Pass| track.label.is_none() || pass.detail.loader.is_some();
-    let batches: Vec<_> =
-        track.passes.iter().filter(is_data).filter_map(|pass| Some((*pass, classes_of(facts.run, pass)?))).collect();
-    let by_class = if batches.len() >= LEAST_STEPS { sorted(facts, &batches) } else { None };
-    Ok(by_class.or_else(|| fixed_order(facts, track)).into_iter().collect())
+    let sorted = facts.counted("classes in each batch", || sorted(facts));
+    let note = || fixed_order(facts, &facts.tracks[0]);
+    match sorted {
+        Ok(sorted) => Ok(sorted.map(|sorted| by_class(facts, sorted)).or_else(note).into_iter().collect()),
+        Err(lacking) => note().map(|note| vec![note]).ok_or(lacking),
+    }
 }

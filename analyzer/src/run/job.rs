@@ -1,7 +1,6 @@
 //! The ranks of a run together. Most runs have one.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::PathBuf;
 
 use super::{Ending, Parameter, Run, Series, widened};
 use crate::remark::Remark;
@@ -9,7 +8,6 @@ use crate::remark::Remark;
 pub struct Job {
     /// In order, and never empty. Each has the merged statistics of sharded parameters.
     pub ranks: Vec<Run>,
-    pub files: Vec<PathBuf>,
     /// Files and parts of files that were left out, and why.
     pub skipped: Vec<Remark>,
 }
@@ -36,12 +34,12 @@ fn merge_shards(ranks: &mut [Run]) {
 }
 
 impl Job {
-    pub fn new(mut ranks: Vec<Run>, files: Vec<PathBuf>, skipped: Vec<Remark>) -> Self {
+    pub fn new(mut ranks: Vec<Run>, skipped: Vec<Remark>) -> Self {
         if ranks.is_empty() {
             ranks.push(Run::default());
         }
         merge_shards(&mut ranks);
-        Self { ranks, files, skipped }
+        Self { ranks, skipped }
     }
 
     /// The first rank, with the mean of all ranks' losses and the parameters of other stages.

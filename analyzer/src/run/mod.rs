@@ -2,6 +2,7 @@
 
 mod ending;
 mod job;
+mod notes;
 mod pass;
 mod series;
 mod steps;
@@ -15,6 +16,7 @@ use traintape_schemas::{Kind, Phase, Role, column, name};
 
 pub use ending::{Ending, is_crash, is_failure, is_interrupt};
 pub use job::Job;
+pub use notes::{Notebook, Notes};
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use series::{Series, median, quantile};
 pub use steps::{ALL_STEPS, gaps, widened, within};
@@ -54,6 +56,15 @@ pub struct GeneratorState {
     pub fingerprint: u64,
 }
 
+/// The steps from which the recorder kept fewer rows, to stay within its size.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Thinned {
+    pub samples: Option<u64>,
+    pub tensors: Option<u64>,
+    pub batches: Option<u64>,
+    pub scalars: Option<u64>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Run {
     pub rank: u32,
@@ -77,8 +88,8 @@ pub struct Run {
     /// The rows that the recorder gave up.
     pub dropped_rows: u64,
     pub unseen: Vec<Unseen>,
-    /// The steps from which the recorder kept fewer tensor rows.
-    pub thinned: Vec<(u64, detail::Thinned)>,
+    pub thinned: Thinned,
+    pub notes: Notes,
     pub is_journal: bool,
     /// Whether parts of its files failed their checks, and were skipped.
     pub is_damaged: bool,

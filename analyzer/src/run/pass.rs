@@ -14,6 +14,10 @@ pub struct BatchTensor {
     pub point: Point,
     pub role: Option<Role>,
     pub fingerprint: Option<u64>,
+    /// Whether that is under the run's key, and so says nothing of another run's batches.
+    pub is_keyed: bool,
+    pub sample_count: usize,
+    /// Empty without the private file.
     pub samples: Vec<u64>,
 }
 
@@ -127,6 +131,6 @@ impl Pass {
     }
 
     pub fn sample_count(&self) -> usize {
-        self.inputs.first().map_or(0, |tensor| tensor.samples.len())
+        self.inputs.first().map_or(0, |tensor| tensor.sample_count)
     }
 }

@@ -2,6 +2,7 @@
 
 use traintape_schemas::Kind;
 use traintape_schemas::detail::{self, Holding, Layout};
+use traintape_schemas::privacy::Precision;
 
 use super::{Series, within};
 
@@ -32,6 +33,8 @@ pub struct Point {
     pub nans: u64,
     pub infs: u64,
     pub zeros: u64,
+    /// Less than exact for raw data, where the private file is not at hand.
+    pub precision: Precision,
 }
 
 impl Point {
@@ -88,6 +91,17 @@ impl Point {
             zeros: self.zeros.saturating_add(other.zeros),
             ..floats
         }
+    }
+
+    pub fn is_withheld(&self) -> bool {
+        self.precision == Precision::Withheld
+    }
+
+    /// Its statistics as a trace with that precision has them.
+    pub fn at(self, precision: Precision) -> Self {
+        let [l2, mean, std] = [self.l2, self.mean, self.std].map(|moment| precision.of_moment(moment));
+        let [min, max] = [self.min, self.max].map(|extreme| precision.of_extreme(extreme));
+        Self { l2, mean, std, min, max, zeros: precision.of_zeros(self.zeros, self.count()), precision, ..self }
     }
 
     /// The size of a typical element.

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
+use traintape_schemas::Row;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
@@ -17,7 +18,7 @@ use crate::load::Traces;
 use crate::plot::{self, Picture, Plot};
 use crate::render;
 use crate::report::Report;
-use crate::run::ALL_STEPS;
+use crate::run::{ALL_STEPS, Notebook};
 use crate::write::{Draft, TraceCopy, damage};
 
 const NO_SCRATCH: &str = "cannot write to the temporary folder; point TMPDIR to one with room";
@@ -38,20 +39,27 @@ impl Copies {
             let path = folder.path().join(number.to_string());
             let mut file = File::create_new(&path).context(NO_SCRATCH)?;
             let mut copy = TraceCopy::new(&mut file, trace).context(NO_SCRATCH)?;
+            let mut push = |run: &str, rank, row| match &mut anonymizer {
+                Some(anonymizer) => {
+                    let row = anonymizer.row(row);
+                    copy.push(anonymizer.run(), rank, row).context(NO_SCRATCH)
+                }
+                None => copy.push(run, rank, row).context(NO_SCRATCH),
+            };
+            // Of each rank: its run, and its first step, which no later piece replaces unless it replaces all.
+            let mut firsts: HashMap<u32, (String, u64)> = HashMap::new();
             let lost = trace.rows(
                 |step, kind| plan.takes(step, kind),
                 |run, rank, row| {
-                    let row = plan.trimmed(rank, row);
-                    let pushed = row.map(|row| match &mut anonymizer {
-                        Some(anonymizer) => {
-                            let row = anonymizer.row(row);
-                            copy.push(anonymizer.run(), rank, row)
-                        }
-                        None => copy.push(run, rank, row),
-                    });
-                    pushed.unwrap_or(Ok(())).context(NO_SCRATCH)
+                    let (_, first) = firsts.entry(rank).or_insert_with(|| (run.into(), row.step));
+                    *first = row.step.min(*first);
+                    let row = plan.trimmed(rank, row).filter(|row| !Notebook::holds(row.kind, &row.name));
+                    row.map_or(Ok(()), |row| push(run, rank, row))
                 },
             )?;
+            for (rank, note) in trace.notebook.rows() {
+                firsts.get(&rank).map_or(Ok(()), |(run, step)| push(run, rank, Row { step: *step, ..note }))?;
+            }
             let Some(rank) =
                 copy.finish(plan.left_out().into_iter().chain(damage(&lost, traces))).context(NO_SCRATCH)?
             else {
@@ -115,9 +123,7 @@ fn zip(file: &mut File, copies: &Copies, texts: [(&str, String); 3], pictures: &
 
 impl Bundle {
     pub fn pack(copies: &Copies, mut draft: Draft, request: &Request) -> Result<Self> {
-        let traces = Traces::open(&copies.files)?;
-        let (mut report, run) = Report::of(traces.load_all()?, None, |_| true);
-        report.add_discarded(&traces, &ALL_STEPS)?;
+        let (mut report, run) = Report::of_traces(&Traces::open(&copies.files)?, &ALL_STEPS, |_| true)?;
         let pictures = plot::draw_all(&run, &mut report.findings).unwrap_or_default();
         let pictures = within_room(pictures, &report, request.max_size);
         let in_page = if take_too_much(&pictures, request.max_size) { &[] } else { &pictures[..] };

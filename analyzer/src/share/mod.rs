@@ -63,6 +63,7 @@ enum Likeness {
 }
 
 struct Packer<'a> {
+    /// As they may be posted.
     traces: &'a Traces,
     request: &'a Request<'a>,
     original: Report,
@@ -169,6 +170,9 @@ pub fn share(traces: &Traces, request: &Request) -> Result<Shared> {
     let anonymizer = request.anonymize.then(|| Anonymizer::new(&job));
     let (mut original, _) = Report::of(job, None, |_| true);
     original.add_discarded(traces, &ALL_STEPS)?;
+    // Judging it notes down the verdicts that its rounded numbers would not give.
+    let traces = &traces.posted()?;
+    Report::of_traces(traces, &ALL_STEPS, |_| true)?;
     let mut packer = Packer { traces, request, original, anonymizer, least_size: u64::MAX };
     let (likeness, bundle) = packer.best()?;
     let key = packer.anonymizer.map(|anonymizer| -> Result<_> {

@@ -8,9 +8,8 @@ use traintape_schemas::{Kind, Role, Row, Text};
 use crate::load::Traces;
 use crate::words::{Count, counted};
 
-/// Estimates, which the size of each try corrects.
+/// An estimate, which the size of each try corrects.
 const BYTES_OF_A_ROW: u64 = 18;
-const BYTES_OF_A_SAMPLE: u64 = 6;
 /// The steps at each end, and on each side of a finding's ends, that always stay.
 const ESSENTIAL: usize = 2;
 /// Further findings' steps get no room of their own.
@@ -23,15 +22,11 @@ const FIRST_CLAIM: f64 = 0.6;
 #[derive(Clone, Copy)]
 enum Class {
     Passes,
-    Samples,
     Tensors,
 }
 
-const CLASSES: [(Class, &str); 3] = [
-    (Class::Passes, "the batches, loss functions and signals"),
-    (Class::Samples, "the samples' fingerprints"),
-    (Class::Tensors, "the tensors"),
-];
+const CLASSES: [(Class, &str); 2] =
+    [(Class::Passes, "the batches, loss functions and signals"), (Class::Tensors, "the tensors")];
 
 fn class_of(kind: Kind) -> Option<Class> {
     match kind {
@@ -86,7 +81,7 @@ struct Kept {
 #[derive(Default)]
 pub struct Plan {
     /// By class; `None` where all stay.
-    kept: [Option<Kept>; 3],
+    kept: [Option<Kept>; 2],
     /// The descriptions of activations that hold at a kept step, by rank, step and order.
     descriptions: HashSet<(u32, u64, u64)>,
     bytes: u64,
@@ -103,8 +98,7 @@ impl Plan {
     }
 
     /// What stays of a row that it [takes](Self::takes).
-    pub fn trimmed(&self, rank: u32, mut row: Row) -> Option<Row> {
-        row.samples.take_if(|_| !self.keeps(Class::Samples, row.step));
+    pub fn trimmed(&self, rank: u32, row: Row) -> Option<Row> {
         let is_thinned = row.describes_an_activation() && self.kept[Class::Tensors as usize].is_some();
         (!is_thinned || self.descriptions.contains(&(rank, row.step, row.order))).then_some(row)
     }
@@ -142,7 +136,7 @@ type DescriptionKey = (u32, Option<Role>, Text, Option<u32>, Option<u32>);
 #[derive(Default)]
 pub struct Survey {
     /// By class and step, over all ranks.
-    bytes: [BTreeMap<u64, u64>; 3],
+    bytes: [BTreeMap<u64, u64>; 2],
     fixed_bytes: u64,
     /// For each activation, the steps and orders of its descriptions.
     descriptions: HashMap<DescriptionKey, Vec<(u64, u64)>>,
@@ -165,10 +159,8 @@ impl Survey {
     }
 
     fn add(&mut self, rank: u32, row: Row) {
-        let mut charge = |class: Class, bytes| *self.bytes[class as usize].entry(row.step).or_default() += bytes;
-        row.samples.iter().for_each(|samples| charge(Class::Samples, BYTES_OF_A_SAMPLE * samples.len() as u64));
         match class_of(row.kind) {
-            Some(class) => charge(class, BYTES_OF_A_ROW),
+            Some(class) => *self.bytes[class as usize].entry(row.step).or_default() += BYTES_OF_A_ROW,
             None if row.describes_an_activation() => {
                 let key = (rank, row.role, row.name, row.call, row.index);
                 self.descriptions.entry(key).or_default().push((row.step, row.order));
@@ -215,13 +207,10 @@ impl Survey {
             }
             plan.kept[class as usize] = (kept.len() < steps.len()).then_some(Kept { steps: kept, all: steps.len() });
         }
-        // Samples and tensors mean nothing without their passes.
-        if let [Some(passes), others @ ..] = &mut plan.kept {
-            for (kept, bytes) in others.iter().zip(&self.bytes[1..]) {
-                passes
-                    .steps
-                    .extend(bytes.keys().filter(|step| kept.as_ref().is_none_or(|kept| kept.steps.contains(step))));
-            }
+        // Tensors mean nothing without their passes.
+        if let [Some(passes), tensors] = &mut plan.kept {
+            let is_kept = |step: &&u64| tensors.as_ref().is_none_or(|kept| kept.steps.contains(step));
+            passes.steps.extend(self.bytes[Class::Tensors as usize].keys().filter(is_kept));
         }
         plan.kept[Class::Passes as usize].take_if(|passes| passes.steps.len() >= passes.all);
         plan.descriptions =
@@ -234,7 +223,7 @@ impl Survey {
 mod tests {
     use super::*;
 
-    fn survey(bytes_of_a_step: [u64; 3]) -> Survey {
+    fn survey(bytes_of_a_step: [u64; 2]) -> Survey {
         Survey {
             bytes: bytes_of_a_step.map(|bytes| (0..10_000).map(|step| (step, bytes)).collect()),
             ..Survey::default()
@@ -244,7 +233,7 @@ mod tests {
     #[test]
     fn tensors_go_first_and_stay_at_the_ends_and_around_a_finding() {
         for spread in SPREADS {
-            let plan = survey([100, 200, 10_000]).plan(10_000_000, &[4321], spread);
+            let plan = survey([300, 10_000]).plan(10_000_000, &[4321], spread);
             assert!((9_900_000..=10_000_000).contains(&plan.bytes()));
             assert!([0, 1, 4319, 4321, 4323, 9998, 9999].iter().all(|step| plan.takes(*step, Kind::Grad)));
             assert_eq!(plan.left_out(), ["the tensors of all but 700 of 10,000 steps, to fit the bundle"]);
@@ -253,13 +242,13 @@ mod tests {
 
     #[test]
     fn no_long_stretch_is_left_without_tensors() {
-        let plan = survey([0, 0, 1]).plan(400, &[], SPREADS[0]);
+        let plan = survey([0, 1]).plan(400, &[], SPREADS[0]);
         assert!((0..100).all(|part| (100 * part..100 * part + 200).any(|step| plan.takes(step, Kind::Grad))));
     }
 
     #[test]
     fn scalars_and_the_essential_steps_stay_without_any_room() {
-        let plan = survey([100, 200, 10_000]).plan(0, &[4321], SPREADS[0]);
+        let plan = survey([300, 10_000]).plan(0, &[4321], SPREADS[0]);
         assert!(plan.is_least() && plan.takes(77, Kind::Scalar) && !plan.takes(77, Kind::Batch));
         assert!(
             [0, 4320, 4321, 9999].iter().all(|step| plan.takes(*step, Kind::Grad) && plan.takes(*step, Kind::Batch))

@@ -23,6 +23,7 @@ pub enum Error {
 fn remedy(error: &io::Error) -> &'static str {
     match error.kind() {
         io::ErrorKind::NotFound => "create its folder first, or choose another path",
+        io::ErrorKind::AlreadyExists => "choose another path, such as trace.parquet",
         io::ErrorKind::IsADirectory => "name a file in that folder, such as trace.parquet",
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space, or choose another disk",
         io::ErrorKind::InvalidFilename => "choose a shorter name",

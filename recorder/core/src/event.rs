@@ -44,6 +44,8 @@ pub(crate) enum Source {
     Batch {
         reading: Reading,
         samples: Samples,
+        /// How many slices along its first axis make one sample.
+        slices: usize,
     },
     /// The norm of several tensors together.
     Norm {
@@ -92,7 +94,7 @@ impl Observation {
             Source::Nothing => true,
             Source::Tensor { reading, scale } => all_settled(scale.iter().chain([reading])),
             Source::Scalar(reading) => all_settled([reading]),
-            Source::Batch { reading, samples } => all_settled([reading]) && samples.cell().is_settled(),
+            Source::Batch { reading, samples, .. } => all_settled([reading]) && samples.cell().is_settled(),
             Source::Norm { readings, scale } => all_settled(readings.iter().chain(scale)),
             Source::Units { on, .. } => on.cell().is_settled(),
         }
@@ -117,12 +119,16 @@ impl Observation {
                 row.value = Some(moments.sum() / moments.numel() as f64);
                 row.stats = Some(moments.stats());
             }
-            Source::Batch { reading, samples } => {
-                let samples = samples.fingerprints()?;
+            Source::Batch { reading, samples, slices } => {
+                let mut samples = samples.fingerprints()?.clone();
+                if slices > 1 {
+                    samples = samples.chunks(slices).map(|own| fingerprint::combine(own.iter().copied())).collect();
+                }
                 row.stats = Some(reading.moments()?.stats());
+                row.value = Some(samples.len() as f64);
                 row.fingerprint = Some(fingerprint::combine(samples.iter().copied()));
                 let worth_keeping = row.role != Some(Role::Reused) && samples.len() <= MOST_SAMPLES;
-                row.samples = worth_keeping.then(|| samples.clone());
+                row.samples = worth_keeping.then_some(samples);
             }
             Source::Norm { readings, scale } => {
                 let norm =

@@ -3,9 +3,12 @@
 //! A sequence's fingerprint is the wrapping sum of `mix(word + (position + 1) * GOLDEN)` over its
 //! words. A sum can be taken in any order and in parallel, as a streaming hash cannot. A sample's
 //! words are the bits of its elements; a tensor's words are the fingerprints of its samples.
+//!
+//! Zeros at the end of a row of token ids are padding, and are left out. So a text has one fingerprint,
+//! however long the others in its batch are.
 
 use crate::kernel::parallel::{Parts, part_length};
-use crate::kernel::{Element, HostTensor, Isa, Job, with_element};
+use crate::kernel::{DType, Element, HostTensor, Isa, Job, with_element};
 
 /// The step between positions: 2^64 divided by the golden ratio.
 pub const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
@@ -54,8 +57,18 @@ impl<E: Element> Job for AddRun<'_, E> {
     }
 }
 
+fn of_token_rows(tensor: &HostTensor, width: usize) -> Vec<u64> {
+    let mut words = Vec::with_capacity(tensor.numel());
+    with_element!(tensor.dtype(), E => tensor.for_each_run::<E>(|run| words.extend(run.iter().map(|id| id.bits()))));
+    let length = |row: &[u64]| row.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1);
+    words.chunks(width).map(|row| combine(row[..length(row)].iter().copied())).collect()
+}
+
 /// The fingerprint of each slice along the first axis. A tensor without axes is one sample.
 pub fn of_samples(tensor: &HostTensor, isa: Isa) -> Vec<u64> {
+    if let (DType::Int32 | DType::Int64, &[_, width @ (1..)]) = (tensor.dtype(), &Vec::from_iter(tensor.shape())[..]) {
+        return of_token_rows(tensor, width);
+    }
     let mut sums = vec![0; tensor.shape().next().unwrap_or(1)];
     let sample_size = tensor.shape().skip(1).product();
     with_element!(tensor.dtype(), E => match tensor.contiguous::<E>() {
@@ -100,12 +113,19 @@ mod tests {
     }
 
     #[test]
+    fn zeros_at_the_end_of_token_ids_are_padding() {
+        assert_eq!(samples(&[0, 7, 0, 0, 0, 0, 0, 0], &[2, 4], &[4, 1]), [combine([0, 7]), combine([])]);
+        assert_eq!(samples(&[0, 7], &[2], &[1]), [combine([0]), combine([7])]);
+    }
+
+    #[test]
     fn logical_order_counts_and_memory_order_does_not() {
         let (rows, columns) = (70, 90);
         let by_rows: Vec<i64> = (0..rows * columns).map(|at| at as i64).collect();
         let by_columns: Vec<i64> = (0..rows * columns).map(|at| (at % rows * columns + at / rows) as i64).collect();
         let expected: Vec<u64> = by_rows.chunks(columns).map(|row| combine(row.iter().map(|&x| x as u64))).collect();
-        assert_eq!(samples(&by_rows, &[rows, columns], &[columns, 1]), expected);
+        assert_eq!(samples(&by_rows, &[rows, columns, 1], &[columns, 1, 1]), expected);
+        assert_eq!(samples(&by_columns, &[rows, columns, 1], &[1, rows, 1]), expected);
         assert_eq!(samples(&by_columns, &[rows, columns], &[1, rows]), expected);
     }
 }

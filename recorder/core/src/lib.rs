@@ -37,7 +37,7 @@ pub use device::Manifest;
 pub use error::Error;
 pub use event::{Backward, Component};
 pub use exit::{catch_signals, finish_all};
-pub use lifecycle::Recorder;
+pub use lifecycle::{Recorder, check_path};
 pub use moments::Moments;
 pub use options::Options;
 pub use outcome::Outcome;
@@ -46,7 +46,7 @@ pub use reading::{Reading, Samples};
 pub use recorder::BatchTensor;
 pub use step::Step;
 pub use summary::{Summary, say};
-pub use writer::run_at;
+pub use writer::{key_of, run_at};
 
 /// Takes a lock even after a panic, since the trace is there to explain that panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

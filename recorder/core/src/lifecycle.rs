@@ -7,11 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use traintape_schemas::detail::{self, End};
+use traintape_schemas::privacy::Key;
+use traintape_schemas::privacy::file::Header;
 use traintape_schemas::{FORMAT_VERSION, Kind, Row, name};
 
 use crate::event::{Event, Observation, Source};
 use crate::state::{Sink, State};
-use crate::writer::{self, LONGEST_CLOSE, Writer};
+use crate::writer::{self, LONGEST_CLOSE, Turn, Writer};
 use crate::{Error, Options, Summary, exit, lock};
 
 /// A recording. After [`finish`](Self::finish) it ignores what it is told.
@@ -19,6 +21,7 @@ pub struct Recorder {
     pub(crate) state: Arc<Mutex<State>>,
     pub(crate) options: Options,
     start: Row,
+    start_time: Option<f64>,
     /// From when it has a file.
     closer: OnceLock<Arc<Closer>>,
 }
@@ -60,21 +63,29 @@ impl Recorder {
             options: options.describe(),
             time: now(),
         };
-        let start = Row::new(Kind::Run, name::START).with_detail(&start);
+        let (start_time, start) = (start.time, Row::new(Kind::Run, name::START).with_detail(&start));
         let state = Arc::new(Mutex::new(fresh_state(&options, &start)));
-        Ok(Self { state, options, start, closer: OnceLock::new() })
+        Ok(Self { state, options, start, start_time, closer: OnceLock::new() })
     }
 
     /// Claims the path and starts the writer. Without a `run` id, a recording that starts after
-    /// step 0 continues the run whose trace it moves aside, and any other makes one up.
+    /// step 0 continues the run that was last recorded there, and any other makes one up.
     pub fn open(&self, path: &Path, run: Option<String>, rank: u32) -> Result<(), Error> {
+        self.open_with_key(path, run, rank, None)
+    }
+
+    /// Likewise, with the key that the ranks have agreed on. Without one, it takes that of the run's
+    /// other files in the folder.
+    pub fn open_with_key(&self, path: &Path, run: Option<String>, rank: u32, key: Option<Key>) -> Result<(), Error> {
         let mut state = self.state();
         let Sink::Waiting(kept) = &mut state.sink else { return Ok(()) };
         let refusal = |source| Error::Path { path: path.into(), source };
-        let claim = writer::claim(path).map_err(refusal)?;
+        let (new_key, turn) = (Key::random().map_err(refusal)?, Turn::at(path));
         let start_step = self.options.start_step;
-        let earlier = claim.moved_aside.as_deref().filter(|_| start_step > 0).and_then(writer::run_at);
-        let run = run.or(earlier.clone()).unwrap_or_else(new_run_id);
+        let earlier = (start_step > 0).then(|| writer::run_at(path)).flatten();
+        let run = run.or(earlier.clone());
+        let key = key.or_else(|| writer::key_of(run.as_ref()?, path)).unwrap_or(new_key);
+        let (run, claim) = (run.unwrap_or_else(new_run_id), writer::claim(path, &turn).map_err(refusal)?);
         let closer = Arc::new(Closer {
             state: self.state.clone(),
             turn: Mutex::default(),
@@ -87,7 +98,9 @@ impl Recorder {
         });
         let shared = Arc::downgrade(&self.state);
         let collect = move || shared.upgrade().iter().for_each(|state| lock(state).hand_over());
-        let writer = Writer::start(claim, run, rank, self.options.max_size, collect).map_err(refusal)?;
+        let header = Header { run, rank, time: self.start_time, key };
+        let writer = Writer::start(claim, header, self.options.max_size, collect).map_err(refusal)?;
+        drop(turn);
         writer.send(std::mem::take(kept));
         state.sink = Sink::Writing(writer);
         state.hand_over();
@@ -149,6 +162,11 @@ impl Recorder {
         exit::yield_to_signal();
         summary
     }
+}
+
+/// Refuses a path that holds anything but a trace, as [`Recorder::open`] would.
+pub fn check_path(path: &Path) -> Result<(), Error> {
+    writer::check_path(path).map_err(|source| Error::Path { path: path.into(), source })
 }
 
 /// The process's id keeps forked children apart, which inherit the hasher's keys.

@@ -26,7 +26,7 @@ pub struct Options {
     pub updates: bool,
     /// The number of the first step.
     pub start_step: u64,
-    /// The size in bytes that tensor rows do not take a trace beyond.
+    /// The most bytes that a rank's files take together, at any time.
     pub max_size: u64,
     /// Whether the front end collects each step's [`Outcome`](crate::Outcome).
     pub outcomes: bool,

@@ -25,6 +25,8 @@ pub(crate) struct Facts {
     /// A later pass that could be the training pass has begun.
     pub superseded: bool,
     pub loader: Option<Loader>,
+    /// The shape of its batch's first input.
+    pub input_shape: Vec<usize>,
     calls: HashMap<(Text, bool), u32>,
     /// The dropout and norm layers that ran, as [`Pass::note_mode`] was told.
     modes: Vec<(Text, bool, bool)>,

@@ -22,6 +22,14 @@ fn site_row(kind: Kind, site: &Site) -> Row {
     Row { call: Some(site.call), index: Some(site.index), ..Row::new(kind, site.name.clone()) }
 }
 
+/// Targets are often flattened for the loss, to one for each token or pixel, perhaps less the first. A sample is an
+/// example all the same.
+fn slices_in_a_sample(targets: &[usize], inputs: &[usize]) -> usize {
+    let (&[slices, ..], &[samples, length, ref rest @ ..]) = (targets, inputs) else { return 1 };
+    let places = [length, length.saturating_sub(1), rest.iter().product()];
+    places.into_iter().find(|&places| places > 0 && samples * places == slices).unwrap_or(1)
+}
+
 /// Keeps a user's scalar from passing for the recorder's own.
 fn unreserved(scalar: &str) -> Text {
     match scalar {
@@ -98,7 +106,12 @@ impl Recorder {
         for (BatchTensor { reading, samples, role }, index) in tensors.into_iter().zip(0..) {
             let row = Row { index: Some(index), role, ..Row::new(Kind::Batch, part) };
             state.describe_tensor(Role::Batch, &row, Some(pass), reading.layout(), None);
-            state.observe(row, Some(pass), Source::Batch { reading, samples });
+            let shape = &reading.layout().shape;
+            let slices = if part == name::TARGETS { slices_in_a_sample(shape, &pass.facts().input_shape) } else { 1 };
+            if (part, index) == (name::INPUTS, 0) {
+                pass.facts().input_shape.clone_from(shape);
+            }
+            state.observe(row, Some(pass), Source::Batch { reading, samples, slices });
         }
     }
 

@@ -18,7 +18,7 @@ pub struct Summary {
     pub write_error: Option<String>,
     /// False if the trace has stayed a journal.
     pub is_parquet: bool,
-    /// Whether it continues the run of the file that was moved aside.
+    /// Whether it continues the run that was last recorded to its path.
     pub is_continued: bool,
 }
 

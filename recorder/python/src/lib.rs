@@ -27,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use super::graphs::free_graphs_in_a_loop;
     #[pymodule_export]
-    use super::lifecycle::{catch_signals, run_at};
+    use super::lifecycle::{catch_signals, check_path, key_of, run_at};
     #[pymodule_export]
     use super::measure::{
         Manifest, Reading, Samples, hash_states, read, read_all, read_classes, read_number, read_samples, read_units,

@@ -13,3 +13,13 @@ pub fn catch_signals() {
 pub fn run_at(path: PathBuf) -> Option<String> {
     traintape_core::run_at(&path)
 }
+
+#[pyfunction]
+pub fn key_of(run: &str, path: PathBuf) -> Option<String> {
+    traintape_core::key_of(run, &path).map(Into::into)
+}
+
+#[pyfunction]
+pub fn check_path(path: PathBuf) -> PyResult<()> {
+    traintape_core::check_path(&path).map_err(crate::recorder::refusal)
+}

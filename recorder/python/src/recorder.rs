@@ -1,14 +1,16 @@
 //! The core's recorder, method for method. Details cross as JSON, in the schema's own shapes.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyFileExistsError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use serde::de::DeserializeOwned;
 use traintape_core as core;
 use traintape_schemas::detail::{Criterion, Holding, Loader};
+use traintape_schemas::privacy::Key;
 use traintape_schemas::{Role, Text};
 
 use crate::measure::{Reading, Samples};
@@ -31,11 +33,12 @@ fn holding((requires_grad, optimizer, group, shard): Held) -> Holding {
 /// The step, its training passes, its values and what a NaN or Inf reached.
 type Outcome = (u64, Vec<u64>, BTreeMap<String, f64>, Option<String>);
 
-fn refusal(error: core::Error) -> PyErr {
+pub fn refusal(error: core::Error) -> PyErr {
     match &error {
         // With its errno, OSError becomes the fitting subclass, such as FileNotFoundError.
         core::Error::Path { source, .. } => match source.raw_os_error() {
             Some(errno) => PyOSError::new_err((errno, error.to_string())),
+            None if source.kind() == ErrorKind::AlreadyExists => PyFileExistsError::new_err(error.to_string()),
             None => PyOSError::new_err(error.to_string()),
         },
         _ => PyValueError::new_err(error.to_string()),
@@ -175,8 +178,9 @@ impl Recorder {
         core::Recorder::new(parse(options)?, "pytorch", versions).map(Self).map_err(refusal)
     }
 
-    fn open(&self, path: PathBuf, run: Option<String>, rank: u32) -> PyResult<()> {
-        self.0.open(&path, run, rank).map_err(refusal)
+    fn open(&self, path: PathBuf, run: Option<String>, rank: u32, key: Option<String>) -> PyResult<()> {
+        let key = key.map(Key::try_from).transpose()?;
+        self.0.open_with_key(&path, run, rank, key).map_err(refusal)
     }
 
     fn forget(&self) {

@@ -1,27 +1,43 @@
 """Finds a reported sample in a data set."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from traintape._measure.meter import Meter
 from traintape._nested import tensors_in
+from traintape._observe.batches import TARGET_KEYS
+from traintape._padding import unpadded
+
+
+def _first_input(sample: Any) -> Tensor:
+    """An item may hold lists and arrays, which a loader turns into tensors."""
+    if isinstance(sample, Mapping):
+        # A tokenizer's output may follow a data set's own columns, which the model never gets.
+        inputs = [item for key, item in sample.items() if str(key).lower() not in TARGET_KEYS]
+        sample = sample.get("input_ids", tuple(item for item in inputs if not isinstance(item, str)))
+    if isinstance(sample, tuple) and isinstance(sample[0], Mapping):
+        return _first_input(sample[0])
+    is_item = isinstance(sample, tuple) and (isinstance(sample[0], list) or hasattr(sample[0], "shape"))
+    first = sample[0] if is_item else sample
+    return tensors[0] if (tensors := tensors_in(first)) else torch.as_tensor(first)
 
 
 def fingerprint(sample: Any) -> str:
-    """A sample's fingerprint, as a report prints it: 16 hex digits, the bytes of the trace's `samples` column.
+    """A sample's fingerprint, as a report prints it: 16 hex digits.
 
     Args:
         sample: One sample, with the values and the dtype that it has in a batch: a tensor, an array, or
-            a data set's item, whose first tensor counts.
+            a data set's item, whose first input counts. Token ids may lack their padding.
     """
     try:
-        tensor = next(iter(tensors_in(sample)), None)
-        if tensor is None:
-            is_item = isinstance(sample, tuple) and hasattr(sample[0], "shape")
-            tensor = torch.as_tensor(sample[0] if is_item else sample)
+        tensor = _first_input(sample).detach().cpu()[None]
+        mask = sample.get("attention_mask") if isinstance(sample, Mapping) else None
+        tensor = unpadded(tensor, None if mask is None else torch.as_tensor(mask).cpu()[None])
     except (TypeError, ValueError, RuntimeError, IndexError):
         raise TypeError(f"found no tensor in a {type(sample).__name__}; give the sample as the model gets it") from None
-    samples = Meter().samples(tensor.detach().cpu()[None])
+    samples = Meter().samples(tensor)
     [word] = (samples and samples.fingerprints()) or [0]
     return word.to_bytes(8, "little").hex()

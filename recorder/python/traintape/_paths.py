@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from traintape import _native
+
 # `Path` makes one slash of the two. A single letter is a drive.
 _ADDRESS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 
@@ -27,4 +29,5 @@ def trace_path(given: Any) -> Path:
             errno.EISDIR,
             f"cannot record to {text or os.curdir}: it is a folder; name a file in that folder, such as {example}",
         )
+    _native.check_path(path)
     return path

@@ -1,4 +1,4 @@
-"""A distributed run's files and its id, agreed on without a collective."""
+"""A distributed run's files, its id and its key, agreed on without a collective."""
 
 import hashlib
 import itertools
@@ -23,21 +23,26 @@ def _rank() -> int | None:
     return int(rank) if rank.isdigit() and size.isdigit() and int(size) > 1 else None
 
 
-def _shared_id(earlier: str | None) -> str:
+def _agreed(run: str | None, earlier: str | None, path: Path) -> tuple[str, str | None]:
+    """The run's id, and the key to its fingerprints. Without a store, the ranks find that in each other's files."""
     number = next(_recordings)
     get_store = _torch.find("torch.distributed.distributed_c10d", "_get_default_store")
     if get_store is not None and dist.is_initialized():
+        own = run or earlier or secrets.token_hex(8)
+        proposal = f"{_native.key_of(own, path) or secrets.token_hex(16)} {own}"
         # The first rank to come leaves its proposal, and nobody waits for anybody.
-        return str(get_store().compare_set(f"traintape/run/{number}", "", earlier or secrets.token_hex(8)).decode())
+        key, _, first = get_store().compare_set(f"traintape/run/{number}", "", proposal).decode().partition(" ")
+        return run or first, key
     is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
     job = [number, os.getppid() if is_one_machine else 0, *map(os.environ.get, _JOB_VARIABLES)]
-    return earlier or hashlib.blake2b(repr(job).encode(), digest_size=8).hexdigest()
+    return run or earlier or hashlib.blake2b(repr(job).encode(), digest_size=8).hexdigest(), None
 
 
-def place(path: Path, options: Options) -> tuple[Path, str | None, int]:
-    """This process's file, its run's id and its rank."""
+def place(path: Path, options: Options) -> tuple[Path, str | None, int, str | None]:
+    """This process's file, its run's id, its rank, and the ranks' key."""
     rank = _rank()
     if rank is None:
-        return path, options.run_id, 0
+        return path, options.run_id, 0, None
     path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
-    return path, options.run_id or _shared_id(_native.run_at(path) if options.start_step else None), rank
+    run, key = _agreed(options.run_id, _native.run_at(path) if options.start_step else None, path)
+    return path, run, rank, key

@@ -96,7 +96,7 @@ fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
     let input = inputs
         .filter(|input| input.order < point.order && input.is_finite())
         .max_by_key(|input| (input.pass, input.count()));
-    let range = input.map(|input| format!("its input is finite ({} to {}); ", Num(input.min), Num(input.max)));
+    let range = input.map(|input| format!("its input is {}; ", finite(input)));
     let is_huge = input.is_some_and(|input| input.max.max(-input.min) > 1e4);
     Origin {
         phrase: format!("in the forward pass of {}", module(name)),
@@ -117,6 +117,10 @@ fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
     }
 }
 
+fn finite(point: &Point) -> String {
+    if point.is_withheld() { "finite".into() } else { format!("finite ({} to {})", Num(point.min), Num(point.max)) }
+}
+
 fn in_loss(run: &Run, step: u64) -> Origin {
     let criterion =
         run.passes_of(step).iter().flat_map(|pass| &pass.criteria).find(|criterion| !criterion.result.is_finite());
@@ -126,7 +130,7 @@ fn in_loss(run: &Run, step: u64) -> Origin {
         .into_iter()
         .flat_map(|criterion| [("prediction", criterion.prediction), ("target", criterion.target)]);
     let operands = given.filter_map(|(what, point)| match point? {
-        point if point.is_finite() => Some(format!("its {what} is finite ({} to {})", Num(point.min), Num(point.max))),
+        point if point.is_finite() => Some(format!("its {what} is {}", finite(&point))),
         point => Some(format!("its {what} has {}", tally(&point))),
     });
     let operands = operands.collect::<Vec<_>>().join("; ");

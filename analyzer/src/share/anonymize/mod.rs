@@ -1,4 +1,4 @@
-//! Takes the user's own names out of rows, and re-keys their fingerprints.
+//! Takes the user's own names out of rows, and re-keys the generators' fingerprints, which would confirm a seed.
 //!
 //! Each `detail` is parsed and written anew, so a field that this version does not know is dropped.
 
@@ -98,7 +98,6 @@ impl Anonymizer {
         let rekeyed = |fingerprint: &u64| self.hasher.hash_one(fingerprint);
         Row {
             fingerprint: row.fingerprint.as_ref().map(rekeyed),
-            samples: row.samples.as_ref().map(|samples| samples.iter().map(rekeyed).collect()),
             optimizer: row.optimizer.as_ref().map(|optimizer| self.names.of_path(optimizer)),
             detail: row.detail.as_ref().and_then(|text| self.detail(row.kind, &row.name, text)),
             name,
@@ -140,7 +139,13 @@ impl Anonymizer {
                 end.time = self.time(end.time);
             }),
             (Kind::Run, name::UNSEEN) => rewritten(text, |unseen| self.unseen(unseen)),
-            (Kind::Run, name::THINNED) => rewritten(text, |_: &mut detail::Thinned| ()),
+            (Kind::Run, name::THINNED | name::THINNED_SAMPLES | name::THINNED_BATCHES | name::THINNED_SCALARS) => {
+                rewritten(text, |_: &mut detail::Thinned| ())
+            }
+            (Kind::Run, name::COUNTS) => rewritten(text, |_: &mut detail::Counts| ()),
+            (Kind::Run, name::VERDICT) => rewritten(text, |verdict: &mut detail::Verdict| {
+                self.rename_paths(verdict.findings.iter_mut().flat_map(|found| &mut found.places));
+            }),
             (Kind::Run, name::DROPPED) => rewritten(text, |_: &mut detail::Dropped| ()),
             _ => None,
         }

@@ -2,15 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
-use std::path::Path;
 
 use arrow_array::RecordBatch;
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use parquet::file::reader::{ChunkReader, FileReader, SerializedFileReader};
-use parquet::record::Field;
-use traintape_schemas::column;
 use traintape_schemas::encode::writer_options;
 use traintape_schemas::journal::{self, Frames};
 
@@ -66,23 +62,4 @@ pub(super) fn compact(journal: impl Read, into: &mut File) -> io::Result<()> {
         }
     }
     flush(&mut waiting, into)
-}
-
-/// The id of the run that the trace at `path` holds, be it closed or a journal.
-pub fn run_at(path: &Path) -> Option<String> {
-    fn of_first_row(table: impl ChunkReader + 'static) -> Option<String> {
-        let table = SerializedFileReader::new(table).ok()?;
-        let row = table.get_row_iter(None).ok()?.with_batch_size(1).next()?.ok()?;
-        row.into_columns().into_iter().find_map(|(name, field)| match field {
-            Field::Str(run) if name == column::RUN => Some(run),
-            _ => None,
-        })
-    }
-    let open = || path.is_file().then(|| File::open(path).ok())?;
-    // It may be any file, and the reader panics on some.
-    let read = std::panic::catch_unwind(|| match payloads(open()?) {
-        Ok(mut payloads) => of_first_row(Bytes::from(payloads.next()?.ok()?)),
-        Err(_) => of_first_row(open()?),
-    });
-    read.ok()?
 }

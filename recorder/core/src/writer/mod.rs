@@ -1,15 +1,23 @@
 //! The background thread that encodes and writes rows. Training never waits for it.
 
+mod budget;
 mod claim;
+mod earlier;
+mod extremes;
 mod files;
+mod frame_file;
 mod frames;
 mod hidden;
 mod journal;
+mod output;
 mod partial;
+mod private;
 #[cfg(test)]
 mod tests;
 mod thinning;
+mod tier;
 mod trouble;
+mod turn;
 
 use std::io;
 use std::path::PathBuf;
@@ -20,13 +28,16 @@ use std::time::{Duration, Instant};
 
 use traintape_schemas::Row;
 use traintape_schemas::detail::End;
+use traintape_schemas::privacy::file::Header;
 
 use crate::lock;
-pub(crate) use claim::{Claim, claim};
+use budget::Budget;
+pub(crate) use claim::{Claim, check_path, claim};
+pub use earlier::{key_of, run_at};
 use files::Files;
-pub use frames::run_at;
-use thinning::Thinning;
+use output::Output;
 use trouble::Trouble;
+pub(crate) use turn::Turn;
 
 /// How often the writer comes for rows.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -77,18 +88,18 @@ impl Writer {
     /// there is, so that rows reach the disk even when training hangs.
     pub fn start(
         Claim { file, path, .. }: Claim,
-        run: String,
-        rank: u32,
+        header: Header,
         max_size: u64,
         collect: impl Fn() + Send + 'static,
     ) -> io::Result<Self> {
         let (trouble, backlog) = (Arc::new(Trouble::new(&path)), Arc::<Backlog>::default());
-        let files = Files::create(file, &path, run, rank, max_size, trouble.clone())
+        let key = header.key;
+        let files = Files::create(file, &path, header, Budget::new(max_size), trouble.clone())
             .inspect_err(|_| _ = std::fs::remove_file(&path))?;
         let (messages, received) = mpsc::channel();
         let shared = (backlog.clone(), trouble.clone());
         crate::exit::spawn("traintape-writer", move || {
-            write_until_closed(files, Thinning::new(max_size), &received, &shared.0, &shared.1, collect);
+            write_until_closed(Output::new(files, key), &received, &shared.0, &shared.1, collect);
         })?;
         Ok(Self { messages, backlog, trouble })
     }
@@ -142,8 +153,7 @@ impl Writer {
 }
 
 fn write_until_closed(
-    mut files: Files,
-    mut thinning: Thinning,
+    mut output: Output,
     received: &Receiver<Message>,
     backlog: &Backlog,
     trouble: &Trouble,
@@ -153,7 +163,7 @@ fn write_until_closed(
     loop {
         match received.recv_timeout(due.saturating_duration_since(Instant::now())) {
             Ok(Message::Mark(answer)) => _ = answer.send(()),
-            Ok(Message::Harm) => files.append(thinning.release()),
+            Ok(Message::Harm) => output.notice_harm(),
             Ok(Message::Rows(mut rows)) => {
                 let count = rows.len();
                 if backlog.closing_since.get().is_some_and(|since| since.elapsed() > LONGEST_CATCH_UP) {
@@ -161,16 +171,14 @@ fn write_until_closed(
                     trouble.count_dropped(count - rows.len());
                 }
                 *lock(&backlog.writing_since) = Some(Instant::now());
-                files.append(thinning.admit(rows, files.size()));
+                output.write(rows);
                 *lock(&backlog.writing_since) = None;
                 backlog.rows.fetch_sub(count, Relaxed);
             }
             Ok(Message::End(mut rows, end, answer)) => {
                 let last = rows.pop();
-                let mut rows = thinning.admit(rows, files.size());
-                rows.extend(thinning.release());
-                files.append(rows);
-                answer.send(files.close(last.zip(Some(end)))).ok();
+                output.write(rows);
+                answer.send(output.close(last.zip(Some(end)))).ok();
                 return;
             }
             Err(RecvTimeoutError::Timeout) => {
@@ -179,8 +187,7 @@ fn write_until_closed(
             }
             // The recorder was dropped unfinished.
             Err(RecvTimeoutError::Disconnected) => {
-                files.append(thinning.release());
-                files.close(None).ok();
+                output.close(None).ok();
                 return;
             }
         }

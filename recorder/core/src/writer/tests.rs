@@ -7,8 +7,11 @@ use parquet::record::Field;
 use parquet::record::reader::RowIter;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use traintape_schemas::privacy::Key;
 use traintape_schemas::{Kind, Role, column, journal, name};
 
+use super::budget::Fill;
+use super::thinning::Thinning;
 use super::*;
 
 /// The `step` column of a closed trace, or of a journal's whole frames.
@@ -32,7 +35,13 @@ fn rows(steps: std::ops::Range<u64>) -> Vec<Row> {
 }
 
 fn files(path: &Path, run: &str) -> Files {
-    Files::create(claim(path).unwrap().file, path, run.into(), 0, 1 << 30, Arc::new(Trouble::new(path))).unwrap()
+    limited(path, run, 1 << 30)
+}
+
+fn limited(path: &Path, run: &str, max_size: u64) -> Files {
+    let header = Header { run: run.into(), rank: 0, time: None, key: Key::random().unwrap() };
+    let file = claim(path, &Turn::at(path)).unwrap().file;
+    Files::create(file, path, header, Budget::new(max_size), Arc::new(Trouble::new(path))).unwrap()
 }
 
 proptest! {
@@ -46,9 +55,9 @@ proptest! {
         let path = folder.path().join("trace.parquet");
         let (mut files, mut written, mut marks) = (files(&path, "run"), 0, Vec::new());
         for size in sizes {
-            files.append(rows(written..written + size));
+            files.append(rows(written..written + size), 1);
             written += size;
-            marks.push((files.size() as usize, written));
+            marks.push((fs::metadata(&path).unwrap().len() as usize, written));
         }
         let bytes = fs::read(&path).unwrap();
         let cut = journal::MAGIC.len() + cut.index(bytes.len() + 1 - journal::MAGIC.len());
@@ -65,10 +74,10 @@ fn a_run_whose_trace_was_deleted_leaves_the_next_runs_alone() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().canonicalize().unwrap().join("trace.parquet");
     let mut first = files(&path, "first");
-    first.append(rows(0..5));
+    first.append(rows(0..5), 1);
     fs::remove_file(&path).unwrap();
     let mut second = files(&path, "second");
-    second.append(rows(10..12));
+    second.append(rows(10..12), 1);
     let displaced = first.close(None).unwrap().unwrap();
     drop(first);
     assert_eq!((run_at(&path).unwrap(), run_at(&displaced).unwrap()), ("second".into(), "first".into()));
@@ -108,8 +117,62 @@ fn shapes_that_vary_are_thinned_with_their_tensors() {
         let shape = Row { role: Some(Role::Output), ..Row::new(Kind::Tensor, "head") };
         [shape, Row::new(Kind::Output, "head")].map(|row| Row { step, ..row })
     };
-    let mut thinning = Thinning::new(1000);
+    let (mut thinning, mut admitted) = (Thinning::new(), Vec::new());
+    thinning.adapt(Fill { trace: 0.7, ..Fill::default() }, &step(1)[0]);
+    (1..100).flat_map(step).for_each(|row| thinning.admit(row, &mut admitted));
     let steps = |rows: Vec<Row>| Vec::from_iter(rows.iter().filter(|row| row.kind == Kind::Tensor).map(|row| row.step));
-    assert_eq!(steps(thinning.admit((1..100).flat_map(step).collect(), 1000)), [0; 0]);
-    assert_eq!(steps(thinning.release()), [99]);
+    assert_eq!(steps(admitted), [0; 0]);
+    assert_eq!(steps(thinning.release().concat()), [99]);
+}
+
+fn noise(seed: u64) -> u64 {
+    crate::fingerprint::combine([seed])
+}
+
+/// A row that does not compress: of a kind that goes by `choice`, under one of so many names.
+fn noisy_row(order: u64, step: u64, choice: u64, names: u64) -> Row {
+    let (number, name) = (noise(order) as f64, format!("{:x}", noise(order % names)));
+    let stats = traintape_schemas::Stats { l2: number, mean: 1.0 / number, numel: 64, ..Default::default() };
+    let row = match choice {
+        0 => Row { stats: Some(stats), ..Row::new(Kind::Grad, name) },
+        1 => Row { value: Some(number), ..Row::new(Kind::Scalar, name) },
+        2 => Row::new(Kind::Optimizer, name).with_detail(&[noise(order), noise(order + 1)]),
+        _ => {
+            let samples = Some((0..200).map(|at| noise(order << 8 | at)).collect());
+            Row { stats: Some(stats), fingerprint: Some(noise(order)), samples, ..Row::new(Kind::Batch, name::INPUTS) }
+        }
+    };
+    Row { step, order, ..row }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() })]
+    #[test]
+    fn the_files_stay_within_their_size_whatever_the_rows(
+        max_size in 100_000..400_000u64,
+        rows_in_a_step in prop::sample::select(vec![1, 40, 3000, u64::MAX]),
+        rows_in_a_write in prop::sample::select(vec![300, 16_384]),
+        names in prop::sample::select(vec![1, 50, u64::MAX]),
+        kinds in prop::collection::vec(0..4u64, 1..4),
+    ) {
+        const ROWS: u64 = 40_000;
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("trace.parquet");
+        let mut output = Output::new(limited(&path, "run", max_size), Key::random().unwrap());
+        let sizes = || fs::read_dir(folder.path()).unwrap().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len()));
+        for first in (0..ROWS).step_by(rows_in_a_write) {
+            let row = |order| noisy_row(order, order / rows_in_a_step, kinds[order as usize % kinds.len()], names);
+            output.write((first..first + rows_in_a_write as u64).map(row).collect());
+            if first == 9000 {
+                output.notice_harm();
+            }
+            prop_assert!(sizes().sum::<u64>() <= max_size);
+        }
+        // A second name keeps the journal, as it is just before the final file replaces it.
+        let end = Row { step: ROWS * 2, ..Row::new(Kind::Run, name::END) };
+        fs::hard_link(&path, folder.path().join("journal")).unwrap();
+        output.close(Some((end, End::default()))).unwrap();
+        prop_assert!(sizes().sum::<u64>() <= max_size, "{:?}", Vec::from_iter(sizes()));
+        prop_assert_eq!(steps_in(&fs::read(&path).unwrap()).pop(), Some(ROWS * 2));
+    }
 }

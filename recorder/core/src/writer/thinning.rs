@@ -1,110 +1,153 @@
-//! Keeps a trace within its size, by writing tensor rows for ever fewer steps.
+//! Keeps a trace within its size, by writing each [tier](Tier) of rows for ever fewer steps.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use traintape_schemas::{Kind, Role, Row, Text, detail, name};
+use traintape_schemas::{Kind, Phase, Row, Text, detail};
 
+use super::budget::Fill;
+use super::extremes::Extremes;
+use super::tier::Tier;
 use crate::schedule::STEPS_AFTER_HARM;
 
-/// The latest steps whose tensor rows wait in the ring, and the most rows that it holds.
+/// The latest steps whose rows wait in the ring, and the most rows or descriptions that wait.
 const RING_STEPS: usize = 16;
-const RING_ROWS: usize = 100_000;
-/// A little more than a row takes, to judge the size between two writes.
-const ROW_BYTES: u64 = 24;
-/// Beyond this, the trace is full.
-const LAST_LEVEL: u32 = 12;
+const MOST_WAITING: usize = 100_000;
 
-/// Whether it is an output, its module, its call and its index.
-type Activation = (bool, Text, Option<u32>, Option<u32>);
+/// A description's kind, role, name, call and index.
+type Subject = (Kind, Option<&'static str>, Text, Option<u32>, Option<u32>);
+
+/// How sparse a tier is.
+#[derive(Default)]
+struct Sieve {
+    every: Option<u64>,
+    /// The latest step with such rows, how many came before, and whether it is kept. Evaluations are counted apart,
+    /// since they are rare and would fall between the steps that are kept.
+    latest: [Option<(u64, u64, bool)>; 2],
+    /// The latest unwritten description of each subject. With varying shapes, each step has new ones.
+    descriptions: BTreeMap<Subject, Row>,
+    /// The rows that were left out of the latest steps, a list for each.
+    ring: VecDeque<(u64, Vec<Row>)>,
+    ring_rows: usize,
+}
+
+impl Sieve {
+    fn keeps(&mut self, row: &Row) -> bool {
+        let latest = &mut self.latest[usize::from(row.phase == Some(Phase::Eval))];
+        if latest.is_none_or(|(step, ..)| step != row.step) {
+            let number = latest.map_or(0, |(_, number, _)| number + 1);
+            // In pairs, so that optimizers that take turns are both seen.
+            let is_kept = self.every.is_some_and(|every| (number / 2).is_multiple_of(every));
+            *latest = Some((row.step, number, is_kept));
+        }
+        // A step may never end.
+        self.every.is_some() && latest.is_some_and(|(.., is_kept)| is_kept)
+    }
+
+    /// Returns the rows that the ring has let go of to make room for a step.
+    fn turn_to(&mut self, step: u64) -> Vec<Row> {
+        let mut gone = Vec::new();
+        if self.ring.back().is_none_or(|(latest, _)| *latest != step) {
+            self.ring.push_back((step, Vec::new()));
+            while self.ring.len() > RING_STEPS || (self.ring.len() > 2 && self.ring_rows - gone.len() > MOST_WAITING) {
+                gone.extend(self.ring.pop_front().into_iter().flat_map(|(_, rows)| rows));
+            }
+            self.ring_rows -= gone.len();
+        }
+        gone
+    }
+
+    /// Returns the row if there is no room for it.
+    fn put_aside(&mut self, row: Row) -> Option<Row> {
+        if row.kind.is_description() {
+            let subject = (row.kind, row.role.map(Into::into), row.name.clone(), row.call, row.index);
+            if self.descriptions.len() < MOST_WAITING || self.descriptions.contains_key(&subject) {
+                self.descriptions.insert(subject, row);
+            }
+            return None;
+        }
+        let Some((_, waiting)) = self.ring.back_mut().filter(|(_, waiting)| waiting.len() < MOST_WAITING) else {
+            return Some(row);
+        };
+        waiting.push(row);
+        self.ring_rows += 1;
+        None
+    }
+}
 
 pub(super) struct Thinning {
-    max_size: u64,
-    /// How often the room that is left has halved.
-    level: u32,
-    /// The latest step with tensor rows, how many such steps came before, and whether it is kept.
-    current: Option<(u64, u64, bool)>,
-    ring: VecDeque<Vec<Row>>,
-    /// The latest unwritten description of each activation. With varying shapes, each step has new ones.
-    shapes: BTreeMap<Activation, Row>,
+    sieves: [Sieve; 4],
+    extremes: Extremes,
     in_full_until: Option<u64>,
     last_step: u64,
 }
 
 impl Thinning {
-    pub fn new(max_size: u64) -> Self {
-        Self {
-            max_size,
-            level: 0,
-            current: None,
-            ring: VecDeque::new(),
-            shapes: BTreeMap::new(),
-            in_full_until: None,
-            last_step: 0,
-        }
+    pub fn new() -> Self {
+        let sieves = Tier::ALL.map(|_| Sieve { every: Some(1), ..Sieve::default() });
+        Self { sieves, extremes: Extremes::default(), in_full_until: None, last_step: 0 }
     }
 
-    /// Four times sparser at each level, so that each half of the room lasts twice as long as the one before.
-    fn every(&self) -> Option<u64> {
-        (self.level < LAST_LEVEL).then(|| 4u64.pow(self.level))
-    }
-
-    fn keeps(&mut self, step: u64) -> bool {
-        if let Some((_, _, is_kept)) = self.current.filter(|current| current.0 == step) {
-            return is_kept;
-        }
-        let number = self.current.map_or(0, |(_, number, _)| number + 1);
-        // In pairs, so that optimizers that take turns are both seen.
-        let is_kept =
-            self.every().is_some_and(|every| (number / 2).is_multiple_of(every)) || Some(step) <= self.in_full_until;
-        self.current = Some((step, number, is_kept));
-        self.ring.push_back(Vec::new());
-        while self.ring.len() > RING_STEPS
-            || (self.ring.len() > 2 && self.ring.iter().map(Vec::len).sum::<usize>() > RING_ROWS)
-        {
-            self.ring.pop_front();
-        }
-        is_kept
-    }
-
-    /// Thins further if `size` calls for it, and returns the row that says so.
-    fn adapt(&mut self, size: u64, at: &Row) -> Option<Row> {
-        let left = self.max_size.saturating_sub(size);
-        let level = self.max_size.checked_div(left).map_or(LAST_LEVEL, |parts| parts.ilog2().min(LAST_LEVEL));
-        (level > self.level).then(|| {
-            self.level = level;
-            let notice = Row::new(Kind::Run, name::THINNED).with_detail(&detail::Thinned { every: self.every() });
-            Row { step: at.step, order: at.order, ..notice }
-        })
-    }
-
-    /// The rows to write now, with `size` bytes written so far.
-    pub fn admit(&mut self, rows: Vec<Row>, size: u64) -> Vec<Row> {
-        let mut admitted = Vec::with_capacity(rows.len() + 1);
-        for row in rows {
-            if std::mem::replace(&mut self.last_step, row.step) != row.step {
-                admitted.extend(self.adapt(size + admitted.len() as u64 * ROW_BYTES, &row));
-            }
-            let is_shape = row.describes_an_activation();
-            if !(row.kind.is_of_a_tensor() || row.kind == Kind::Units || is_shape) {
-                admitted.push(row);
-            } else if self.keeps(row.step) {
-                if !self.shapes.is_empty() {
-                    admitted.extend(std::mem::take(&mut self.shapes).into_values());
-                }
-                admitted.push(row);
-            } else if is_shape {
-                self.shapes.insert((row.role == Some(Role::Output), row.name.clone(), row.call, row.index), row);
-            } else if let Some(waiting) = self.ring.back_mut().filter(|waiting| waiting.len() < RING_ROWS) {
-                waiting.push(row);
+    /// Thins further where `fill` calls for it, and returns the rows that say so.
+    pub fn adapt(&mut self, fill: Fill, at: &Row) -> Vec<Row> {
+        let mut notices = Vec::new();
+        for (tier, sieve) in Tier::ALL.into_iter().zip(&mut self.sieves) {
+            let every = tier.every(fill);
+            if sieve.every.is_some() && (every.is_none() || every > sieve.every) {
+                sieve.every = every;
+                let notice = Row::new(Kind::Run, tier.notice()).with_detail(&detail::Thinned { every });
+                notices.push(Row { step: at.step, order: at.order, ..notice });
             }
         }
-        admitted
+        notices
     }
 
-    /// The rows that wait, for the run's end or its first NaN or Inf. The next steps are kept whole.
-    pub fn release(&mut self) -> Vec<Row> {
+    /// The steps after the first NaN or Inf are kept whole, unless that would cost scalars.
+    fn is_in_full(&self, step: u64) -> bool {
+        Some(step) <= self.in_full_until && self.sieves[Tier::Scalars as usize].every == Some(1)
+    }
+
+    /// Whether the private file gets what was taken out of a row.
+    pub fn keeps_private(&mut self, row: &Row) -> bool {
+        self.sieves[Tier::Samples as usize].keeps(row) || self.is_in_full(row.step)
+    }
+
+    /// Adds the row to `admitted` if it is to be written now, after those that have waited for it.
+    pub fn admit(&mut self, row: Row, admitted: &mut Vec<Row>) {
+        self.last_step = row.step;
+        let Some(tier) = Tier::of(&row) else { return admitted.push(row) };
+        let (is_outlier, is_in_full) = (self.extremes.is_outlier(&row), self.is_in_full(row.step));
+        let sieve = &mut self.sieves[tier as usize];
+        sieve.turn_to(row.step).into_iter().for_each(|gone| self.extremes.add(gone));
+        if sieve.keeps(&row) || is_in_full {
+            if !sieve.descriptions.is_empty() {
+                admitted.extend(std::mem::take(&mut sieve.descriptions).into_values());
+            }
+            if tier == Tier::Scalars && sieve.every != Some(1) {
+                admitted.extend(self.extremes.take());
+            }
+            admitted.push(row);
+        } else if is_outlier && sieve.every.is_some() {
+            admitted.push(row);
+        } else if let Some(gone) = sieve.put_aside(row) {
+            self.extremes.add(gone);
+        }
+    }
+
+    /// The rows that wait, for the run's end or its first NaN or Inf: the scalars' extremes, which matter most, and
+    /// the latest steps.
+    pub fn release(&mut self) -> [Vec<Row>; 2] {
         self.in_full_until = Some(self.last_step + STEPS_AFTER_HARM);
-        self.current = self.current.map(|(step, number, _)| (step, number, true));
-        self.ring.drain(..).flatten().chain(std::mem::take(&mut self.shapes).into_values()).collect()
+        let mut latest = Vec::new();
+        for sieve in &mut self.sieves {
+            latest.extend(sieve.ring.drain(..).flat_map(|(_, rows)| rows));
+            latest.extend(std::mem::take(&mut sieve.descriptions).into_values());
+            sieve.ring_rows = 0;
+        }
+        latest.iter().for_each(|row| self.extremes.add(row.clone()));
+        let extremes: Vec<_> = self.extremes.take().collect();
+        let orders: crate::HashSet<_> = extremes.iter().map(|row| row.order).collect();
+        latest.retain(|row| !orders.contains(&row.order));
+        latest.sort_by_key(|row| row.order);
+        [extremes, latest]
     }
 }

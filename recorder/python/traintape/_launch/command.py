@@ -47,8 +47,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _now_at(path: Path) -> float:
     """The time by the clock of the path's file system. Raises if a trace cannot be written there."""
-    if path.exists() and not path.is_file():
-        raise OSError(0, "it is not a regular file; choose another path")
     if not path.parent.is_dir():
         raise FileNotFoundError(0, "its folder does not exist; create that first, or choose another path")
     # As long as the longest name that a run uses, and with a byte in it, which a full disk refuses.
@@ -79,7 +77,7 @@ def main() -> NoReturn:
     try:
         path, is_eager = trace_path(options.pop("output")).absolute(), options.pop("eager", False)
     except (ValueError, OSError) as error:
-        parser.error(getattr(error, "strerror", str(error)))
+        parser.error(getattr(error, "strerror", None) or str(error))
     try:
         Options.checked(options)
         settings = {

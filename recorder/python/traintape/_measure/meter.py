@@ -117,9 +117,9 @@ class Meter:
                 if (distinct := unexpanded(tensor)) is not tensor:
                     return outbox.words([reduce.fingerprints(_real(distinct))[0].expand(len(tensor))])
             plain = _real(tensor)
-            # The kernel takes a contiguous copy.
+            # The kernel takes a contiguous copy, and knows no padding.
             is_served = type(plain) is Tensor and plain.numel() and (plain.numel() <= CHUNK or plain.is_contiguous())
-            if is_served and self._trusts_kernels(plain.device, torch.float32):
+            if is_served and not reduce.is_token_ids(plain) and self._trusts_kernels(plain.device, torch.float32):
                 return outbox.fused_samples(plain)
             return _native.read_samples(plain) or outbox.samples(plain)
 

@@ -76,6 +76,12 @@ def sample_bits(tensor: Tensor) -> tuple[Tensor, int]:
     return bits.reshape(tensor.shape[0] if tensor.dim() else 1, -1), signed((1 << 8 * size) - 1)
 
 
+def is_token_ids(tensor: Tensor) -> bool:
+    """Zeros at the end of such rows are padding."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_plain and tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 2
+
+
 def fingerprints(tensor: Tensor) -> list[Tensor]:
     if not tensor.numel():
         return [torch.zeros(len(tensor), dtype=torch.int64, device=tensor.device)]
@@ -84,10 +90,13 @@ def fingerprints(tensor: Tensor) -> list[Tensor]:
 
     def of_samples(rows: Tensor, most: int) -> Tensor:
         bits, mask = sample_bits(rows)
+        is_padded = is_token_ids(tensor)
+        lengths = ((bits != 0) * torch.arange(1, width + 1, device=tensor.device)).amax(1, True) if is_padded else None
 
         def hashed(block: Tensor, first: int) -> Tensor:
             positions = torch.arange(first, first + block.shape[1], device=tensor.device)
-            return mixed(block.to(torch.int64) & mask, positions).sum(dim=1)
+            words = mixed(block.to(torch.int64) & mask, positions)
+            return (words if lengths is None else words * (positions < lengths)).sum(dim=1)
 
         return functools.reduce(torch.add, (hashed(bits[:, at : at + most], at) for at in range(0, width, most)))
 

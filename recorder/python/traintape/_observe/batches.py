@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from traintape import _threads, _torch
 from traintape._native import Pass, Reading, Samples
@@ -17,13 +17,16 @@ from traintape._objects import TensorIdentity, WeakIdentityMap, is_tensor, store
 from traintape._observe import Context
 from traintape._observe.lengths import Lengths, batch_size
 from traintape._observe.outcomes import Outcomes
+from traintape._padding import mask_in, pad_token_in, unpadded
 from traintape._patches import Undo, wrap
 
-_TARGET_KEYS = {"label", "labels", "target", "targets", "y", "start_positions", "end_positions"}
+TARGET_KEYS = {"label", "labels", "target", "targets", "y", "start_positions", "end_positions"}
 # More than any prefetcher or accumulation fetches ahead.
 _MOST_WAITING = 1024
 
 Measured = tuple[Reading, Samples, str | None]
+#: The attention mask, and the pad token.
+_Padding = tuple[Tensor | None, int | None]
 
 
 @dataclass(slots=True)
@@ -49,6 +52,9 @@ class _Loader:
     thread: _threads.Thread | None = None
     batch_size: int | None = None
     epoch: int = -1
+    #: Whether it collates in a way of its own, and the token that it has been seen to pad with.
+    may_pad: bool = False
+    pad_token: int | None = None
     waiting: deque["_Batch"] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
 
 
@@ -74,7 +80,7 @@ def _split(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Inputs and targets by custom: a mapping's targets go by key, and a sequence's come last."""
     items = children(batch)
     if any(type(key) is str for key, _ in items):
-        targets = [at for at, (key, _) in enumerate(items) if type(key) is str and key.lower() in _TARGET_KEYS]
+        targets = [at for at, (key, _) in enumerate(items) if type(key) is str and key.lower() in TARGET_KEYS]
     else:
         targets = [len(items) - 1] if len(items) > 1 and not issubclass(type(batch), Mapping) else []
     if len(targets) in (0, len(items)):
@@ -136,6 +142,7 @@ class Batches:
         except TypeError:  # A list, which cannot be held weakly.
             self._loaders[loader] = state
         state.epoch += 1
+        state.may_pad = stored(loader, "collate_fn") is not default_collate
         state.batches, state.yielded, state.batch_size = None, 0, batch_size(iterator)
         # Another thread may begin the next epoch while the last batches still wait for their passes.
         if self._training_thread in (None, threading.get_ident()):
@@ -162,7 +169,10 @@ class Batches:
             state.yielded += 1
         self._latest_loader = self._on_thread.loader = state
         state.thread = _threads.current()
-        leaves = [] if self._is_told else self._measure(*_split(batch))
+        (inputs, targets), mask = ([], []) if self._is_told else _split(batch), mask_in(batch)
+        if state.may_pad and state.pad_token is None and mask is None and inputs:
+            state.pad_token = pad_token_in(inputs[0])
+        leaves = self._measure(inputs, targets, padding=(mask, state.pad_token))
         source = (state, state.epoch, state.batches, state.batch_size)
         state.waiting.append(_Batch(leaves, source, batch if self._outcomes.dumps else None))
         # A prefetching thread gets its batches in the middle of passes.
@@ -171,15 +181,18 @@ class Batches:
 
     def declare(self, inputs: Any, targets: Any) -> None:
         self._is_told = True
-        self._declared = _Batch(self._measure(_as_tensors(inputs), _as_tensors(targets), mark=True))
+        self._declared = _Batch(self._measure(_as_tensors(inputs), _as_tensors(targets), True, (mask_in(inputs), None)))
         self._declared.contents = (inputs, targets) if self._outcomes.dumps else None
         self._context.core.end_pass()
 
-    def _measure(self, inputs: list[Tensor], targets: list[Tensor], mark: bool = False) -> list[_Leaf]:
+    def _measure(
+        self, inputs: list[Tensor], targets: list[Tensor], mark: bool = False, padding: _Padding = (None, None)
+    ) -> list[_Leaf]:
         meter, leaves = self._context.meter, []
         for is_target, tensors in ((False, inputs), (True, targets)):
             for index, tensor in enumerate(tensors):
-                if (reading := meter.tensor(tensor)) and (samples := meter.samples(tensor)):
+                bare = tensor if is_target else unpadded(tensor, *padding)
+                if (reading := meter.tensor(tensor)) and (samples := meter.samples(bare)):
                     role = self._role(tensor, is_target, index) if mark else None
                     leaves.append(_Leaf(TensorIdentity(_whole(tensor)), (reading, samples, role), is_target))
         return leaves
@@ -225,7 +238,11 @@ class Batches:
             return None
         is_loaded = loaded is not None and bool(loaded.leaves)
         given = _split(keywords) if keywords else (inputs, [])
-        leaves = loaded.leaves if loaded is not None and is_loaded else self._measure(*given, mark=True)
+        leaves = (
+            loaded.leaves
+            if loaded is not None and is_loaded
+            else self._measure(*given, True, (mask_in(keywords) if keywords else None, None))
+        )
         self._write(pass_, leaves)
         if not any(leaf.is_target for leaf in leaves):
             self._without_targets = (pass_.id, is_loaded)

@@ -86,6 +86,10 @@ fn bits(tensor: &Tensor, rows: i64) -> Result<(Tensor, i64)> {
 
 /// A word for each row. `positions` count the elements of a sample from 1.
 fn hashed(bits: &Tensor, mask: i64, positions: &Tensor) -> Result<Tensor> {
+    mixed(bits, mask, positions)?.f_sum_dim_intlist(1, false, Kind::Int64)
+}
+
+fn mixed(bits: &Tensor, mask: i64, positions: &Tensor) -> Result<Tensor> {
     let mut words = bits.f_to_kind(Kind::Int64)?.f_bitwise_and(mask)?.f_add(&positions.f_mul_scalar(GOLDEN as i64)?)?;
     for (shift, multiplier) in ROUNDS {
         // The mask makes the shift a logical one.
@@ -93,7 +97,7 @@ fn hashed(bits: &Tensor, mask: i64, positions: &Tensor) -> Result<Tensor> {
             words.f_bitwise_right_shift_tensor_scalar(i64::from(shift))?.f_bitwise_and((u64::MAX >> shift) as i64)?;
         words = words.f_bitwise_xor_tensor(&shifted)?.f_mul_scalar(multiplier as i64)?;
     }
-    words.f_sum_dim_intlist(1, false, Kind::Int64)
+    Ok(words)
 }
 
 pub(super) fn fingerprints(tensor: &Tensor, most: i64) -> Result<Vec<Tensor>> {
@@ -103,11 +107,18 @@ pub(super) fn fingerprints(tensor: &Tensor, most: i64) -> Result<Vec<Tensor>> {
     }
     let ((bits, mask), width) = (bits(tensor, count)?, tensor.numel() as i64 / count);
     let of_samples = |rows: &Tensor| {
+        let positions = |start: i64, stop: i64| Tensor::f_arange_start(start + 1, stop + 1, options);
+        // Zeros at the end of a row of token ids are padding.
+        let length = || rows.f_ne(0)?.f_mul(&positions(0, width)?)?.f_amax(1, true);
+        let lengths =
+            (tensor.dim() == 2 && matches!(tensor.kind(), Kind::Int | Kind::Int64)).then(length).transpose()?;
         let block = |(start, stop)| {
-            hashed(
-                &rows.f_narrow(1, start, stop - start)?,
-                mask,
-                &Tensor::f_arange_start(start + 1, stop + 1, options)?,
+            let (bits, positions) = (rows.f_narrow(1, start, stop - start)?, positions(start, stop)?);
+            let Some(lengths) = &lengths else { return hashed(&bits, mask, &positions) };
+            mixed(&bits, mask, &positions)?.f_mul(&positions.f_le_tensor(lengths)?)?.f_sum_dim_intlist(
+                1,
+                false,
+                Kind::Int64,
             )
         };
         ranges(most, width, most).try_fold(block((0, most.min(width)))?, |sum, range| sum.f_add(&block(range)?))

@@ -146,14 +146,17 @@ fn train(path: &Path, device: Device, link: Option<Arc<LateLink>>) -> Recorder {
     recorder
 }
 
-/// Each row's step, kind, name and fingerprint, and its norm.
+/// Each row's step, kind, name and samples' fingerprints, and its norm.
 fn norms(path: &Path) -> Vec<(String, f64)> {
+    let private = traintape_schemas::privacy::file::Reader::find(path, |_| true).unwrap().rows();
+    let samples: HashMap<_, _> = private.map(|exact| (exact.order.to_string(), exact.samples)).collect();
     let rows = SerializedFileReader::new(File::open(path).unwrap()).unwrap().into_iter();
     rows.filter_map(|row| {
         let row: HashMap<_, _> = row.unwrap().into_columns().into_iter().collect();
         let Field::Double(l2) = row["l2"] else { return None };
         (row["name"] != Field::Str(traintape_schemas::name::MEMORY.into())).then_some(())?;
-        Some((["step", "kind", "name", "fingerprint"].map(|column| row[column].to_string()).join(" "), l2))
+        let key = ["step", "kind", "name"].map(|column| row[column].to_string()).join(" ");
+        Some((format!("{key} {:?}", samples.get(&row["order"].to_string())), l2))
     })
     .collect()
 }
