@@ -57,7 +57,7 @@ def test_the_bundle_holds_the_trace_the_reports_and_the_plots_and_every_command_
     assert list(tmp_path.iterdir()) == [bundle]
 
     revealed, pasted = printed.split("-" * 72 + "\n")
-    assert "anyone can test a sample" in revealed and "Left out" not in revealed
+    assert "no sample or fingerprint of one" in revealed and "Left out" not in revealed
     assert pasted.startswith(analyze(BROKEN, "--format", "markdown", "--no-plots").stdout)
     assert report(bundle) == report(BROKEN)
     assert analyze("show", bundle).stdout == analyze("show", BROKEN).stdout != ""
