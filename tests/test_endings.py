@@ -65,13 +65,13 @@ def test_a_journal_that_is_cut_anywhere_is_recovered_up_to_its_last_whole_write(
 ENDINGS = [
     ("pytorch", "return", 0, {"reason": "finished"}),
     ("pytorch", "exit 3", 3, {"reason": "exit", "status": 3}),
-    ("pytorch", "raise_exit 3", 3, {"reason": "exit"}),
+    ("pytorch", "raise_exit 3", 3, {"reason": "exit", "status": 3}),
     ("pytorch", "fail_and_exit", 4, {"reason": "exception", "exception": "RuntimeError", "module": "hidden"}),
     ("pytorch", "fail", 1, {"reason": "exception", "exception": "RuntimeError", "module": "hidden"}),
     ("pytorch", signal.SIGINT, -2, {"reason": "exception", "exception": "KeyboardInterrupt"}),
     ("pytorch", signal.SIGTERM, -15, {"reason": "signal", "signal": "SIGTERM"}),
     ("tch", "return", 0, {"reason": "finished"}),
-    ("tch", "exit 3", 3, {"reason": "exit"}),
+    ("tch", "exit 3", 3, {"reason": "exit", "status": 3}),
     ("tch", "fail", 101, {"reason": "exception", "exception": "panic", "module": "hidden"}),
     ("tch", signal.SIGINT, -2, {"reason": "signal", "signal": "SIGINT"}),
     ("tch", signal.SIGTERM, -15, {"reason": "signal", "signal": "SIGTERM"}),
@@ -87,6 +87,8 @@ def test_the_file_is_plain_parquet_with_every_step_and_says_how_the_run_ended(pu
     assert len(Trace(puppet.path).values("loss")) == 21
     assert sorted(os.listdir(puppet.disk)) == with_private("trace.parquet")
     assert puppet.stderr.endswith("recorded 21 steps to disk/trace.parquet; next: analyze disk/trace.parquet\n")
+    if ending.get("status"):
+        assert analyze(puppet.path, "--no-plots", status=1).stdout.startswith("error[crashed]")
     if cause := ending.get("signal") or ending.get("exception"):
         assert f"ended by {cause}" in analyze(puppet.path, "--no-plots").stdout
 

@@ -77,13 +77,10 @@ fn zipped<T>(lists: [&[T]; 2], step: fn(&T) -> u64) -> impl Iterator<Item = [&T;
 pub fn share_samples(runs: [&Run; 2], [good, bad]: [&BatchTensor; 2]) -> bool {
     // Version 1 counts the padding of token ids, and takes each flattened target for a sample.
     let may_be_tokens = |own: &BatchTensor| {
-        let is_whole = |extreme: f64| extreme.fract() == 0.0;
-        own.point.count() > own.sample_count as u64
-            && is_whole(own.point.min)
-            && is_whole(own.point.max)
-            && own.point.max > 1.0
+        own.point.count() > own.sample_count as u64 && own.point.min.fract() == 0.0 && own.point.max.fract() == 0.0
     };
-    let are_alike = good.is_keyed == bad.is_keyed || !(may_be_tokens(good) || may_be_tokens(bad));
+    let are_alike = good.is_keyed == bad.is_keyed
+        || (good.sample_count == bad.sample_count && !may_be_tokens(good) && !may_be_tokens(bad));
     share_fingerprints(runs) && are_alike && !good.samples.is_empty() && !bad.samples.is_empty()
 }
 

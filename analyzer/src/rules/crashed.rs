@@ -30,7 +30,7 @@ pub const RULE: Rule = Rule {
             "A batch has another shape, dtype or device than the others: look at the last step with `analyze show`.",
             "Memory ran out: lower the batch size, or look for tensors that are kept from step to step.",
         ],
-        with_tch: "For a panic; the status of an exit is not recorded",
+        with_tch: "For a panic, and with glibc for an exit",
     },
 };
 

@@ -68,7 +68,7 @@ struct Overlap {
     fractions: Vec<(u64, f64)>,
 }
 
-fn training(passes: &[&Pass], is_thinned: bool) -> Training {
+fn training(passes: &[&Pass]) -> Training {
     let (mut first_steps, mut were_seen, mut twins) = (HashMap::new(), Vec::new(), 0);
     let (mut epoch, mut in_epoch) = (None, HashSet::new());
     for pass in passes {
@@ -90,6 +90,9 @@ fn training(passes: &[&Pass], is_thinned: bool) -> Training {
     let by_loader = loader
         .and_then(|loader| loader.batches)
         .map_or(0.0, |batches| first.max(passes.len() - first) as f64 / batches as f64);
+    // The private file may have been thinned or cut off.
+    let is_thinned =
+        passes.iter().flat_map(|pass| pass.inputs.first()).any(|own| own.samples.is_empty() && own.role.is_none());
     let coverage = if twins == 0 && !is_thinned { by_returns.max(by_loader.min(1.0)) } else { by_returns };
     Training { first_steps, coverage, twins: twins as f64 / were_seen.len().max(1) as f64 }
 }
@@ -144,7 +147,7 @@ fn overlaps(facts: &Facts) -> Option<Vec<Overlap>> {
         .copied()
         .take_while(|pass| pass.step == passes[0].step || !facts.begins_anew(pass.step))
         .collect();
-    let training = training(&first_model, facts.run.thinned.samples.is_some());
+    let training = training(&first_model);
     Some(evaluations.filter_map(|evaluation| overlap(facts, &training, evaluation)).collect())
 }
 

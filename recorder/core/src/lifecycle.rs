@@ -153,6 +153,18 @@ impl Recorder {
         written.recv_timeout(LONGEST_CLOSE).ok();
     }
 
+    /// Leaves the ending to the process's exit, which is under way, so that the trace gets its status. False
+    /// if that cannot be known here.
+    pub fn finish_at_exit(&self) -> bool {
+        let Some(closer) = self.closer.get().filter(|closer| !closer.is_inherited() && exit::sees_exit_status()) else {
+            return false;
+        };
+        // The interpreter may yet crash as it shuts down.
+        self.flush();
+        std::mem::forget(closer.clone());
+        true
+    }
+
     /// Ends the recording and makes the file plain Parquet, within a few seconds whatever the disk
     /// does. `None` if it has no file, has ended already, or [is inherited](Self::is_inherited).
     pub fn finish(&self, end: End) -> Option<Summary> {

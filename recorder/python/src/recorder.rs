@@ -310,6 +310,10 @@ impl Recorder {
         py.detach(|| self.0.flush());
     }
 
+    fn finish_at_exit(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.finish_at_exit())
+    }
+
     /// Returns the line that ends a recording.
     fn finish(&self, py: Python<'_>, end: &str) -> PyResult<Option<String>> {
         let end = parse(end)?;

@@ -33,7 +33,8 @@ def fingerprint(sample: Any) -> str:
             a data set's item, whose first input counts. Token ids may lack their padding.
     """
     try:
-        tensor = _first_input(sample).detach().cpu()[None]
+        tensor = _first_input(sample).detach().cpu()
+        tensor = (tensor if tensor.layout == torch.strided else tensor.to_sparse_coo()).unsqueeze(0)
         mask = sample.get("attention_mask") if isinstance(sample, Mapping) else None
         tensor = unpadded(tensor, None if mask is None else torch.as_tensor(mask).cpu()[None])
     except (TypeError, ValueError, RuntimeError, IndexError):

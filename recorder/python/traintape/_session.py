@@ -184,5 +184,6 @@ class Session:
             try:
                 self.detach()
             finally:  # Even at a second Ctrl-C.
-                if line := self._context.core.finish(json.dumps(end)):
+                core, lacks_status = self._context.core, end == {"reason": "exit"}
+                if not (lacks_status and core.finish_at_exit()) and (line := core.finish(json.dumps(end))):
                     _ending.say(line)

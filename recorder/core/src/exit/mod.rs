@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use traintape_schemas::detail::End;
 
-pub(crate) use system::{spawn, yield_to_signal};
+pub(crate) use system::{sees_exit_status, spawn, yield_to_signal};
 
 use crate::lifecycle::Closer;
 use crate::writer::LONGEST_CLOSE;

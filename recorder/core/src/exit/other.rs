@@ -10,6 +10,10 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Res
 
 pub(crate) fn yield_to_signal() {}
 
+pub(crate) fn sees_exit_status() -> bool {
+    false
+}
+
 pub(super) fn watch(_finish_all: fn(End)) -> io::Result<()> {
     Ok(())
 }

@@ -24,6 +24,8 @@ static WATCHED: AtomicU32 = AtomicU32::new(0);
 static PIPE: AtomicI32 = AtomicI32::new(-1);
 static IS_SIGNALLED: AtomicBool = AtomicBool::new(false);
 static IS_EXIT_CAUGHT: AtomicBool = AtomicBool::new(false);
+/// Negative while it is not known.
+static STATUS: AtomicI32 = AtomicI32::new(-1);
 
 fn is_watched() -> bool {
     WATCHED.load(SeqCst) == process::id()
@@ -59,7 +61,8 @@ pub(super) fn watch(finish_all: fn(End)) -> io::Result<()> {
                 finish_all(End { reason: Reason::Signal, signal: Some(name.into()), ..End::default() });
                 die_of(signal);
             } else {
-                finish_all(End { reason: Reason::Exit, ..End::default() });
+                let status = Some(STATUS.load(SeqCst)).filter(|status| *status >= 0);
+                finish_all(End { reason: Reason::Exit, status, ..End::default() });
                 IS_EXIT_CAUGHT.store(false, SeqCst);
             }
         }
@@ -68,9 +71,33 @@ pub(super) fn watch(finish_all: fn(End)) -> io::Result<()> {
     IS_SIGNALLED.store(false, SeqCst);
     WATCHED.store(process::id(), SeqCst);
     static AT_EXIT: Once = Once::new();
-    // SAFETY: the function takes nothing, and does not unwind.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(on_exit) });
+    AT_EXIT.call_once(register_exit_handler);
     Ok(())
+}
+
+/// Only glibc tells an exit handler the status.
+pub(crate) fn sees_exit_status() -> bool {
+    cfg!(all(target_os = "linux", target_env = "gnu")) && is_watched()
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn register_exit_handler() {
+    use std::ffi::c_void;
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn with_status(status: c_int, _: *mut c_void) {
+        STATUS.store(status & 0xFF, SeqCst);
+        at_exit();
+    }
+    // SAFETY: the handler ignores its argument, and does not unwind.
+    unsafe { on_exit(with_status, ptr::null_mut()) };
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn register_exit_handler() {
+    // SAFETY: the function takes nothing, and does not unwind.
+    unsafe { libc::atexit(at_exit) };
 }
 
 fn wake_watcher(cause: c_int) -> bool {
@@ -91,7 +118,7 @@ pub(super) fn catch_exit(is_wanted: bool) {
     IS_EXIT_CAUGHT.store(is_wanted, SeqCst);
 }
 
-extern "C" fn on_exit() {
+extern "C" fn at_exit() {
     if IS_EXIT_CAUGHT.load(SeqCst) && wake_watcher(EXIT) {
         wait_until(super::LONGEST_WAIT, || !IS_EXIT_CAUGHT.load(SeqCst));
     }

@@ -53,6 +53,7 @@ pub(super) struct Files {
     /// The count of dropped rows that the journal holds.
     counted: u64,
     is_failing: bool,
+    is_disk_full: bool,
 }
 
 impl Files {
@@ -62,7 +63,19 @@ impl Files {
         let (partial, private) = (Partial::create(&path, budget)?, Private::create(&path, &header)?);
         let journal = Journal::create(file, path, budget.most_waste()).inspect_err(|_| private.remove())?;
         let (Header { run, rank, .. }, unwritten) = (header, Vec::new());
-        Ok(Self { run, rank, journal, partial, private, budget, trouble, unwritten, counted: 0, is_failing: false })
+        Ok(Self {
+            run,
+            rank,
+            journal,
+            partial,
+            private,
+            budget,
+            trouble,
+            unwritten,
+            counted: 0,
+            is_failing: false,
+            is_disk_full: false,
+        })
     }
 
     pub fn fill(&self) -> Fill {
@@ -83,7 +96,8 @@ impl Files {
 
     /// They are of no use without their rows, and must not take the disk's last room from those.
     pub fn append_private(&mut self, rows: Vec<Exact>) {
-        if !self.partial.is_given_up()
+        if !self.is_disk_full
+            && !self.is_failing
             && let Err(error) = self.private.append(rows, self.budget.private_limit(self.journal.size()))
         {
             self.fail(&error);
@@ -112,8 +126,8 @@ impl Files {
             return;
         }
         let was_failing = self.is_failing;
-        if self.fit(&mut rows, parts).and_then(|frame| if rows.is_empty() { Ok(()) } else { self.write(frame) }).is_ok()
-        {
+        let frame = self.fit(&mut rows, parts);
+        if rows.is_empty() || frame.and_then(|frame| self.write(frame)).is_ok() {
             return;
         }
         // The last room on the disk goes to as many whole steps as fit.
@@ -160,6 +174,7 @@ impl Files {
 
     fn fail(&mut self, error: &io::Error) {
         self.trouble.report(&error.to_string());
+        self.is_disk_full |= matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
         self.partial.give_up();
     }
 
