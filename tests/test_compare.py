@@ -4,6 +4,7 @@ import functools
 import json
 import os
 
+import polars as pl
 import pytest
 import torch
 import torch.distributed as dist
@@ -146,9 +147,13 @@ def test_runs_agree_whatever_their_length_and_their_options(good, path):
 @pytest.mark.parametrize("settings", [{"prepare": other_hardware}, {"optimizer": adamw(fused=True)}])
 def test_rounding_is_no_difference_unless_the_tolerance_is_0(settings, good, path):
     result, lines = compare(good, train(path, **settings))
-    assert result["first_difference"] is None and result["first_within_tolerance"]["step"] == 0
+    # Whether the fused optimizer rounds otherwise in its very first step depends on the processor.
+    columns = ["step", "kind", "name", "l2", "mean", "std", "min", "max"]
+    own, theirs = (pl.read_parquet(trace, columns=columns).filter(pl.col("name") != "memory") for trace in (good, path))
+    step = own.join(theirs, on=columns, how="anti", nulls_equal=True)["step"].min()
+    assert result["first_difference"] is None and result["first_within_tolerance"]["step"] == step <= 1
     assert lines[0] == "the runs agree but for rounding over steps 0 to 23"
-    assert first(compare(good, path, "--tolerance", "0")[0])[0] == 0
+    assert first(compare(good, path, "--tolerance", "0")[0])[0] == step
 
 
 def test_rounding_errors_that_grow_in_a_chaotic_run_are_drift(tmp_path, path):

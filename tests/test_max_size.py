@@ -3,15 +3,18 @@
 import contextlib
 import math
 import os
+import shutil
 import threading
 
 import polars as pl
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import traintape
 from harness import Trace, alarms, analyze, digits, fit, mlp, report
+from traintape._open_tapes import flush_all
 
 
 @contextlib.contextmanager
@@ -87,3 +90,24 @@ def test_the_least_size_holds_whatever_is_recorded(excess, path):
             for x in torch.randn(2000 if excess == "evaluation" else 1, 16, 64):
                 nn.functional.cross_entropy(model(x), labels[:16])
     assert report(path)["run"]["complete"] and Trace(path).values("loss")
+
+
+def test_a_thinned_run_keeps_its_leak_and_after_a_kill_its_spike_and_its_length(path, tmp_path_factory):
+    torch.manual_seed(0)
+    x, model = torch.randn(4200, 16), nn.Linear(16, 4)
+    data, optimizer = TensorDataset(x, x[:, :4].argmax(1)), torch.optim.Adam(model.parameters(), 0.01)
+    killed = tmp_path_factory.mktemp("killed")
+    with traintape.record(model, optimizer, path, max_size="300kB", strict=True) as tape:
+        for epoch in range(24):
+            fit(model, optimizer, DataLoader(Subset(data, range(4000)), 32, shuffle=True))
+            tape.log(reward=1000 if epoch == 15 else epoch % 2)
+            with torch.no_grad():
+                for inputs, targets in DataLoader(Subset(data, range(3900, 4200)), 100) if epoch == 0 else ():
+                    nn.functional.cross_entropy(model(inputs), targets)
+        flush_all()
+        shutil.copy(path, killed)
+    [leak] = alarms(path)
+    assert leak["rule"] == "eval-leak" and "there may be more" in leak["message"]
+    recovered = analyze("recover", killed / path.name, "-o", killed / "whole.parquet", status=0).stdout
+    assert 1000 in Trace(killed / "whole.parquet").values("reward") and "every row of" not in recovered
+    assert report(killed / path.name)["run"]["steps"] > 2500

@@ -142,8 +142,59 @@ def test_no_batchs_extreme_is_posted_and_no_single_numbers_is_recorded(path):
     trace = record(path, nn.Linear(20, 1), DataLoader(TensorDataset(x, y), 16), F.mse_loss)
     assert has_two_digits(pl.concat([trace.of("batch", "targets"), trace.of("operand", index=1)]), ["min", "max"])
     assert trace.of("batch", "inputs")["max"].max() == x.max()
-    posted = rows_in(shared(path)).filter(pl.col("kind").is_in(["batch", "input"]))
+    posted = rows_in(shared(path)).filter(pl.col("kind").is_in(["batch", "input", "output"]))
     assert has_two_digits(posted, ["min", "max"]) and not has_two_digits(posted, ["mean"])
+
+
+def numbers_in(rows):
+    return torch.tensor(rows.select(pl.concat_list(*STATISTICS, "value").explode()).to_series().drop_nulls().to_list())
+
+
+def assert_absent(secrets, *tables):
+    for rows in tables:
+        assert not torch.isclose(numbers_in(rows)[:, None], secrets.flatten().float(), rtol=1e-6, atol=0).any()
+
+
+def test_no_activation_names_a_token_by_its_embedding(path):
+    torch.manual_seed(0)
+    model, texts = Reader().requires_grad_(False), torch.randint(1, 500, (3, 16, 5))
+    model.head.requires_grad_(True)
+    trace = record(path, model, [(ids, ids[:, :-1].flatten()) for ids in texts])
+    assert has_two_digits(trace.rows.filter(pl.col("kind").is_in(["batch", "input", "output"])), ["min", "max"])
+    assert not has_two_digits(trace.of("output", "embed"), ["mean"])
+
+
+class Table(nn.Module):
+    """Joins a row's numbers with the embedding of its category."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.embed, self.head = nn.BatchNorm1d(1), nn.Linear(1, 20), nn.Linear(22, 1)
+
+    def forward(self, rows):
+        return self.head(torch.cat([self.embed(self.norm(rows[:, :1].repeat(2, 1))[: len(rows)]), rows], 1))
+
+
+def test_a_last_row_on_its_own_shows_neither_through_a_join_nor_a_norm_nor_a_loss_by_hand(path):
+    torch.manual_seed(0)
+    x, y = 100 + 900 * torch.rand(17, 2), 500 * torch.rand(17, 1)
+    data = list(zip(x.split(16), y.split(16), strict=True))[::-1]
+    trace = record(path, Table(), data, lambda prediction, target: ((prediction - target) ** 2).mean())
+    posted = rows_in(shared(path))
+    assert_absent(torch.cat([x[16], 0.1 * x[16]]), trace.rows, posted)
+    assert_absent(x, posted)
+    for rows in (trace.rows, posted):
+        assert rows.filter(kind="output", name="head", step=0)["mean"].item() is None
+        assert rows.filter(kind="buffer", name="norm.running_mean")["mean"].is_null().all()
+
+
+def test_a_lone_value_among_zeros_or_ignored_targets_is_not_posted(path):
+    x, y = torch.zeros(16, 4), torch.full((16,), -100)
+    x[3, 1], y[5] = 73519.25, 2717
+    trace = record(path, nn.Linear(4, 3000), [(x, y)])
+    assert has_two_digits(pl.concat([trace.of("batch", "targets"), trace.of("operand", index=1)]), STATISTICS)
+    record(path, nn.Linear(4, 3000), [(x, y.abs()), (x[3, 1].expand(16, 4), y.abs())])
+    assert_absent(x[3, 1], rows_in(shared(path)).filter(pl.col("kind").is_in(["batch", "input"])))
 
 
 def faulty(fault, path):
@@ -192,7 +243,9 @@ def test_the_private_file_follows_a_trace_that_is_renamed_saved_again_or_moved_a
     at_home, good = report(path)["findings"], path.rename(path.with_name("good.parquet"))
     faulty("label-conflict", path)
     pl.read_parquet(good).sample(fraction=1, shuffle=True, seed=0).write_parquet(resaved := path.with_name("again.pq"))
-    assert report(good)["findings"] == report(resaved)["findings"] == at_home
+    pl.read_parquet(good).write_parquet(parts := path.parent / "elsewhere" / "parts", partition_by="kind", mkdir=True)
+    shutil.copy(f"{path}.private", parts)
+    assert report(good)["findings"] == report(parts)["findings"] == report(resaved)["findings"] == at_home
     record(path, mlp(), batches(2))
     assert alarms(path.with_name("trace.1.parquet"))[0]["rule"] == "label-conflict"
     assert "keep this file to yourself" in analyze(f"{path}.private", status=2).stderr

@@ -41,6 +41,11 @@ def essence(trace, key=None):
     ]
 
 
+def shown(*arguments):
+    """Less the extremes, which a bundle rounds."""
+    return pl.read_csv(analyze("show", *arguments, "--format=csv").stdout.encode()).drop("min", "max").write_csv()
+
+
 def test_the_bundle_holds_the_trace_the_reports_and_the_plots_and_every_command_reads_it(tmp_path):
     bundle = tmp_path / "report.zip"
     printed = analyze("share", BROKEN, status=0, cwd=tmp_path).stdout
@@ -53,14 +58,14 @@ def test_the_bundle_holds_the_trace_the_reports_and_the_plots_and_every_command_
     assert_frame_equal(*(rows.select("order", "kind", "name", "numel") for rows in (posted, original)))
     is_as_it_was = ~posted["detail"].str.contains('"precision"|"format"').fill_null(False)
     assert_frame_equal(posted.filter(is_as_it_was), original.filter(is_as_it_was))
-    assert set(posted.filter(~is_as_it_was)["kind"]) == {"run", "batch", "input", "operand", "signal"}
+    assert set(posted.filter(~is_as_it_was)["kind"]) == {"run", "batch", "input", "output", "operand", "signal"}
     assert list(tmp_path.iterdir()) == [bundle]
 
     revealed, pasted = printed.split("-" * 72 + "\n")
     assert "no sample or fingerprint of one" in revealed and "Left out" not in revealed
     assert pasted.startswith(analyze(BROKEN, "--format", "markdown", "--no-plots").stdout)
     assert report(bundle) == report(BROKEN)
-    assert analyze("show", bundle).stdout == analyze("show", BROKEN).stdout != ""
+    assert shown(bundle) == shown(BROKEN) and "grad_output" in shown(bundle)
     analyze("compare", BROKEN, bundle, "--no-plots", status=0)
     assert "never written over" in analyze("share", bundle, "-o", bundle, status=2).stderr
     assert "ends in .zip" in analyze("share", BROKEN, "-o", tmp_path / "trace.parquet", status=2).stderr
@@ -87,7 +92,7 @@ def test_a_long_run_is_thinned_around_its_findings(tmp_path):
     assert_frame_equal(kept.filter(kind="scalar"), whole.of("scalar"))
     assert essence(bundle)[0] == essence(path)[0] and essence(path)[0]["first_step"] == spoilt_at
     for step in (sorted(steps)[len(steps) // 2], spoilt_at):
-        assert analyze("show", bundle, "--step", step).stdout == analyze("show", path, "--step", step).stdout
+        assert shown(bundle, "--step", step) == shown(path, "--step", step)
     left_out = f"the tensors of all but {len(steps)} of 500 steps"
     for text in (printed, entries(bundle)["README.txt"].decode(), analyze(bundle, "--no-plots").stdout):
         assert left_out in text

@@ -19,6 +19,8 @@ pub struct Recovery {
     pub incomplete_columns: Vec<String>,
     /// What the copy says of the original's damage.
     pub damage: Vec<String>,
+    /// The step from which the recorder left whole steps out on purpose.
+    pub sparse_from: Option<u64>,
     pub has_ended: bool,
     pub was_journal: bool,
     /// By rank, the rows that the recorder says that it gave up.
@@ -41,6 +43,9 @@ impl Recovery {
             }
             if self.first.as_ref().is_none_or(|first| (rank, step) < (first.0, first.1)) {
                 self.first = Some((rank, step, table.run(row).map(Into::into)));
+            }
+            if (kind, table.name(row)) == (Kind::Run, name::THINNED_SCALARS) {
+                self.sparse_from = Some(self.sparse_from.unwrap_or(step).min(step));
             }
             let text = || table.record(row, step, kind).detail.unwrap_or_default();
             let dropped = match (kind, table.name(row)) {

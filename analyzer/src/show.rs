@@ -168,7 +168,11 @@ fn gather(traces: &Traces, filter: &Filter, steps: &RangeInclusive<u64>) -> Resu
             }
             match row.kind {
                 Kind::Tensor => layouts.add(rank, row),
-                _ if entries.len() < MOST_ROWS => entries.push(Entry { rank, row, layout: None }),
+                _ if entries.len() < MOST_ROWS => {
+                    // A batch's value is its number of samples, which its shape shows.
+                    let value = row.value.filter(|_| row.kind != Kind::Batch);
+                    entries.push(Entry { rank, row: Row { value, ..row }, layout: None });
+                }
                 _ => bail!(
                     "more than {} rows match; narrow them with --steps, --name or --kind",
                     Count(MOST_ROWS as u64)

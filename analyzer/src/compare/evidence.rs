@@ -138,7 +138,7 @@ fn about_batch(pair: &Pair, both: [&BatchTensor; 2]) -> Option<String> {
     seen().flat_map(|(_, tensor)| &tensor.samples).for_each(|sample| _ = unknown.remove(sample));
     Some(match (distinct - unknown.len(), counted(distinct, "sample")) {
         _ if distinct == 0 => return None,
-        _ if 2 * changed < own.samples.len() => {
+        _ if 2 * changed < own.samples.len() || (changed < own.samples.len() && changed == unknown.len()) => {
             format!("it differs in {changed} of its {}", counted(own.samples.len(), "sample"))
         }
         (0, all) => {

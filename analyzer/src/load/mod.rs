@@ -99,7 +99,7 @@ impl Ranks {
                 trace.notebook.read(record.rank, record.name, record.detail.unwrap_or_default());
             }
             if is_wanted(&record) {
-                let is_adjusted = lens.concerns(kind, record.name, record.point.precision);
+                let is_adjusted = lens.concerns(record.rank, kind, record.name, record.point.order);
                 let mut adjusted = is_adjusted.then(|| table.row(row, step, kind));
                 adjusted.iter_mut().for_each(|adjusted| lens.apply(record.run, record.rank, adjusted));
                 if self.notebooks.get(&record.rank).is_none_or(|(known, _)| *known != piece) {

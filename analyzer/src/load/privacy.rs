@@ -45,7 +45,8 @@ impl Restorer<'_> {
         if self.ranks.contains_key(&rank) || trace.sources[0].zip.is_some() || !trace.has_column(column::ORDER) {
             return;
         }
-        let paths = [trace.origin.canonicalize().ok(), Some(trace.origin.clone())];
+        // Beside the file that a link leads to, beside the link, and within a folder of parts.
+        let paths = [trace.origin.canonicalize().ok(), Some(trace.origin.clone()), Some(trace.origin.join("part"))];
         let found = paths.iter().flatten().find_map(|path| {
             Reader::find(path, |own| (own.rank, own.time) == (rank, time) && run.is_none_or(|run| own.run == run))
         });
@@ -99,14 +100,13 @@ impl<'a> Lens<'a> {
     }
 
     /// Whether it may change a row. Most it does not, and need not be copied for it.
-    pub fn concerns(&self, kind: Kind, name: &str, precision: Precision) -> bool {
-        is_start(kind, name)
-            || match self {
-                Self::Private(restorer) => {
-                    restorer.key.is_some() && (kind == Kind::Batch || precision != Precision::Exact)
-                }
-                Self::Posted(_) => Precision::applies_to(kind),
-            }
+    pub fn concerns(&self, rank: u32, kind: Kind, name: &str, order: u64) -> bool {
+        let has_row = |restorer: &Restorer| restorer.ranks.get(&rank).is_some_and(|rows| rows.contains_key(&order));
+        match self {
+            _ if !Precision::applies_to(kind) => is_start(kind, name),
+            Self::Private(restorer) => has_row(restorer),
+            Self::Posted(_) => true,
+        }
     }
 
     pub fn apply(&mut self, run: Option<&str>, rank: u32, row: &mut Row) {

@@ -205,7 +205,7 @@ impl Trace {
     ) -> Result<Lost, E> {
         let mut lens = Lens::of(self, None);
         let adjusted = |run: &str, rank, mut row: Row| {
-            if lens.concerns(row.kind, &row.name, row.precision) {
+            if lens.concerns(rank, row.kind, &row.name, row.order) {
                 lens.apply(Some(run).filter(|run| !run.is_empty()), rank, &mut row);
             }
             if is_wanted(row.step, row.kind) { visit(run, rank, row) } else { Ok(()) }

@@ -22,8 +22,8 @@ fn contents(report: &Report, is_anonymized: bool) -> String {
     };
     let revealed = [
         names,
-        "the norm, mean, spread and extremes of activations, gradients and weights",
-        "the same of each batch, with its extremes rounded; of a small batch all is rounded, or left out",
+        "the norm, mean, spread and extremes of gradients and weights",
+        "the same of activations and batches, with the extremes rounded; of a small batch all is rounded, or left out",
         "the value of each loss, rate and logged scalar, and the optimizers' settings",
         "which batches are alike, and counts such as how many evaluation samples were trained on",
         "library versions, devices, memory in use, the time that steps took, and how the run ended",

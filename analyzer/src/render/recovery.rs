@@ -11,7 +11,7 @@ pub fn recovery(recovery: &Recovery, output: &Path) -> String {
     let rows = |count: u64| counted(count as usize, "row");
     let steps = recovery.steps.first().zip(recovery.steps.last());
     let steps = steps.map_or("no step".into(), |(first, last)| span(*first, *last));
-    let gaps = gaps(recovery.steps.iter().copied());
+    let gaps = gaps(recovery.steps.range(..=recovery.sparse_from.unwrap_or(u64::MAX)).copied());
     let unfinished = "the run did not end, so its last seconds never reached the file";
     let losses = [
         (!gaps.is_empty()).then(|| format!("every row of {}", spans(&gaps))),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use traintape_schemas::privacy::Precision;
 use traintape_schemas::{Kind, Role};
 
 use super::{About, LOSS, RUNAWAY, Rule, STILLNESS, Scope, Verdict, columns};
@@ -50,9 +51,12 @@ enum Given {
 
 /// The module whose output the prediction is, or was computed from by `change`.
 fn source<'a>(facts: &Facts<'a>, prediction: &Point, change: fn(f64) -> f64) -> Option<&'a str> {
-    let is_near = |output: f64, given: f64| (change(output) - given).abs() <= 1e-5 * given.abs().max(1e-3);
     let fits = |leaf: &&str| {
         facts.flow().points(leaf, Kind::Output, prediction.step).any(|output| {
+            let is_exact = output.precision.max(prediction.precision) == Precision::Exact;
+            let (tolerance, least) = if is_exact { (1e-5, 1e-3) } else { (0.06, 1.0) };
+            let is_near =
+                |output: f64, given: f64| (change(output) - given).abs() <= tolerance * given.abs().max(least);
             output.numel == prediction.numel
                 && is_near(output.min, prediction.min)
                 && is_near(output.max, prediction.max)

@@ -93,7 +93,9 @@ fn training(passes: &[&Pass]) -> Training {
     // The private file may have been thinned or cut off.
     let is_thinned =
         passes.iter().flat_map(|pass| pass.inputs.first()).any(|own| own.samples.is_empty() && own.role.is_none());
-    let coverage = if twins == 0 && !is_thinned { by_returns.max(by_loader.min(1.0)) } else { by_returns };
+    let size = loader.and_then(|loader| Some(loader.batches? as f64 * loader.batch_size? as f64));
+    let by_loader = if is_thinned { size.map_or(0.0, |size| first_steps.len() as f64 / size) } else { by_loader };
+    let coverage = if twins == 0 { by_returns.max(by_loader.min(1.0)) } else { by_returns };
     Training { first_steps, coverage, twins: twins as f64 / were_seen.len().max(1) as f64 }
 }
 
@@ -184,6 +186,9 @@ fn judge(facts: &Facts, overlap: Overlap) -> Option<Finding> {
         some_of(trained_on, samples, "sample")
     );
     let finding = Finding::new(severity, facts.run.since(first_trained_at), headline)
+        .lines(facts.run.thinned.samples.map(|step| {
+            format!("there may be more: to stay within max_size, most samples from step {step} on were not kept")
+        }))
         .evidence("share", share)
         .chart("The share of evaluation samples that the run trains on", [(name, Series(overlap.fractions))])
         .hint(hint);
@@ -191,12 +196,19 @@ fn judge(facts: &Facts, overlap: Overlap) -> Option<Finding> {
 }
 
 fn check(facts: &Facts) -> Verdict {
-    const NO_EVALUATION: &str = "the trace has no evaluation samples; evaluate while recording";
     facts.need_batches()?;
     let overlaps = facts.counted("evaluation samples in training", || overlaps(facts));
-    if overlaps.is_err() && facts.evaluations().iter().all(|evaluation| evaluation.passes.is_empty()) {
-        return Err(NO_EVALUATION.into());
-    }
-    let findings = overlaps?.ok_or(NO_EVALUATION)?.into_iter().filter_map(|overlap| judge(facts, overlap));
+    let Ok(Some(overlaps)) = overlaps else {
+        let is_evaluated = facts.evaluations().iter().flat_map(|own| &own.passes).any(|pass| !pass.inputs.is_empty());
+        return Err(match (overlaps, facts.run.thinned.samples) {
+            (Ok(_), Some(step)) => {
+                format!("no evaluation's samples were kept; from step {step} on, max_size left most out")
+            }
+            _ if !is_evaluated => "the trace has no evaluation samples; evaluate while recording".into(),
+            (Err(lacking), _) => lacking,
+            (Ok(_), None) => format!("it needs samples along the first axis; give them with {}", facts.batch_call()),
+        });
+    };
+    let findings = overlaps.into_iter().filter_map(|overlap| judge(facts, overlap));
     Ok(findings.rev().max_by_key(|finding| finding.severity).into_iter().collect())
 }

@@ -74,7 +74,7 @@ impl Squash {
         let flow = facts.flow();
         let is_computed = before.is_some_and(|before| !flow.was_fed(&site.module, before, last.step))
             && last.max <= 1.0
-            && last.max > 0.99
+            && last.max >= 0.99
             && last.min >= -1.0;
         let gets_gradient = flow.points(&site.module, Kind::GradInput, last.step).next().is_some();
         let is_driven = flow.points(before?, Kind::Output, last.step).any(|output| output.rms() > PINNING);

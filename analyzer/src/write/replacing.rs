@@ -33,11 +33,17 @@ fn is_a_bundle(file: File) -> Option<bool> {
     Some(has_report && head(zip.by_name("README.txt").ok()?)?.contains("`analyze share`"))
 }
 
+/// Each alias is numbered.
+fn is_a_key(file: File) -> Option<bool> {
+    let key: BTreeMap<String, String> = serde_json::from_reader(BufReader::new(file)).ok()?;
+    Some(key.keys().all(|alias| alias.contains(|letter: char| letter.is_ascii_digit())))
+}
+
 impl Output {
     fn is_in(self, file: File) -> bool {
         match self {
             Self::Bundle => is_a_bundle(file).unwrap_or(false),
-            Self::Key => serde_json::from_reader::<_, BTreeMap<String, String>>(BufReader::new(file)).is_ok(),
+            Self::Key => is_a_key(file).unwrap_or(false),
             Self::Page => head(file).is_some_and(|head| head.contains("<title>traintape: ")),
             Self::RecoveredTrace => load::is_a_recovered_copy(file),
         }

@@ -9,12 +9,18 @@ mod key;
 mod precision;
 mod provenance;
 mod redactor;
+mod survey;
 #[cfg(test)]
 mod tests;
 
 pub use key::Key;
 pub use precision::{Precision, two_digits};
 pub use redactor::{Audience, Redactor};
+
+/// With fewer samples in a batch, its statistics are too nearly those of each.
+const LEAST_SAMPLES: u64 = 8;
+/// With fewer elements, even two digits of a tensor's statistics may tell what they are.
+const LEAST_ELEMENTS: u64 = 16;
 
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 type HashSet<K> = std::collections::HashSet<K, foldhash::fast::RandomState>;

@@ -35,7 +35,10 @@ impl Precision {
 
     /// Whether rows of a kind may be of raw data.
     pub fn applies_to(kind: Kind) -> bool {
-        matches!(kind, Kind::Batch | Kind::Operand | Kind::Input | Kind::Output | Kind::Units | Kind::Signal)
+        matches!(
+            kind,
+            Kind::Batch | Kind::Operand | Kind::Input | Kind::Output | Kind::Units | Kind::Signal | Kind::Buffer
+        )
     }
 
     /// What a row's `detail` says.
@@ -44,7 +47,12 @@ impl Precision {
         struct Detail<'a> {
             precision: &'a str,
         }
-        match detail.filter(|_| Self::applies_to(kind)).and_then(|detail| serde_json::from_str(detail).ok()) {
+        let Some(detail) = detail.filter(|_| Self::applies_to(kind)) else { return Self::Exact };
+        // A language model has this in every other row.
+        if Some(detail) == Self::RoundedExtremes.detail() {
+            return Self::RoundedExtremes;
+        }
+        match serde_json::from_str(detail).ok() {
             Some(Detail { precision: "rounded_extremes" }) => Self::RoundedExtremes,
             Some(Detail { precision: "rounded" }) => Self::Rounded,
             Some(Detail { precision: "withheld" }) => Self::Withheld,

@@ -4,7 +4,7 @@
 use super::HashSet;
 use crate::{Kind, Row, Text};
 
-/// Tells tensors with the same elements, in whatever shape.
+/// Tells tensors with the same elements, in whatever shape: their number, and the bits of the least and the greatest.
 pub(super) type Signature = [u64; 3];
 
 pub(super) fn signature(row: &Row) -> Option<Signature> {
@@ -25,17 +25,18 @@ fn site(row: &Row) -> Site {
 pub(super) struct Provenance {
     /// The modules that hold a parameter, at any depth.
     weighted: HashSet<Text>,
-    computed: HashSet<Site>,
-    /// The pass under way, and what has been computed in it.
+    with_gradient: HashSet<Site>,
+    /// The pass under way, the tensors that have been computed in it, and the inputs that got those.
     pass: Option<u64>,
-    computed_in_pass: HashSet<Signature>,
+    computed: HashSet<Signature>,
+    computed_inputs: HashSet<Site>,
 }
 
 impl Provenance {
     /// Takes in what a row shows wherever it stands.
     pub fn note_weights(&mut self, row: &Row) {
         match row.kind {
-            Kind::GradInput | Kind::GradOutput => _ = self.computed.insert(site(row)),
+            Kind::GradInput | Kind::GradOutput => _ = self.with_gradient.insert(site(row)),
             Kind::InitialWeight => {
                 let ends = row.name.match_indices('.').map(|(dot, _)| dot).chain([0]);
                 self.weighted.extend(ends.map(|end| row.name[..end].into()));
@@ -44,36 +45,27 @@ impl Provenance {
         }
     }
 
-    /// Whether a module's input or output, or a loss function's prediction, has been through weights.
-    /// It follows tensors that get no gradient from one row to the next.
-    pub fn is_computed(&mut self, row: &Row) -> bool {
+    /// Whether a module's input or output, a loss function's prediction, or the input that a `units` row is of, has
+    /// been through weights. It follows tensors from one row to the next. What a function makes between two modules
+    /// is known only by its gradient, though it may be in part raw data, as after `cat`.
+    pub fn is_computed(&mut self, row: &Row, goes_by_gradients: bool) -> bool {
         if std::mem::replace(&mut self.pass, row.pass) != row.pass {
-            self.computed_in_pass.clear();
+            self.computed.clear();
+            self.computed_inputs.clear();
         }
-        let was_seen = |own: &Self| signature(row).is_some_and(|signature| own.computed_in_pass.contains(&signature));
-        if row.kind == Kind::Operand {
-            return was_seen(self);
+        let was_seen = || signature(row).is_some_and(|signature| self.computed.contains(&signature));
+        let has_computed_input = |index| self.computed_inputs.contains(&(false, row.name.clone(), row.call, index));
+        let has_gradient = || goes_by_gradients && self.with_gradient.contains(&site(row));
+        let is_computed = match row.kind {
+            Kind::Input => has_gradient() || was_seen(),
+            Kind::Output => self.weighted.contains(&row.name) || has_gradient() || has_computed_input(Some(0)),
+            Kind::Units => return has_computed_input(row.index),
+            _ => return was_seen(),
+        };
+        if is_computed {
+            self.computed.extend(signature(row));
+            self.computed_inputs.extend((row.kind == Kind::Input).then(|| site(row)));
         }
-        let site = site(row);
-        if !self.computed.contains(&site) {
-            let follows = match row.kind {
-                Kind::Output => {
-                    self.weighted.contains(&row.name)
-                        || self.computed.contains(&(false, row.name.clone(), row.call, Some(0)))
-                }
-                _ => was_seen(self),
-            };
-            if !follows {
-                return false;
-            }
-            self.computed.insert(site);
-        }
-        self.computed_in_pass.extend(signature(row));
-        true
-    }
-
-    /// Whether the input that a `units` row is of has been through weights.
-    pub fn is_of_a_computed_input(&self, row: &Row) -> bool {
-        self.computed.contains(&site(row))
+        is_computed
     }
 }

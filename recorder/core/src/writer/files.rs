@@ -24,6 +24,8 @@ use super::trouble::Trouble;
 
 /// From a journal up to this size, a final file that was given up is made anew within a second or two.
 const LARGEST_REBUILT: u64 = 16 << 20;
+/// In a journal that must stay this small, one frame's overhead is as much as a tier's room.
+const LARGEST_ALWAYS_COMPACTED: u64 = 1 << 17;
 /// Bounds the descriptions that wait for a failing disk.
 const MOST_UNWRITTEN: usize = 100_000;
 
@@ -89,7 +91,8 @@ impl Files {
 
     /// A small journal is compacted in a moment, and then its size is known and not guessed.
     pub fn tidy(&mut self) {
-        if self.budget.is_small() && self.journal.is_compacting() {
+        let is_tiny = self.budget.journal_limit(0) <= LARGEST_ALWAYS_COMPACTED;
+        if is_tiny || (self.budget.is_small() && self.journal.is_compacting()) {
             self.journal.compact_now();
         }
     }

@@ -16,7 +16,7 @@ const PRIVATE_ROW_BYTES: u64 = 64;
 /// Rows go out in parts that take at most one in so many of the bytes that are left, and then thinning adapts.
 const PARTS: u64 = 8;
 /// A smaller part would be mostly its frame's overhead.
-const LEAST_PART_BYTES: u64 = 2000;
+const LEAST_PART_BYTES: u64 = 1000;
 
 pub(super) struct Output {
     redactor: Redactor,

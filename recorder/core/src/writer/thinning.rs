@@ -126,7 +126,7 @@ impl Thinning {
                 admitted.extend(self.extremes.take());
             }
             admitted.push(row);
-        } else if is_outlier && sieve.every.is_some() {
+        } else if is_outlier {
             admitted.push(row);
         } else if let Some(gone) = sieve.put_aside(row) {
             self.extremes.add(gone);

@@ -62,7 +62,7 @@ impl Tier {
             Self::Samples => level(fill.trace, 0.35..0.6)?.max(level(fill.private, 0.5..1.0)?),
             Self::Tensors => level(fill.trace, 0.4..0.6)?,
             Self::Batches => level(fill.trace, 0.6..0.7)?,
-            Self::Scalars => level(fill.trace, 0.9..1.0)?,
+            Self::Scalars => level(fill.trace, 0.85..1.0)?,
         };
         Some(4u64.pow(level))
     }
