@@ -6,28 +6,9 @@
 //! The `analyze` command is the product; this library serves it, and its API may change in any
 //! release.
 
-mod causes;
-pub mod cli;
-mod compare;
-mod discarded;
-mod endings;
-mod facts;
-mod finding;
-pub mod guard;
-mod layer_table;
-mod load;
-mod parallel;
-mod plot;
-mod progress;
-mod ranks;
-mod recover;
-mod remark;
-mod render;
-mod report;
-mod rules;
-mod run;
-mod share;
-mod show;
-mod summary;
-mod words;
-mod write;
+pub mod commands;
+mod diagnose;
+mod model;
+mod present;
+pub mod support;
+mod trace;

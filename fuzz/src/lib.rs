@@ -2,17 +2,21 @@
 
 #![allow(dead_code, reason = "the analyzer uses the rest")]
 
-#[path = "../../analyzer/src/load/bundle.rs"]
+#[path = "../../analyzer/src/trace/bundle.rs"]
 pub mod bundle;
-#[path = "../../analyzer/src/load/limits.rs"]
+#[path = "../../analyzer/src/trace/limits.rs"]
 mod limits;
-#[path = "../../analyzer/src/load/problem.rs"]
+#[path = "../../analyzer/src/trace/problem.rs"]
 mod problem;
-#[path = "../../analyzer/src/load/store.rs"]
+#[path = "../../analyzer/src/trace/store.rs"]
 pub mod store;
-#[path = "../../analyzer/src/load/thrift.rs"]
+#[path = "../../analyzer/src/trace/thrift.rs"]
 pub mod thrift;
-#[path = "../../analyzer/src/words.rs"]
-mod words;
+#[path = "../../analyzer/src/support/words.rs"]
+pub mod words;
+
+mod support {
+    pub use crate::words;
+}
 
 use problem::Problem;

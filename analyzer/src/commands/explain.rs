@@ -1,0 +1,37 @@
+//! `analyze explain`
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+
+use super::print;
+use super::values::RuleId;
+use crate::diagnose::rules;
+use crate::present::explanation;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Markdown,
+}
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A rule's id, as a report gives it
+    #[arg(value_parser = RuleId, hide_possible_values = true)]
+    rule: Option<&'static str>,
+    /// How to print it
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    format: Format,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<ExitCode> {
+        let render = match self.format {
+            Format::Text => explanation::text,
+            Format::Markdown => explanation::markdown,
+        };
+        print(&render(self.rule.and_then(rules::by_id))).map(|()| ExitCode::SUCCESS)
+    }
+}

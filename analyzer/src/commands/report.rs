@@ -1,0 +1,118 @@
+//! `analyze TRACE...`
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+
+use super::FOUND;
+use super::output::{self, Plots, complain, print};
+use super::values::{self, RuleId};
+use crate::diagnose::finding::Severity;
+use crate::diagnose::report::Report;
+use crate::diagnose::rules::Rule;
+use crate::model::ALL_STEPS;
+use crate::present;
+use crate::present::plot;
+use crate::support::words::counted;
+use crate::trace::Traces;
+use crate::trace::write::{Draft, Output};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Markdown,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FailOn {
+    Error,
+    Warning,
+}
+
+/// `--html trace.rank*.parquet`, with the page's name forgotten, must not cost a trace.
+fn page(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let is_trace = ["parquet", "zip"].iter().any(|extension| values::has_extension(&path, extension));
+    if is_trace { Err("that is a trace's name; give the page's, as in --html report.html") } else { Ok(path) }
+}
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A run's trace, its ranks' or pieces' traces, their folder, or a zip of them
+    #[arg(required = true, value_name = "TRACE")]
+    pub traces: Vec<PathBuf>,
+    /// How to print the report
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    format: Format,
+    #[command(flatten)]
+    plots: Plots,
+    /// Also write one page that works offline, with the findings, the plots and a table of layers
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(page))]
+    html: Option<PathBuf>,
+    /// Leave a rule out; may be repeated, or list several with commas
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
+    ignore: Vec<&'static str>,
+    /// Apply only this rule; may be repeated, or list several with commas
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
+    only: Vec<&'static str>,
+    /// Report only on these steps, both ends included; either may be left out
+    #[arg(long, value_name = "A..B", value_parser = values::steps)]
+    steps: Option<RangeInclusive<u64>>,
+    /// The least severity that gives exit status 1
+    #[arg(long, value_enum, default_value_t = FailOn::Warning)]
+    fail_on: FailOn,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<ExitCode> {
+        let (traces, steps) = (Traces::open(&self.traces)?, self.steps.unwrap_or(ALL_STEPS));
+        let folder = self.plots.folder(output::beside(&traces, "plots"));
+        let is_wanted =
+            |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
+        let (mut report, mut run) = Report::of_traces(&traces, &steps, is_wanted)?;
+        // Markdown and HTML are made to be posted, so they know no more of the data than a bundle does.
+        let as_posted = || Report::of_traces(&traces.posted()?, &steps, is_wanted);
+        if self.format == Format::Markdown {
+            (report, run) = as_posted()?;
+        }
+        let pictures =
+            if folder.is_some() { output::drawn(plot::draw_all(&run, &mut report.findings)) } else { Vec::new() };
+        drop(run);
+        if let Some(folder) = &folder {
+            report.link_plots(output::save(&pictures, folder));
+        }
+        let mut text = match self.format {
+            Format::Text => present::text(&report),
+            Format::Json => present::json(&report)?,
+            Format::Markdown => present::markdown(&report, &[]),
+        };
+        // The text for an issue holds no local path.
+        if let Some(folder) = folder.filter(|_| self.format == Format::Markdown && !report.plots.is_empty()) {
+            complain(&format!("wrote {} to {}", counted(report.plots.len(), "plot"), folder.display()));
+        }
+        let page = self.html.map(|path| -> Result<()> {
+            let draft = Draft::new(&path, &traces.inputs)?;
+            if !values::has_extension(&path, "html") {
+                Output::Page.ensure_replaceable(&path)?;
+            }
+            let (mut report, run) = as_posted()?;
+            let pictures = output::drawn(plot::draw_all(&run, &mut report.findings));
+            draft.publish_text(&present::html(&report, &run, &pictures))?;
+            if self.format == Format::Text {
+                text += &present::wrote("the page", &path);
+            }
+            Ok(())
+        });
+        print(&text)?;
+        page.transpose()?;
+        let least = match self.fail_on {
+            FailOn::Error => Severity::Error,
+            FailOn::Warning => Severity::Warning,
+        };
+        Ok(if report.has(least) { FOUND.into() } else { ExitCode::SUCCESS })
+    }
+}

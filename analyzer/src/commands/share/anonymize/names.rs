@@ -1,0 +1,205 @@
+//! Gives each of the user's names a neutral one. It keeps the words that the rules go by, such as
+//! `weight` in a parameter's name or `Norm` in a class's.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use traintape_schemas::Text;
+
+use super::vocabulary::{CLASSES, EXCEPTIONS, LOSS_FUNCTIONS, OPTIMIZERS, PARTS, ROWS, SCALARS, SETTINGS, has};
+use crate::model::facts::is_a_validation_loss;
+use crate::model::is_unlisted;
+
+/// A longer number is an id rather than a position.
+const LONGEST_POSITION: usize = 5;
+
+/// Each has names of its own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Space {
+    /// A part of the path of a module, parameter or buffer; or an optimizer, whose name may begin one.
+    Part,
+    Class,
+    OptimizerClass,
+    Exception,
+    Scalar,
+    Function,
+    Evaluation,
+    Setting,
+    Row,
+}
+
+fn is_position(text: &str) -> bool {
+    text.len() <= LONGEST_POSITION && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// The words of `name` that are among `words`.
+fn among(name: &str, words: &[&str]) -> String {
+    words.iter().copied().filter(|word| name.contains(word)).collect()
+}
+
+fn when(applies: bool, word: &str) -> &str {
+    if applies { word } else { "" }
+}
+
+impl Space {
+    fn is_a_librarys(self, name: &str) -> bool {
+        match self {
+            Self::Part => {
+                // A recurrent layer's, as in `weight_ih_l0_reverse`.
+                let numbered = name.strip_suffix("_reverse").unwrap_or(name).rsplit_once("_l");
+                let stem = numbered.filter(|(_, layer)| is_position(layer)).map_or(name, |(stem, _)| stem);
+                is_position(name) || has(PARTS, stem) || has(CLASSES, name) || has(OPTIMIZERS, name)
+            }
+            Self::Class => name.is_empty() || has(CLASSES, name),
+            Self::OptimizerClass => name.is_empty() || has(OPTIMIZERS, name),
+            Self::Exception => has(EXCEPTIONS, name),
+            Self::Scalar => has(SCALARS, name) || has(LOSS_FUNCTIONS, name),
+            Self::Function => has(LOSS_FUNCTIONS, name),
+            Self::Evaluation => false,
+            Self::Setting => has(SETTINGS, name),
+            Self::Row => has(ROWS, name),
+        }
+    }
+
+    fn alias(self, name: &str, number: &str) -> String {
+        match self {
+            Self::Part => {
+                let [running, weight, bias] = [
+                    when(name.contains("running_"), "_running_stat"),
+                    when(name.contains("weight"), "_weight"),
+                    when(name.ends_with("bias"), "_bias"),
+                ];
+                let alias = format!("part{number}{running}{weight}{bias}");
+                if is_unlisted(name) { format!("<{alias}>") } else { alias }
+            }
+            Self::Class => {
+                let prefixes = ["FSDP", "Parameter", "NonDynamicallyQuantizable"];
+                let prefix = prefixes.into_iter().find(|prefix| name.starts_with(prefix)).unwrap_or_default();
+                let kinds = among(name, &["Norm", "Embedding", "ReLU", "Softmax", "Dropout"]);
+                format!("{prefix}Class{number}{kinds}{}", when(name.ends_with("Tanh"), "Tanh"))
+            }
+            Self::OptimizerClass => {
+                let family = among(&name.to_lowercase(), &["sgd", "adam", "rmsprop", "lion"]).to_uppercase();
+                format!("Optimizer{number}{family}{}", among(name, &["LBFGS"]))
+            }
+            Self::Exception => format!("Error{number}"),
+            Self::Scalar => format!("scalar{number}{}", when(is_a_validation_loss(name), "_val_loss")),
+            Self::Function => {
+                let (binary, over_classes) = (name.starts_with("binary"), name.contains("cross_entropy"));
+                format!("{}function{number}{}", when(binary, "binary_"), when(over_classes, "_cross_entropy"))
+            }
+            Self::Evaluation => format!("evaluation{number}"),
+            Self::Setting => format!("setting{number}"),
+            Self::Row => format!("signal{number}"),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Aliases {
+    known: HashMap<String, Text>,
+    count: usize,
+    digits: usize,
+}
+
+#[derive(Default)]
+pub struct Names {
+    spaces: HashMap<Space, Aliases>,
+    paths: HashMap<String, Text>,
+    /// From each new name that was used to the old one.
+    pub key: BTreeMap<String, String>,
+}
+
+/// The recorder numbers namesakes, as in `Adam#2`.
+fn split_number(name: &str) -> (&str, &str) {
+    name.rfind('#').filter(|at| is_position(&name[at + 1..])).map_or((name, ""), |at| name.split_at(at))
+}
+
+impl Names {
+    /// Numbers these in their alphabetical order, since that breaks the rules' ties.
+    pub fn reserve<'a>(&mut self, space: Space, names: impl IntoIterator<Item = &'a str>) {
+        let names: BTreeSet<_> = names.into_iter().map(|name| split_number(name).0).collect();
+        let own: Vec<_> = names.into_iter().filter(|name| !space.is_a_librarys(name)).collect();
+        self.spaces.entry(space).or_default().digits = own.len().to_string().len();
+        own.into_iter().for_each(|name| _ = self.alias(space, name));
+    }
+
+    fn alias(&mut self, space: Space, name: &str) -> Text {
+        if let Some(known) = self.spaces.entry(space).or_default().known.get(name) {
+            return known.clone();
+        }
+        let alias: Text = match split_number(name) {
+            (_, "") if space.is_a_librarys(name) => name.into(),
+            (_, "") => {
+                let aliases = self.spaces.entry(space).or_default();
+                aliases.count += 1;
+                space.alias(name, &format!("{:01$}", aliases.count, aliases.digits)).into()
+            }
+            (stem, number) => format!("{}{number}", self.alias(space, stem)).into(),
+        };
+        self.spaces.entry(space).or_default().known.insert(name.into(), alias.clone());
+        alias
+    }
+
+    fn noted(&mut self, alias: Text, name: &str) -> Text {
+        if *alias != *name && !self.key.contains_key(&*alias) {
+            self.key.insert(alias.to_string(), name.into());
+        }
+        alias
+    }
+
+    pub fn of(&mut self, space: Space, name: &str) -> Text {
+        let alias = self.alias(space, name);
+        self.noted(alias, name)
+    }
+
+    /// Part by part, so that what lay within a module still does.
+    pub fn of_path(&mut self, path: &str) -> Text {
+        if let Some(known) = self.paths.get(path) {
+            return known.clone();
+        }
+        let alias = path.split('.').map(|part| self.alias(Space::Part, part)).collect::<Vec<_>>().join(".");
+        let alias = self.noted(alias.into(), path);
+        self.paths.insert(path.into(), alias.clone());
+        alias
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_keeps_its_structure_and_the_librarys_words() {
+        let mut names = Names::default();
+        names.reserve(Space::Part, ["tower", "gate_weight"]);
+        let paths = [
+            "",
+            "tower.3.weight_ih_l0",
+            "tower.gate_weight",
+            "tower#2.<Mine>.bias",
+            "Adam.param_groups.0.1",
+            "tower.20240101",
+        ];
+        let aliases = [
+            "",
+            "part2.3.weight_ih_l0",
+            "part2.part1_weight",
+            "part2#2.<part3>.bias",
+            "Adam.param_groups.0.1",
+            "part2.part4",
+        ];
+        assert_eq!(paths.map(|path| names.of_path(path).to_string()), aliases);
+        assert_eq!(names.key["part2.part1_weight"], "tower.gate_weight");
+    }
+
+    #[test]
+    fn classes_and_scalars_keep_what_the_rules_go_by() {
+        let mut names = Names::default();
+        let given =
+            [(Space::Class, "LlamaRMSNorm"), (Space::OptimizerClass, "FusedAdam"), (Space::Scalar, "mine/dev_loss")];
+        assert_eq!(
+            given.map(|(space, name)| names.of(space, name).to_string()),
+            ["Class1Norm", "Optimizer1ADAM", "scalar1_val_loss"]
+        );
+    }
+}

@@ -1,0 +1,80 @@
+//! Reads the values of flags.
+
+use std::ffi::OsStr;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use clap::builder::{PossibleValue, TypedValueParser};
+use clap::{Arg, Command};
+
+use crate::diagnose::rules::{self, Rule};
+
+/// A rule's id. Shells complete it, and a typo gets the nearest.
+#[derive(Clone)]
+pub struct RuleId;
+
+impl TypedValueParser for RuleId {
+    type Value = &'static str;
+
+    fn parse_ref(&self, command: &Command, flag: Option<&Arg>, given: &OsStr) -> Result<Self::Value, clap::Error> {
+        rule.parse_ref(command, flag, given)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(rules::ALL.iter().map(|rule| PossibleValue::new(rule.id))))
+    }
+}
+
+fn rule(given: &str) -> Result<&'static str, String> {
+    let typed = given.to_lowercase().replace(['_', ' '], "-");
+    let is_described =
+        |rule: &Rule| rule.about.meaning.to_lowercase().split([' ', ',']).take(4).any(|word| word == typed);
+    let likeness = |rule: &Rule| strsim::sorensen_dice(rule.id, &typed).max(if is_described(rule) { 0.5 } else { 0.0 });
+    let nearest =
+        rules::ALL.iter().max_by(|left, right| likeness(left).total_cmp(&likeness(right))).map_or("", |rule| rule.id);
+    let unknown = || format!("there is no such rule; did you mean {nearest}? `analyze explain` lists them all");
+    rules::by_id(given).map(|rule| rule.id).ok_or_else(unknown)
+}
+
+pub fn steps(given: &str) -> Result<RangeInclusive<u64>, String> {
+    let end = |text: &str, default| if text.is_empty() { Some(default) } else { text.parse().ok() };
+    let range = given.split_once("..").and_then(|(first, last)| Some(end(first, 0)?..=end(last, u64::MAX)?));
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or_else(|| "give a first and a later last step, as in 100..200, 100.. or ..200".into())
+}
+
+/// Bytes, written as the recorder's `max_size` is.
+pub fn size(given: &str) -> Result<u64, String> {
+    let typed = given.trim().to_lowercase();
+    let typed = typed.strip_suffix('b').unwrap_or(&typed);
+    let (typed, base) = typed.strip_suffix('i').map_or((typed, 1000f64), |typed| (typed, 1024.0));
+    let prefixed = "kmgt".chars().zip(1..).find_map(|(prefix, power)| Some((typed.strip_suffix(prefix)?, power)));
+    let (number, power) = prefixed.unwrap_or((typed, 0));
+    let bytes = number.trim().parse::<f64>().ok().map(|number| number * base.powi(power));
+    bytes
+        .filter(|bytes| bytes.is_finite() && *bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| "give bytes, or a size such as 25MB".into())
+}
+
+pub fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
+pub fn tolerance(given: &str) -> Result<f64, String> {
+    let share = given.parse().ok().filter(|share: &f64| share.is_finite() && *share >= 0.0);
+    share.ok_or_else(|| "give a share of a tensor's size, such as 1e-3, or 0 to compare exactly".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_have_decimal_or_binary_prefixes() {
+        let sizes = ["25MB", "1.5 gb", "300k", "2MiB", "1e6", "512B"].map(|given| size(given).unwrap());
+        assert_eq!(sizes, [25_000_000, 1_500_000_000, 300_000, 2 << 20, 1_000_000, 512]);
+        assert!(["", "0", "-1MB", "big", "nan", "inf"].iter().all(|given| size(given).is_err()));
+    }
+}

@@ -1,0 +1,181 @@
+//! What a rule has to say, as data.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::Value;
+use traintape_schemas::detail::Found;
+
+use crate::model::{Run, Series};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Severity {
+    /// Worth knowing, and may be meant.
+    Note,
+    /// The run is very likely harmed.
+    Warning,
+    /// The run is broken.
+    Error,
+}
+
+impl Severity {
+    /// Of a fault that a run may learn in spite of.
+    pub fn by_outcome(has_learned: bool) -> Self {
+        if has_learned { Self::Warning } else { Self::Error }
+    }
+}
+
+/// Named series over the steps.
+#[derive(Clone, Debug)]
+pub struct Chart {
+    pub title: String,
+    pub curves: Vec<(String, Series)>,
+}
+
+/// The steps that a rollback discarded.
+#[derive(Clone, Debug, Serialize)]
+pub struct Discarded {
+    pub resumed_from: u64,
+    pub first_step: u64,
+    pub last_step: u64,
+    /// The run as it was with them, for the finding's plot.
+    #[serde(skip)]
+    pub run: Arc<Run>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// Filled in by the registry.
+    pub rule: &'static str,
+    pub severity: Severity,
+    /// Modules and parameters, the origin first.
+    #[serde(rename = "where")]
+    pub places: Vec<String>,
+    pub first_step: u64,
+    pub last_step: u64,
+    /// A headline, and then a line for each piece of evidence.
+    #[serde(serialize_with = "one_per_line")]
+    pub message: Vec<String>,
+    pub evidence: BTreeMap<&'static str, Value>,
+    pub hint: String,
+    pub caused_by: Option<&'static str>,
+    /// The ranks on which it was found, in a run that has several.
+    pub ranks: Vec<u32>,
+    /// Only for a finding that lay in such steps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub discarded: Option<Discarded>,
+    /// For a cause, the name of the picture that shows its evidence.
+    #[serde(skip)]
+    pub picture: Option<String>,
+    /// That picture's file, if it was written.
+    pub plot: Option<PathBuf>,
+    /// What to draw for that, if none of the usual plots shows it.
+    #[serde(skip)]
+    pub chart: Option<Chart>,
+    /// Among ranks that found it at one step, those with the lowest number are nearest to its origin.
+    #[serde(skip)]
+    pub remoteness: u8,
+}
+
+pub fn one_per_line<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&lines.join("\n"))
+}
+
+impl Finding {
+    pub fn new(severity: Severity, steps: RangeInclusive<u64>, headline: impl Into<String>) -> Self {
+        Self {
+            rule: "",
+            severity,
+            places: Vec::new(),
+            first_step: *steps.start(),
+            last_step: *steps.end(),
+            message: vec![headline.into()],
+            evidence: BTreeMap::new(),
+            hint: String::new(),
+            caused_by: None,
+            ranks: Vec::new(),
+            discarded: None,
+            picture: None,
+            plot: None,
+            chart: None,
+            remoteness: 0,
+        }
+    }
+
+    /// All of it that can be stored without quoting a number of the data.
+    pub fn outline(&self) -> Found {
+        let (places, ranks) = (self.places.clone(), self.ranks.clone());
+        Found { severity: self.severity.to_string(), steps: (self.first_step, self.last_step), places, ranks }
+    }
+
+    /// Words it from its rule's `meaning` and `remedies`.
+    pub fn of_outline(
+        Found { severity, steps, places, ranks }: Found,
+        meaning: &str,
+        remedies: &[&str],
+    ) -> Option<Self> {
+        let (initial, rest) = meaning.trim_end_matches('.').split_at_checked(1)?;
+        let finding = Self::new(severity.parse().ok()?, steps.0..=steps.1.max(steps.0), initial.to_lowercase() + rest)
+            .line(format!("that shows from step {} on, in exact statistics of small batches", steps.0))
+            .line("those would give samples away, so only the report where the run was recorded has the details")
+            .hint(remedies.join(" "));
+        Some(Self { ranks, ..finding.at(places) })
+    }
+
+    /// Adds names to `where`. The root module has none.
+    pub fn at<T: AsRef<str>>(mut self, places: impl IntoIterator<Item = T>) -> Self {
+        let mut known: std::collections::HashSet<String> = self.places.iter().cloned().collect();
+        let places = places.into_iter().map(|place| place.as_ref().to_owned());
+        self.places.extend(places.filter(|place| !place.is_empty() && known.insert(place.clone())));
+        self
+    }
+
+    /// Whether it is a warning or an error.
+    pub fn is_alarm(&self) -> bool {
+        self.severity > Severity::Note
+    }
+
+    /// Whether it is a warning or an error that no other finding explains.
+    pub fn is_leading(&self) -> bool {
+        self.is_alarm() && self.caused_by.is_none()
+    }
+
+    pub fn line(self, line: impl Into<String>) -> Self {
+        self.lines([line.into()])
+    }
+
+    pub fn lines(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.message.extend(lines);
+        self
+    }
+
+    pub fn evidence(mut self, name: &'static str, value: impl Into<Value>) -> Self {
+        self.evidence.insert(name, value.into());
+        self
+    }
+
+    pub fn chart<T: Into<String>>(mut self, title: &str, curves: impl IntoIterator<Item = (T, Series)>) -> Self {
+        self.chart = Some(Chart {
+            title: title.into(),
+            curves: curves.into_iter().map(|(name, curve)| (name.into(), curve)).collect(),
+        });
+        self
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = hint.into();
+        self
+    }
+}
+
+/// A rule that lacked the evidence to judge.
+#[derive(Clone, Debug, Serialize)]
+pub struct NotChecked {
+    pub rule: &'static str,
+    pub reason: String,
+}

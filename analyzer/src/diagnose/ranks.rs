@@ -1,0 +1,85 @@
+//! Applies the rules to each rank, and makes one finding of what several ranks show.
+
+use std::convert::Infallible;
+
+use crate::diagnose::finding::{Finding, NotChecked};
+use crate::diagnose::rules::{Rule, Scope};
+use crate::model::facts::Facts;
+use crate::model::{Job, Run};
+use crate::support::parallel;
+use crate::support::progress::Progress;
+use crate::support::words::{counted, listed};
+
+/// The findings of the rank that is nearest to the fault, with all ranks that show it alike.
+fn combined(rule: &Rule, mut by_rank: Vec<(u32, Vec<Finding>)>, job: &Job) -> Vec<Finding> {
+    let checked = by_rank.len();
+    let key = |findings: &[Finding]| {
+        findings
+            .iter()
+            .map(|finding| (std::cmp::Reverse(finding.severity), finding.first_step, finding.remoteness))
+            .min()
+    };
+    by_rank.retain(|(_, findings)| !findings.is_empty());
+    by_rank.sort_by_key(|(_, findings)| key(findings));
+    let Some((severity, step, remoteness)) = by_rank.first().and_then(|(_, findings)| key(findings)) else {
+        return Vec::new();
+    };
+    let is_alike = |own: (_, u64, u8)| {
+        own.0 == severity && (rule.scope == Scope::MostRanks || (own.1, own.2) == (step, remoteness))
+    };
+    let mut ranks: Vec<u32> =
+        by_rank.iter().filter(|(_, findings)| key(findings).is_some_and(is_alike)).map(|(rank, _)| *rank).collect();
+    ranks.sort_unstable();
+    if rule.scope == Scope::MostRanks && 2 * by_rank.len() <= checked && checked > 1 {
+        return Vec::new();
+    }
+    let mut findings = by_rank.swap_remove(0).1;
+    for finding in
+        findings.iter_mut().filter(|finding| finding.ranks.is_empty() && (job.ranks.len() > 1 || ranks != [0]))
+    {
+        finding.message[0] += &match &ranks[..] {
+            [rank] => format!(", on rank {rank}"),
+            _ if ranks.len() == job.ranks.len() => format!(", on all {}", counted(ranks.len(), "rank")),
+            _ => format!(", on ranks {}", listed(ranks.iter().map(u32::to_string))),
+        };
+        finding.ranks = ranks.clone();
+    }
+    findings
+}
+
+pub fn check(job: &Job, rules: &[&Rule]) -> (Vec<Finding>, Vec<NotChecked>) {
+    let mut verdicts: Vec<_> = rules.iter().map(|_| (Vec::new(), None)).collect();
+    let progress = Progress::new("checking", (job.ranks.len() * rules.len()) as u64);
+    let judge = |run: &Run, emit: &mut dyn FnMut(_) -> bool| {
+        let facts = Facts::new(run, &job.ranks);
+        let apply = |rule: &&Rule| {
+            progress.advance(1);
+            (run.rank == job.ranks[0].rank || rule.scope != Scope::AcrossRanks).then(|| rule.apply(&facts))
+        };
+        emit((run.rank, rules.iter().map(apply).collect::<Vec<_>>()));
+    };
+    let Ok(()) = parallel::in_order(&job.ranks, judge, |(rank, own)| {
+        for (verdict, (by_rank, lacking)) in own.into_iter().zip(&mut verdicts) {
+            match verdict {
+                Some(Ok(findings)) => by_rank.push((rank, findings)),
+                Some(Err(reason)) => _ = lacking.get_or_insert(reason),
+                None => {}
+            }
+        }
+        Ok::<_, Infallible>(())
+    });
+    let (mut findings, mut not_checked) = (Vec::new(), Vec::new());
+    for (rule, (by_rank, lacking)) in rules.iter().zip(verdicts) {
+        let (is_unjudged, mut found) = (by_rank.is_empty(), combined(rule, by_rank, job));
+        if let Some(exact) = job.ranks[0].notes.overruling(rule.id, found.iter().map(Finding::outline).collect()) {
+            found = exact
+                .into_iter()
+                .filter_map(|outline| Finding::of_outline(outline, rule.about.meaning, rule.about.remedies))
+                .collect();
+        }
+        let lacking = lacking.filter(|_| is_unjudged && found.is_empty());
+        not_checked.extend(lacking.map(|reason| NotChecked { rule: rule.id, reason }));
+        findings.extend(found.into_iter().map(|finding| Finding { rule: rule.id, ..finding }));
+    }
+    (findings, not_checked)
+}

@@ -1,0 +1,199 @@
+//! The same input coming back with other targets.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{About, LOSS, Rule, Scope, Verdict, columns};
+use crate::diagnose::finding::{Finding, Severity};
+use crate::model::facts::Facts;
+use crate::model::facts::samples::{
+    class_shares, for_a_chart, has_integer_targets, is_regression, may_coincide, samples_of, targets_of,
+};
+use crate::model::{Pass, Series};
+use crate::present::plot::Plot;
+use crate::support::words::{Count, Percent};
+
+pub const RULE: Rule = Rule {
+    id: "label-conflict",
+    check,
+    scope: Scope::AnyRank,
+    columns: &[columns::BATCHES, columns::DESCRIPTIONS, columns::SIZES, columns::VALUES],
+    plot: Plot::Loss,
+    causes: &[LOSS, &["dead-units", "lr-too-low", "lr-too-high", "vanishing-gradient", "zero-gradient"]],
+    causes_in_place: &[],
+    about: About {
+        meaning: "The same input comes back with another target.",
+        method: "Each sample's input and target are fingerprinted. Among inputs that come again, it is an error if a \
+                 quarter as many change their target as chance would give. Short inputs, which coincide by nature, \
+                 must disagree as often as by chance.",
+        quiet: "A few noisy labels, mixup, targets that are hidden at random, and targets that are noise or that a \
+                model computes.",
+        remedies: &[
+            "Inputs and targets are shuffled apart: use one permutation.",
+            "Class numbers come from a set or a folder's order, which changes: sort them, and store the mapping.",
+        ],
+        with_tch: "With `recorder.batch`",
+    },
+};
+
+const LEAST_RETURNS: usize = 30;
+/// Fewer conflicts than this share are noisy labels.
+const NOISY: f64 = 0.25;
+/// Inputs that coincide by nature disagree often, but still far less than this share of what chance would give.
+const AS_BY_CHANCE: f64 = 0.95;
+/// A regression whose targets take no more values than this.
+const FEW_VALUES: usize = 5;
+
+/// An input that was seen before.
+struct Return {
+    step: u64,
+    /// The fingerprint of its first tensor, by which the user finds it.
+    input: u64,
+    earlier_step: u64,
+    conflicts: bool,
+    /// Whether its target is one that the run has had before, unlike noise or a computed value.
+    is_known_target: bool,
+}
+
+/// How the inputs that came again compare with the time before.
+#[derive(Serialize, Deserialize)]
+struct Returns {
+    inputs: usize,
+    returns: usize,
+    /// If there are more than noise explains.
+    conflicts: Option<Conflicts>,
+}
+
+/// They are counted from where they begin.
+#[derive(Serialize, Deserialize)]
+struct Conflicts {
+    since: u64,
+    count: u64,
+    returns: u64,
+    by_chance: f64,
+    /// The first, and its two steps.
+    #[serde(skip)]
+    example: Option<u64>,
+    example_steps: (u64, u64),
+    /// By step, their fraction of the returns.
+    fractions: Vec<(u64, f64)>,
+}
+
+fn count(facts: &Facts) -> Returns {
+    let (run, track) = (facts.run, &facts.tracks[0]);
+    let passes = || track.passes.iter().filter(|pass| track.label.is_none() || pass.detail.loader.is_some());
+    let has_tasks = track.parameters.iter().any(|parameter| {
+        4 * parameter.grads.iter().filter(|point| !point.exists() || point.is_zero()).count() > parameter.grads.len()
+    });
+    let (mut last, mut known, mut returns) = (HashMap::new(), HashSet::new(), Vec::new());
+    // Targets that are hidden at random differ from one epoch to the next, and are meant to.
+    let hides_targets = |pass: &&&Pass| {
+        pass.tallies
+            .values()
+            .zip(pass.criteria.iter().filter(|call| call.how.ignore_index.is_some()))
+            .any(|(tally, call)| tally.valid < call.target.map(|target| target.count() as f64))
+    };
+    for pass in passes().filter(|pass| !hides_targets(pass)) {
+        let Some((inputs, targets)) =
+            samples_of(pass).zip(targets_of(pass)).filter(|(inputs, targets)| inputs.len() == targets.len())
+        else {
+            continue;
+        };
+        // Each task has a head of its own, and may have its own target for an input.
+        let head = run.parameters.iter().rposition(|parameter| {
+            parameter.grad_at(pass.step).is_some_and(|point| point.exists() && !point.is_zero())
+        });
+        let task = if has_tasks { head } else { None };
+        // An input's padding is left out, but its target may be padded with anything, to any length.
+        let length = pass.targets[0].point.count() / targets.len() as u64;
+        for ((all, &input), &target) in inputs.into_iter().zip(&pass.inputs[0].samples).zip(targets) {
+            let is_known_target = !known.insert(target);
+            if let Some((earlier_step, earlier)) = last.insert((task, length, all), (pass.step, target)) {
+                returns.push(Return {
+                    step: pass.step,
+                    input,
+                    earlier_step,
+                    conflicts: earlier != target,
+                    is_known_target,
+                });
+            }
+        }
+    }
+    let peaceful = Returns { inputs: last.len(), returns: returns.len(), conflicts: None };
+    let Some(first_pass) = passes().next().filter(|_| returns.len() >= LEAST_RETURNS) else { return peaceful };
+    let share_of =
+        |returns: &[Return]| returns.iter().filter(|own| own.conflicts).count() as f64 / returns.len() as f64;
+    let late = &returns[returns.len() - (returns.len() / 4).max(LEAST_RETURNS)..];
+    let by_chance =
+        1.0 - class_shares(last.values().map(|(_, target)| target)).iter().map(|share| share * share).sum::<f64>();
+    let bar = by_chance * if may_coincide(run, first_pass) { AS_BY_CHANCE } else { NOISY };
+    let conflicts = || late.iter().filter(|own| own.conflicts);
+    let are_labels = 2 * conflicts().filter(|own| own.is_known_target).count() > conflicts().count()
+        || (first_pass.detail.loader.is_some()
+            && !may_coincide(run, first_pass)
+            && has_integer_targets(run, first_pass));
+    // A reward for one state differs from one visit to the next.
+    let are_rewards =
+        is_regression(first_pass) && known.len() * FEW_VALUES < returns.len() + last.len() && known.len() <= FEW_VALUES;
+    if share_of(late) <= bar || !are_labels || are_rewards {
+        return peaceful;
+    }
+    let shares: Series = returns
+        .chunk_by(|left, right| left.step == right.step)
+        .map(|returns| (returns[0].step, share_of(returns)))
+        .collect();
+    let Some(onset) = (0..=returns.len() - LEAST_RETURNS)
+        .find(|&at| returns[at].conflicts && share_of(&returns[at..at + LEAST_RETURNS]) > bar)
+    else {
+        return peaceful;
+    };
+    let (example, after) = (&returns[onset], &returns[onset..]);
+    // If no input had come back in peace, the fault was there before it could show.
+    let since = if onset < LEAST_RETURNS { track.first_step() } else { example.step };
+    let conflicts = Conflicts {
+        since,
+        count: after.iter().filter(|own| own.conflicts).count() as u64,
+        returns: after.len() as u64,
+        by_chance,
+        example: Some(example.input),
+        example_steps: (example.earlier_step, example.step),
+        fractions: for_a_chart(&shares),
+    };
+    Returns { conflicts: Some(conflicts), ..peaceful }
+}
+
+fn check(facts: &Facts) -> Verdict {
+    facts.need_batches()?;
+    let counts = facts.counted("inputs that come again", || count(facts))?;
+    if counts.inputs == 0 {
+        return Err(format!(
+            "it needs each sample's input and target, on a known axis; give them with {}",
+            facts.batch_call()
+        ));
+    }
+    if counts.returns < LEAST_RETURNS {
+        return Err("too few samples come twice; it needs a second epoch".into());
+    }
+    let Some(Conflicts { since, count, returns, by_chance, example, example_steps, fractions }) = counts.conflicts
+    else {
+        return Ok(vec![]);
+    };
+    let share = count as f64 / returns as f64;
+    let headline = format!("{} of the inputs that come again have another target than the time before", Percent(share));
+    let finding = Finding::new(Severity::Error, facts.run.since(since), headline)
+        .line(format!(
+            "that is {} of {}; targets drawn at random would give {}",
+            Count(count),
+            Count(returns),
+            Percent(by_chance)
+        ))
+        .evidence("share", share)
+        .chart("The share of returning inputs that have another target", [("conflicts", Series(fractions))])
+        .hint(
+            "shuffle inputs and targets with one permutation, or in one data set; check that class numbers mean the \
+             same everywhere",
+        );
+    let when = format!("at step {} and again at step {}", example_steps.0, example_steps.1);
+    Ok(vec![facts.with_example(finding, example, &when)])
+}

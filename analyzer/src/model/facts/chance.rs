@@ -1,0 +1,181 @@
+//! The loss of a model that ignores its input.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use traintape_schemas::Role;
+
+use super::Trend;
+use super::samples::{class_shares, classes_of, has_integer_targets};
+use crate::model::{Criterion, Pass, Run, Series, median};
+use crate::support::words::Num;
+
+/// How near to chance a loss must be to count as being there.
+const MARGIN: f64 = 0.05;
+/// A batch with more targets than this shows their entropy by itself.
+const DENSE: f64 = 100.0;
+
+#[derive(Clone, Debug)]
+pub struct Chance {
+    /// The loss function's own mean, by step.
+    pub loss: Series,
+    pub trend: Trend,
+    /// ln(classes), or the targets' variance.
+    pub level: f64,
+    pub classes: Option<u64>,
+    /// The entropy of the classes' shares, where those are known.
+    pub prior: Option<f64>,
+    pub largest_class: Option<f64>,
+}
+
+/// How the samples are spread over the classes that occur.
+#[derive(Serialize, Deserialize)]
+struct ClassCounts {
+    classes: u64,
+    entropy: f64,
+    /// The fraction of the most frequent one.
+    largest: Option<f64>,
+}
+
+/// The chance level of one call, and its number of classes.
+fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
+    match criterion.function.as_str() {
+        "cross_entropy" | "nll_loss" => {
+            let shape = &run.layout(Role::Operand, &criterion.function, criterion.call, 0, &criterion.result)?.shape;
+            let classes = *shape.get(1).or(shape.first())?;
+            (classes > 1).then(|| ((classes as f64).ln(), Some(classes as u64)))
+        }
+        // Targets that are all alike, as a GAN's are, have no chance level.
+        "binary_cross_entropy" | "binary_cross_entropy_with_logits" => {
+            criterion.target.filter(|target| {
+                target.min == 0.0 && target.max == 1.0 && target.std > 0.99 * (target.mean * (1.0 - target.mean)).sqrt()
+            })?;
+            Some((2f64.ln(), Some(2)))
+        }
+        "mse_loss" => criterion.target.filter(|target| target.std > 0.0).map(|target| (target.std.powi(2), None)),
+        _ => None,
+    }
+}
+
+impl Chance {
+    /// For each loss function that has one, classification first. Where no loss function was
+    /// seen, integer targets make `fallbacks` that start at ln(classes) count as cross-entropy.
+    pub fn all<'a>(run: &Run, passes: &[&Pass], fallbacks: impl Iterator<Item = &'a Series>) -> Vec<Self> {
+        let mut calls: HashMap<(&str, u32), Vec<(u64, &Criterion)>> = HashMap::new();
+        for pass in passes {
+            for criterion in &pass.criteria {
+                calls.entry((&criterion.function, criterion.call)).or_default().push((pass.step, criterion));
+            }
+        }
+        if calls.is_empty() {
+            return fallbacks.filter_map(|loss| Self::by_targets(run, passes, loss)).collect();
+        }
+        let mut calls: Vec<_> = calls.into_iter().collect();
+        calls.sort_by_key(|((function, call), _)| (*function == "mse_loss", *function, *call));
+        let mut all: Vec<_> = calls.iter().filter_map(|(_, calls)| Self::by_calls(run, calls)).collect();
+        if let Some(main) = all.first_mut().filter(|main| main.classes.is_some()) {
+            main.find_prior(run, passes);
+        }
+        all
+    }
+
+    fn find_prior(&mut self, run: &Run, passes: &[&Pass]) {
+        let entropy =
+            |shares: &[f64]| -shares.iter().filter(|share| **share > 0.0).map(|share| share * share.ln()).sum::<f64>();
+        let count = || {
+            let shares = class_shares(passes.iter().filter_map(|pass| classes_of(run, pass)).flatten());
+            ClassCounts { classes: shares.len() as u64, entropy: entropy(&shares), largest: shares.first().copied() }
+        };
+        let counts =
+            passes.first().and_then(|first| run.notes.counted(&format!("classes from pass {}", first.id), count));
+        let counts = counts.filter(|counts| counts.classes > 1 && Some(counts.classes) <= self.classes);
+        let calls = || passes.iter().filter_map(|pass| pass.criteria.first());
+        let ones: Series = calls()
+            .filter(|call| call.function.starts_with("binary"))
+            .filter_map(|call| Some((0, call.target.filter(|target| !target.is_withheld())?.mean)))
+            .collect();
+        let tallied: Series = passes
+            .iter()
+            .filter_map(|pass| {
+                Some((0, pass.tallies.values().next().filter(|tally| tally.valid > Some(DENSE))?.entropy?))
+            })
+            .collect();
+        (self.prior, self.largest_class) = match (ones.mean(), counts) {
+            (Some(ones), _) => (Some(entropy(&[ones, 1.0 - ones])), Some(ones.max(1.0 - ones))),
+            (None, Some(counts)) => (Some(counts.entropy), counts.largest),
+            (None, None) => (tallied.mean(), None),
+        };
+        self.prior = self.prior.filter(|prior| *prior > 0.0);
+    }
+
+    /// The loss of the best guess that ignores the input.
+    pub fn floor(&self) -> f64 {
+        self.prior.map_or(self.level, |prior| prior.min(self.level))
+    }
+
+    fn by_calls(run: &Run, calls: &[(u64, &Criterion)]) -> Option<Self> {
+        let late = &calls[calls.len() / 2..];
+        let levels: Vec<_> = late
+            .iter()
+            .step_by(late.len().div_ceil(200))
+            .filter_map(|(_, criterion)| level_of(run, criterion))
+            .collect();
+        let loss = Series::averaging(calls.iter().map(|(step, criterion)| (*step, criterion.mean())));
+        Some(Self {
+            trend: Trend::of(&loss)?,
+            loss,
+            level: median(levels.iter().map(|level| level.0))?,
+            classes: levels.first()?.1,
+            prior: None,
+            largest_class: None,
+        })
+    }
+
+    fn by_targets(run: &Run, passes: &[&Pass], loss: &Series) -> Option<Self> {
+        let highest =
+            passes.iter().filter_map(|pass| pass.targets.first()).map(|target| target.point.max).reduce(f64::max)?;
+        let level = (highest + 1.0).ln();
+        let starts_there = (loss.first()?.1 / level - 1.0).abs() < 2.0 * MARGIN;
+        let chance = Self {
+            loss: loss.clone(),
+            trend: Trend::of(loss)?,
+            level,
+            classes: Some(highest as u64 + 1),
+            prior: None,
+            largest_class: None,
+        };
+        (has_integer_targets(run, passes.first()?) && starts_there).then_some(chance)
+    }
+
+    /// Whether the run ends no better than chance.
+    pub fn is_not_beaten(&self) -> bool {
+        if self.floor() >= (1.0 - MARGIN) * self.level {
+            // A regression's level is only an estimate, and its loss is noisier.
+            let longer =
+                self.loss.finite().last_share(0.4).mean().filter(|_| self.classes.is_none() && !self.trend.has_fallen);
+            return self.trend.end.max(longer.unwrap_or(0.0)) >= self.level * (1.0 - MARGIN);
+        }
+        // With skewed classes the median batch is an easy one, and the first gains are small.
+        self.loss.finite().last_share(0.2).mean() >= Some(self.floor() * (1.0 - MARGIN / 4.0))
+    }
+
+    /// Whether the run ends at chance, neither better nor worse.
+    pub fn is_met(&self) -> bool {
+        self.is_not_beaten() && self.trend.end <= self.level * (1.0 + 2.0 * MARGIN) + self.trend.resolution()
+    }
+
+    pub fn describe(&self) -> String {
+        match self.floor() < (1.0 - MARGIN) * self.level {
+            true => format!("the entropy of the classes' shares, {}", Num(self.floor())),
+            false => self.describe_even(),
+        }
+    }
+
+    /// "ln(10) = 2.3", or "the targets' variance, 4.1".
+    pub fn describe_even(&self) -> String {
+        match self.classes {
+            Some(classes) => format!("ln({classes}) = {}", Num(self.level)),
+            None => format!("the targets' variance, {}", Num(self.level)),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The layers that multiply by a matrix, in the order in which they run.
+
+use traintape_schemas::Kind;
+
+use super::Flow;
+use crate::model::{Parameter, Run, Site};
+
+pub struct Layer<'a> {
+    pub module: &'a str,
+    /// Its first matrix.
+    pub weight: &'a Parameter,
+    pub input: Option<&'a Site>,
+    pub output: Option<&'a Site>,
+    /// The leaves that run just before and just after it.
+    pub previous: Option<&'a str>,
+    pub next: Option<&'a str>,
+}
+
+pub fn is_norm(run: &Run, module: &str) -> bool {
+    run.class_of(module).contains("Norm")
+}
+
+impl<'a> Layer<'a> {
+    pub fn all(run: &'a Run, flow: &Flow<'a>) -> Vec<Self> {
+        let is_weight = |parameter: &&Parameter| {
+            let own_name = parameter.name.rsplit('.').next().unwrap_or_default();
+            parameter.is_matrix() && own_name.contains("weight") && !is_norm(run, parameter.module())
+        };
+        let mut weights: Vec<_> = run.parameters.iter().filter(is_weight).collect();
+        weights.dedup_by_key(|weight| weight.module());
+        let layer = |weight: &'a Parameter| {
+            let (module, place) = (weight.module(), flow.place(weight.module()));
+            let site = |kind| flow.of_module(module)?.sites(kind).next();
+            let neighbour = |by| flow.leaves.get(place?.checked_add_signed(by)?).copied();
+            Self {
+                module,
+                weight,
+                input: site(Kind::Input),
+                output: site(Kind::Output),
+                previous: neighbour(-1),
+                next: neighbour(1),
+            }
+        };
+        weights.into_iter().map(layer).collect()
+    }
+
+    pub fn is_table(&self, run: &Run) -> bool {
+        run.class_of(self.module).contains("Embedding")
+    }
+
+    /// The inputs that one unit sums over.
+    pub fn fan_in(&self) -> Option<f64> {
+        Some(self.weight.layout()?.shape.iter().skip(1).map(|&size| size as f64).product())
+    }
+}

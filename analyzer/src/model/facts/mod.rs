@@ -1,0 +1,97 @@
+//! What several rules need to know of a run, worked out once.
+
+mod chance;
+mod evaluation;
+mod flow;
+pub mod layers;
+mod needs;
+mod optimizer;
+pub mod replicas;
+pub mod samples;
+mod track;
+mod trend;
+
+use std::cell::OnceCell;
+use std::collections::HashSet;
+
+pub use chance::Chance;
+pub use evaluation::{Evaluation, is_a_validation_loss};
+pub use flow::Flow;
+pub use layers::Layer;
+pub use needs::{Lacking, NO_BATCHES, NO_PRIVATE_FILE};
+pub use optimizer::Scaling;
+pub use track::Track;
+pub use trend::Trend;
+
+use crate::diagnose::finding::Finding;
+use crate::model::{Parameter, Run};
+use crate::support::words::hex;
+
+/// A step that changes the layers by this share of their size, and by ten times the usual, has drawn
+/// or loaded them anew.
+const REDRAWN: f64 = 0.3;
+
+pub struct Facts<'a> {
+    pub run: &'a Run,
+    /// All ranks of the job, this one among them.
+    pub ranks: &'a [Run],
+    pub tracks: Vec<Track<'a>>,
+    flow: OnceCell<Flow<'a>>,
+    layers: OnceCell<Vec<Layer<'a>>>,
+    evaluations: OnceCell<Vec<Evaluation<'a>>>,
+    beginnings: OnceCell<HashSet<u64>>,
+}
+
+impl<'a> Facts<'a> {
+    pub fn new(run: &'a Run, ranks: &'a [Run]) -> Self {
+        Self {
+            run,
+            ranks,
+            tracks: Track::all(run),
+            flow: OnceCell::new(),
+            layers: OnceCell::new(),
+            evaluations: OnceCell::new(),
+            beginnings: OnceCell::new(),
+        }
+    }
+
+    pub fn flow(&self) -> &Flow<'a> {
+        self.flow.get_or_init(|| Flow::of(self.run))
+    }
+
+    pub fn layers(&self) -> &[Layer<'a>] {
+        self.layers.get_or_init(|| Layer::all(self.run, self.flow()))
+    }
+
+    pub fn evaluations(&self) -> &[Evaluation<'a>] {
+        self.evaluations.get_or_init(|| Evaluation::all(self.run))
+    }
+
+    /// The track that trains a parameter.
+    pub fn track_of(&self, parameter: &Parameter) -> Option<&Track<'a>> {
+        self.tracks.iter().find(|track| track.trains(parameter)).or(self.tracks.first())
+    }
+
+    /// Adds a sample that shows a finding, and `when` it does. Only the user's own machine has one.
+    pub fn with_example(&self, finding: Finding, sample: Option<u64>, when: &str) -> Finding {
+        let Some(sample) = sample.map(hex) else { return finding.line(format!("one of them is {when}")) };
+        // Those of an anonymized bundle of version 1 lead nowhere.
+        let how = if self.run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" };
+        finding.line(format!("one is the sample {sample}, {when}{how}")).evidence("sample", sample)
+    }
+
+    pub fn batch_call(&self) -> &'static str {
+        if self.run.is_from_tch() { "recorder.batch(...)" } else { "tape.batch(inputs, targets)" }
+    }
+
+    /// Whether training begins anew at a step, with other weights, as for another fold or trial.
+    pub fn begins_anew(&self, step: u64) -> bool {
+        let of_track = |track: &Track| {
+            let bar = track.update_ratio.median().map_or(REDRAWN, |usual| REDRAWN.max(10.0 * usual));
+            let redrawn = track.update_ratio.iter().filter(|(_, ratio)| *ratio > bar).map(|(step, _)| step);
+            redrawn.chain([track.first_step()]).collect::<Vec<_>>()
+        };
+        let all = || self.tracks.iter().flat_map(of_track).chain(self.run.starts.iter().copied()).collect();
+        self.beginnings.get_or_init(all).contains(&step)
+    }
+}

@@ -1,0 +1,54 @@
+//! How two ranks relate to each other.
+
+use std::collections::HashMap;
+
+use crate::model::{Parameter, Pass, Point, Run};
+
+/// Replicas that run the same kernels agree to the bit; this allows for unlike hardware.
+const ROUNDING: f64 = 1e-6;
+
+/// How far two tensors are known to be apart, against their size.
+pub fn distance(left: &Point, right: &Point) -> f64 {
+    let apart = (left.l2 - right.l2).abs().max((left.mean - right.mean).abs() * (left.count() as f64).sqrt());
+    Some(apart / left.l2.max(right.l2)).filter(|distance| *distance > ROUNDING).unwrap_or(0.0)
+}
+
+/// The parameters that both hold whole, under one name.
+pub fn common<'a>(left: &'a Run, right: &'a Run) -> Vec<(&'a Parameter, &'a Parameter)> {
+    let theirs: HashMap<&str, &Parameter> =
+        right.parameters.iter().map(|parameter| (parameter.name.as_str(), parameter)).collect();
+    let whole = left.parameters.iter().filter(|parameter| parameter.shard().is_none());
+    whole.filter_map(|own| Some((own, *theirs.get(own.name.as_str())?))).collect()
+}
+
+pub fn begin_apart(left: &Parameter, right: &Parameter) -> bool {
+    left.initial.zip(right.initial).is_some_and(|(left, right)| distance(&left, &right) > 0.0)
+}
+
+/// For each step that both trained in, whether on the same batch.
+pub fn same_batches(left: &Run, right: &Run) -> Vec<(u64, bool)> {
+    let of_step = |pass: &Pass| {
+        let (own, mut theirs) =
+            (pass.fingerprint()?, right.passes_of(pass.step).iter().filter_map(|pass| pass.fingerprint()).peekable());
+        theirs.peek()?;
+        Some((pass.step, theirs.any(|theirs| theirs == own)))
+    };
+    let mut steps: Vec<_> = left.training_passes().filter_map(of_step).collect();
+    steps.dedup_by_key(|(step, _)| *step);
+    steps
+}
+
+/// Whether they split the model between them rather than the data: as stages, or by its tensors.
+pub fn split_the_model(left: &Run, right: &Run) -> bool {
+    if left.parameters.iter().any(|parameter| parameter.shard().is_some()) {
+        return !left.modules.values().any(|module| module.class.starts_with("FSDP"));
+    }
+    let (common, batches) = (common(left, right), same_batches(left, right));
+    let have_same_data = batches.iter().all(|(_, is_same)| *is_same);
+    let inputs = |run: &Run| {
+        run.training_passes().next().and_then(|pass| pass.inputs.first()).map(|inputs| inputs.point.count())
+    };
+    let are_stages = 2 * common.len() < left.parameters.len()
+        || (inputs(left) != inputs(right) && common.iter().any(|(own, theirs)| own.layout() != theirs.layout()));
+    are_stages || (have_same_data && common.iter().any(|(own, theirs)| begin_apart(own, theirs)))
+}

@@ -1,0 +1,175 @@
+//! The steps that pursue one objective. Most runs have one track; a GAN has two.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use super::{Chance, Scaling, Trend};
+use crate::model::{Parameter, Pass, Run, Series, median};
+
+pub struct Track<'a> {
+    /// The optimizer's name or the model's number, where the run has several tracks.
+    pub label: Option<String>,
+    pub steps: BTreeSet<u64>,
+    pub loss: Series,
+    pub trend: Option<Trend>,
+    pub components: Vec<(&'a str, Series)>,
+    pub passes: Vec<&'a Pass>,
+    pub chances: Vec<Chance>,
+    /// Those that are trained and get gradients, from the input's end to the output's.
+    pub parameters: Vec<&'a Parameter>,
+    names: HashSet<&'a str>,
+    /// The matrices among them, or all of them if none is one.
+    pub layers: Vec<&'a Parameter>,
+    /// The highest of its groups' rates.
+    pub rate: Series,
+    /// The norm of all gradients together, less skipped steps.
+    pub gradient_norm: Series,
+    /// The median layer's update over its weight.
+    pub update_ratio: Series,
+    pub scaling: Scaling,
+}
+
+/// Each track's label and steps. Optimizers that take turns have a track each; one that takes
+/// over from another for good continues its track.
+fn partition(run: &Run) -> Vec<(String, BTreeSet<u64>)> {
+    let mut by_optimizer: BTreeMap<&str, BTreeSet<u64>> = BTreeMap::new();
+    for parts in run.steps.chunk_by(|left, right| left.number == right.number) {
+        by_optimizer.entry(&parts[0].optimizer).or_default().insert(parts[0].number);
+    }
+    let mut by_start: Vec<_> = by_optimizer.into_iter().collect();
+    by_start.sort_by_key(|(_, steps)| steps.first().copied());
+    let mut tracks: Vec<(String, BTreeSet<u64>)> = Vec::new();
+    for (optimizer, steps) in by_start {
+        match tracks.iter_mut().find(|(_, earlier)| earlier.last() < steps.first()) {
+            Some((_, earlier)) => earlier.extend(steps),
+            None => tracks.push((optimizer.into(), steps)),
+        }
+    }
+    // Steps that never ended, or whose ends are not in the trace.
+    let loose = run
+        .loss
+        .iter()
+        .map(|(step, _)| step)
+        .chain(run.parameters.iter().flat_map(|parameter| &parameter.grads).map(|point| point.step));
+    match &mut tracks[..] {
+        [] => vec![(String::new(), loose.collect())],
+        [(_, only)] => {
+            only.extend(loose.filter(|&step| run.step(step).is_empty()));
+            tracks
+        }
+        _ => tracks,
+    }
+}
+
+/// The steps at which other parameters begin to move after all earlier ones have stopped for good.
+fn handovers(run: &Run) -> Vec<u64> {
+    let span = |parameter: &Parameter| {
+        let mut moves = parameter.updates.iter().filter(|update| !update.is_zero()).map(|update| update.step);
+        let first = moves.next()?;
+        Some((first, moves.next_back().unwrap_or(first)))
+    };
+    let mut spans: Vec<_> = run.parameters.iter().filter_map(span).collect();
+    spans.sort_unstable();
+    let (mut handovers, mut until) = (Vec::new(), None);
+    for (first, last) in spans {
+        handovers.extend(until.filter(|until| *until < first).map(|_| first));
+        until = until.max(Some(last));
+    }
+    handovers
+}
+
+impl<'a> Track<'a> {
+    pub fn all(run: &'a Run) -> Vec<Self> {
+        let mut tracks = partition(run);
+        if let ([(_, steps)], handovers @ [_, ..]) = (&mut tracks[..], &handovers(run)[..]) {
+            let mut later: Vec<_> = handovers.iter().rev().map(|step| steps.split_off(step)).collect();
+            later.push(std::mem::take(steps));
+            tracks =
+                later.into_iter().rev().zip(1..).map(|(steps, number)| (format!("model {number}"), steps)).collect();
+        }
+        let are_several = tracks.len() > 1;
+        tracks.into_iter().map(|(label, steps)| Self::new(run, are_several.then_some(label), steps)).collect()
+    }
+
+    fn new(run: &'a Run, label: Option<String>, steps: BTreeSet<u64>) -> Self {
+        let own = |series: &Series| series.filter(|step, _| steps.contains(&step));
+        let has_gradient =
+            |parameter: &&Parameter| parameter.grads.iter().any(|point| point.exists() && steps.contains(&point.step));
+        let any_is_held = run.parameters.iter().filter(has_gradient).any(Parameter::is_held);
+        let parameters: Vec<_> = run
+            .parameters
+            .iter()
+            .filter(has_gradient)
+            .filter(|parameter| parameter.is_held() || !any_is_held)
+            .collect();
+        let has_matrices = parameters.iter().any(|parameter| parameter.is_matrix());
+        let layers: Vec<_> =
+            parameters.iter().copied().filter(|parameter| parameter.is_matrix() || !has_matrices).collect();
+
+        let applied = |series: Series| series.filter(|step, _| steps.contains(&step) && !run.is_skipped(step)).0;
+        // Against a weight that starts at 0, any update is large.
+        let starts_at_zero = |layer: &&Parameter| layer.initial.is_some_and(|initial| initial.is_zero());
+        let has_a_size = |layer: &&&Parameter| !starts_at_zero(layer) || layers.iter().all(starts_at_zero);
+        let loss = own(&run.loss);
+        let components: Vec<_> = run
+            .components
+            .iter()
+            .map(|(name, series)| (name.as_str(), own(series)))
+            .filter(|(_, series)| !series.is_empty())
+            .collect();
+        let passes: Vec<_> = run.training_passes().filter(|pass| steps.contains(&pass.step)).collect();
+        Self {
+            label,
+            trend: Trend::of(&loss),
+            chances: Chance::all(run, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series))),
+            rate: Series::highest_of(run.rates.values().flat_map(|rates| own(rates).0)),
+            gradient_norm: Series::norm_of(parameters.iter().flat_map(|parameter| applied(parameter.grad_norms()))),
+            update_ratio: Series::combining(
+                layers.iter().filter(has_a_size).flat_map(|layer| applied(layer.update_ratios())),
+                |ratios| median(ratios.iter().copied()).unwrap_or(0.0),
+            ),
+            scaling: layers.first().map_or(Scaling::Unknown, |layer| Scaling::of(run, layer)),
+            names: parameters.iter().map(|parameter| parameter.name.as_str()).collect(),
+            steps,
+            loss,
+            components,
+            passes,
+            parameters,
+            layers,
+        }
+    }
+
+    /// Whether it is among the [`parameters`](Self::parameters).
+    pub fn trains(&self, parameter: &Parameter) -> bool {
+        self.names.contains(parameter.name.as_str())
+    }
+
+    pub fn first_step(&self) -> u64 {
+        self.steps.first().copied().unwrap_or(0)
+    }
+
+    /// "the loss", or "the loss of Adam#2".
+    pub fn loss_name(&self) -> String {
+        self.label.as_ref().map_or("the loss".into(), |optimizer| format!("the loss of {optimizer}"))
+    }
+
+    /// The chance level of the main objective.
+    pub fn chance(&self) -> Option<&Chance> {
+        self.chances.first()
+    }
+
+    /// Whether the loss fell beyond its noise, and to below chance where that is known.
+    pub fn has_learned(&self) -> bool {
+        let has_fallen = self.trend.as_ref().is_some_and(|trend| trend.gain() > 0.0);
+        match self.chance() {
+            Some(chance) if chance.classes.is_some() => {
+                (has_fallen || chance.trend.has_fallen) && !chance.is_not_beaten()
+            }
+            _ => has_fallen,
+        }
+    }
+
+    /// The share of its starting value that the loss has lost by the end.
+    pub fn gain(&self) -> f64 {
+        self.trend.as_ref().map_or(0.0, Trend::gain)
+    }
+}

@@ -1,0 +1,204 @@
+//! The run in a few numbers.
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde::Serialize;
+use traintape_schemas::detail::{End, Unseen};
+
+use crate::model::facts::{Facts, Track};
+use crate::model::{Ending, Job, Parameter, Point, Run, Series, Thinned};
+use crate::support::remark::Remark;
+
+const LARGEST_MODULES: usize = 3;
+
+/// A series at its ends. JSON has no NaN, and shows null for it.
+#[derive(Debug, Serialize)]
+pub struct Ends {
+    pub first: f64,
+    pub last: f64,
+}
+
+impl Ends {
+    fn of(series: &Series) -> Option<Self> {
+        Some(Self { first: series.first()?.1, last: series.last()?.1 })
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Loss {
+    /// Where optimizers take turns, each has its own.
+    pub optimizer: Option<String>,
+    #[serde(flatten)]
+    pub ends: Ends,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Named {
+    pub name: String,
+    pub value: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub id: Option<String>,
+    /// The last step's number plus one.
+    pub steps: u64,
+    pub first_step: u64,
+    pub ranks: Vec<u32>,
+    /// False for a run that was killed or is still going.
+    pub complete: bool,
+    /// Of the rank that failed first.
+    pub end: Option<End>,
+    #[serde(skip)]
+    pub endings: Vec<Ending>,
+    /// The steps at which it was resumed.
+    #[serde(skip)]
+    pub resumed: Vec<u64>,
+    /// The stretches of steps that have no row.
+    #[serde(skip)]
+    pub gaps: Vec<(u64, u64)>,
+    /// The rows that the recorder gave up, over all ranks and pieces, because the disk or a device failed.
+    pub dropped_rows: u64,
+    pub front_end: String,
+    pub versions: BTreeMap<String, String>,
+    pub losses: Vec<Loss>,
+    pub gradient_norm: Option<Ends>,
+    /// Top-level modules by their median gradient norm.
+    pub largest_gradients: Vec<Named>,
+    pub parameters: usize,
+    pub parameters_with_gradient: usize,
+    /// `None` if updates were not measured.
+    pub parameters_updated: Option<usize>,
+    /// The largest change of one element in one step.
+    pub largest_change: Option<Named>,
+    /// The mean absolute change of an element in a step.
+    pub mean_change: Option<f64>,
+    pub batches: usize,
+    pub distinct_batches: usize,
+    /// Whether any batch holds one sample alone.
+    #[serde(skip)]
+    pub has_single_samples: bool,
+    /// The step from which the trace neared its largest size, and keeps tensor rows for fewer steps.
+    pub thinned_from: Option<u64>,
+    #[serde(skip)]
+    pub thinned: Thinned,
+    /// Tensors were measured at one in so many steps.
+    #[serde(skip)]
+    pub every: u64,
+    #[serde(skip)]
+    pub is_damaged: bool,
+    pub unseen: Vec<Unseen>,
+    pub skipped: Vec<Remark>,
+}
+
+/// A gradient's norm, which is not finite if any element is not.
+fn whole_norms<'a>(run: &'a Run, parameter: &'a Parameter) -> impl Iterator<Item = (u64, f64)> + 'a {
+    let norm = |point: &Point| point.norm().unwrap_or(if point.nans > 0 { f64::NAN } else { f64::INFINITY });
+    parameter
+        .grads
+        .iter()
+        .filter(|point| point.count() > 0 && !run.is_skipped(point.step))
+        .map(move |point| (point.step, norm(point)))
+}
+
+fn largest_gradients(run: &Run) -> Vec<Named> {
+    let mut by_module: BTreeMap<&str, Vec<(u64, f64)>> = BTreeMap::new();
+    for parameter in &run.parameters {
+        by_module
+            .entry(parameter.name.split('.').next().unwrap_or_default())
+            .or_default()
+            .extend(whole_norms(run, parameter));
+    }
+    let sized = by_module.into_iter().filter_map(|(name, norms)| {
+        Some(Named { name: name.into(), value: Series::norm_of(norms).finite().median()? })
+    });
+    let mut sized: Vec<_> = sized.collect();
+    sized.sort_by(|left, right| right.value.total_cmp(&left.value));
+    sized.truncate(LARGEST_MODULES);
+    sized
+}
+
+fn changes(run: &Run) -> (Option<Named>, Option<f64>) {
+    let updates = run
+        .parameters
+        .iter()
+        .flat_map(|parameter| parameter.updates.iter().map(move |update| (parameter, update.max.max(-update.min))));
+    let largest = updates.filter(|(_, change)| change.is_finite()).max_by(|left, right| left.1.total_cmp(&right.1));
+    let (mut total, mut elements) = (0.0, 0.0);
+    for parameter in &run.parameters {
+        let size = parameter.updates.first().map_or(0, Point::count) as f64;
+        total += size * parameter.mean_changes.iter().map(|(_, change)| change).sum::<f64>();
+        elements += size * parameter.mean_changes.len() as f64;
+    }
+    (
+        largest.map(|(parameter, change)| Named { name: parameter.name.clone(), value: change.abs() }),
+        (elements > 0.0).then(|| total / elements),
+    )
+}
+
+impl Summary {
+    /// Also returns the job's ranks as one run.
+    pub fn of(job: Job) -> (Self, Run) {
+        let batches = job
+            .ranks
+            .iter()
+            .flat_map(|run| run.training_passes().filter_map(|pass| Some((run.rank, pass.step, pass.fingerprint()?))));
+        let (batches, ranks) = (batches.collect(), job.ranks.iter().map(|run| run.rank).collect());
+        let (endings, skipped, run) = (Ending::all(&job.ranks), job.skipped.clone(), job.into_pooled());
+        (Self { ranks, endings, skipped, ..Self::of_pooled(&run, &batches) }, run)
+    }
+
+    /// How many steps have rows.
+    pub fn steps_held(&self) -> u64 {
+        let missing = self.gaps.iter().map(|(first, last)| self.steps.min(last + 1).saturating_sub(*first));
+        self.steps.saturating_sub(self.first_step).saturating_sub(missing.sum())
+    }
+
+    fn of_pooled(run: &Run, batches: &HashSet<(u32, u64, u64)>) -> Self {
+        let facts = Facts::new(run, &[]);
+        let count = |has: fn(&Parameter) -> bool| run.parameters.iter().filter(|parameter| has(parameter)).count();
+        let (largest_change, mean_change) = changes(run);
+        // Where no step ever ended, the backward passes are all that there is to show.
+        let loss_of =
+            |track: &Track| Ends::of(if run.steps.is_empty() && run.loss.len() < 2 { &run.roots } else { &track.loss });
+        Self {
+            id: run.id.clone(),
+            steps: run.span.map_or(0, |(_, last)| last.saturating_add(1)),
+            first_step: run.first_step(),
+            complete: run.is_complete(),
+            end: run.end.clone().map(|end| End { time: None, ..end }),
+            endings: Vec::new(),
+            resumed: run.starts.iter().skip(1).copied().collect(),
+            gaps: run.gaps.clone(),
+            dropped_rows: run.dropped_rows,
+            front_end: run.start.front_end.clone(),
+            versions: run.start.versions.clone(),
+            losses: facts
+                .tracks
+                .iter()
+                .filter_map(|track| Some(Loss { optimizer: track.label.clone(), ends: loss_of(track)? }))
+                .collect(),
+            gradient_norm: Ends::of(&Series::norm_of(
+                run.parameters.iter().flat_map(|parameter| whole_norms(run, parameter)),
+            )),
+            largest_gradients: largest_gradients(run),
+            parameters: run.parameters.len(),
+            parameters_with_gradient: count(|parameter| parameter.grads.iter().any(Point::exists)),
+            parameters_updated: facts.need_updates().ok().map(|()| {
+                count(|parameter| parameter.updates.iter().any(|update| update.count() > 0 && !update.is_zero()))
+            }),
+            largest_change,
+            mean_change,
+            batches: batches.len(),
+            distinct_batches: batches.iter().map(|(.., fingerprint)| fingerprint).collect::<HashSet<_>>().len(),
+            has_single_samples: run.passes.iter().any(|pass| pass.sample_count() == 1),
+            thinned_from: run.thinned.tensors,
+            thinned: run.thinned,
+            every: run.start.options.get("every").and_then(serde_json::Value::as_u64).unwrap_or(1),
+            is_damaged: run.is_damaged,
+            unseen: run.unseen.clone(),
+            ranks: Vec::new(),
+            skipped: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! What a bundle holds and reveals: for whoever made it, and for whoever opens it.
+
+use std::path::Path;
+
+use traintape_schemas::name::LEFT_OUT;
+
+use super::markdown::markdown;
+use super::text::{BOLD, FAINT};
+use crate::commands::share::Shared;
+use crate::diagnose::report::Report;
+use crate::support::words::{Bytes, counted, listed, printable};
+
+fn list(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    lines.into_iter().map(|line| format!("  - {}\n", printable(line.as_ref()))).collect()
+}
+
+fn contents(report: &Report, is_anonymized: bool) -> String {
+    let names = if is_anonymized {
+        "the model's structure, shapes and dtypes, and the library's own class names; yours are replaced"
+    } else {
+        "the model's structure, shapes and dtypes, and the names of its modules, classes and logged scalars"
+    };
+    let revealed = [
+        names,
+        "the norm, mean, spread and extremes of gradients and weights",
+        "the same of activations and batches, with the extremes rounded; of a small batch all is rounded, or left out",
+        "the value of each loss, rate and logged scalar, and the optimizers' settings",
+        "which batches are alike, and counts such as how many evaluation samples were trained on",
+        "library versions, devices, memory in use, the time that steps took, and how the run ended",
+    ];
+    let caution = match report.run.has_single_samples {
+        true => "Some batches hold one sample, so their losses, activations and gradients are that sample's own.\n",
+        false => "",
+    };
+    let left_out: Vec<_> =
+        report.run.unseen.iter().filter(|own| own.signal == LEFT_OUT).map(|own| &own.reason).collect();
+    let left_out = if left_out.is_empty() { String::new() } else { format!("\nLeft out:\n{}", list(left_out)) };
+    format!(
+        "The bundle reveals:\n{}It holds no sample or fingerprint of one, and no weight, code, host name or path.\n{caution}{left_out}",
+        list(revealed)
+    )
+}
+
+/// The bundle's `README.txt`.
+pub fn readme(report: &Report, is_anonymized: bool) -> String {
+    format!(
+        "A training run, recorded by traintape and packed by `analyze share`.\n\n\
+         report.html  The report, for a browser. It works offline.\n\
+         report.md    The same as text, with its plots in plots/.\n\
+         *.parquet    The trace: one long table, for pandas, polars or DuckDB.\n\n\
+         `analyze`, `analyze show` and `analyze compare` read the zip as it is.\n\n{}",
+        contents(report, is_anonymized)
+    )
+}
+
+pub fn shared(shared: &Shared, zip: &Path) -> String {
+    let shown = |path: &Path| printable(&path.display().to_string());
+    let (size, traces, plots) = (Bytes(shared.size), counted(shared.traces, "trace"), counted(shared.plots, "plot"));
+    let mut text = format!("{BOLD}wrote {}{BOLD:#}: {size}, with {traces}, the report and {plots}\n", shown(zip));
+    text += &match &shared.key {
+        Some(key) => format!("wrote the key to its names to {}; keep that to yourself\n", shown(key)),
+        None => "its names are your own; --anonymize replaces them\n".into(),
+    };
+    let caveat = shared.original_rules.as_ref().map(|rules| {
+        let found = if rules.is_empty() { "no warning or error".into() } else { listed(rules) };
+        format!("The bundle's findings are not the whole run's, which has {found}.")
+    });
+    text += &format!("\n{}", contents(&shared.report, shared.key.is_some()));
+    text.extend(caveat.iter().map(|caveat| format!("\n{BOLD}{caveat}{BOLD:#} A larger --max-size keeps more.\n")));
+    text += &format!(
+        "\nAttach the zip to the issue, and paste what follows the line.\n{FAINT}{}{FAINT:#}\n",
+        "-".repeat(72)
+    );
+    text += &markdown(&shared.report, &[]);
+    text.extend(caveat.iter().map(|caveat| format!("\n{caveat}\n")));
+    text + "\nThe trace and the plots are in the attached zip, which `analyze` reads as it is.\n"
+}

@@ -1,0 +1,62 @@
+//! The loss with its components, over the learning rate.
+
+use anyhow::Result;
+
+use super::axis::Axis;
+use super::canvas::{self, Canvas, INK, LABEL, MUTED, PALETTE, short_name};
+use super::marks::Marks;
+use super::timeline::{BOTTOM, Timeline};
+use crate::model::facts::{Evaluation, Track};
+use crate::model::{Run, Series};
+
+const RATE_HEIGHT: i32 = 110;
+
+fn curves(run: &Run) -> Vec<(String, Series)> {
+    let name = |track: &Track| track.label.as_ref().map_or("loss".into(), |optimizer| format!("loss of {optimizer}"));
+    let mut curves: Vec<_> = Track::all(run).iter().map(|track| (name(track), track.loss.clone())).collect();
+    curves.extend(run.components.iter().map(|(name, series)| (name.clone(), series.clone())));
+    curves.extend(Evaluation::all(run).into_iter().map(|evaluation| (evaluation.name, evaluation.loss)));
+    curves.retain(|(_, series)| !series.is_empty());
+    curves.truncate(PALETTE.len() + 1);
+    curves
+}
+
+pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
+    let curves = curves(run);
+    let whole = Timeline::of(run);
+    let upper = if run.rates.is_empty() { whole } else { Timeline { bottom: BOTTOM - RATE_HEIGHT - 30, ..whole } };
+    let losses = Axis::fitting(curves.iter().flat_map(|(_, series)| series.values()), upper.height());
+    let scale = if losses.is_log() { ", on a log scale" } else { "" };
+    let terms = if run.components.is_empty() { "" } else { " and its weighted terms" };
+    canvas::title(canvas, "Loss", &format!("Each step's loss{terms}{scale}"))?;
+    if curves.is_empty() {
+        return canvas::say_empty(canvas, "The trace has no loss.");
+    }
+    let coloured: Vec<_> = curves.iter().zip([INK].into_iter().chain(PALETTE)).collect();
+    canvas::legend(
+        canvas,
+        coloured.iter().map(|((name, _), colour)| (short_name(name), *colour)).chain(marks.legend()),
+    )?;
+    marks.shade(canvas, &upper)?;
+    upper.grid(canvas, &losses)?;
+    // The total goes first and is wider, so that a term that makes up all of it still shows.
+    for ((_, series), colour) in &coloured {
+        let is_wide = if run.components.is_empty() { series.len() < 150 } else { *colour == INK };
+        upper.series(canvas, &losses, series, *colour, 1 + u32::from(is_wide))?;
+    }
+    marks.flag(canvas, &upper, true)?;
+
+    if !run.rates.is_empty() {
+        let lower = Timeline { top: BOTTOM - RATE_HEIGHT, ..whole };
+        let rates = Axis::fitting(run.rates.values().flat_map(Series::values), lower.height());
+        LABEL.coloured(MUTED).write(
+            canvas,
+            if run.rates.len() > 1 { "learning rate of each group" } else { "learning rate" },
+            (lower.steps.from, lower.top - 12),
+        )?;
+        lower.grid(canvas, &rates)?;
+        run.rates.values().try_for_each(|series| lower.series(canvas, &rates, series, MUTED, 2))?;
+        marks.flag(canvas, &lower, false)?;
+    }
+    whole.label_steps(canvas)
+}

@@ -1,0 +1,77 @@
+//! The report for a terminal.
+
+use std::path::{Path, PathBuf};
+
+use anstyle::{AnsiColor, Style};
+
+use super::overview::overview;
+use super::verdict::Verdict;
+use crate::diagnose::finding::{Finding, Severity};
+use crate::diagnose::report::Report;
+use crate::support::words::{counted, printable};
+
+pub const BOLD: Style = Style::new().bold();
+pub const FAINT: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+
+pub fn title(finding: &Finding) -> String {
+    let colour = match finding.severity {
+        Severity::Error => AnsiColor::Red,
+        Severity::Warning => AnsiColor::Yellow,
+        Severity::Note => AnsiColor::Cyan,
+    };
+    let style = colour.on_default().bold();
+    format!("{style}{}[{}]{style:#}: {}", finding.severity, finding.rule, printable(&finding.message[0]))
+}
+
+fn first_line(report: &Report) -> String {
+    match Verdict::of(report) {
+        Verdict::Fault(cause) => title(cause),
+        Verdict::Unsure(words, rest) => format!("{BOLD}{words}{BOLD:#}{}", printable(&rest)),
+        Verdict::Healthy(words, rest) => format!("{GOOD}{words}{GOOD:#}{rest}"),
+    }
+}
+
+/// A line of a summary.
+pub fn labelled(label: &str, value: &str) -> String {
+    format!("  {FAINT}{label:15}{FAINT:#}{}", printable(value))
+}
+
+pub fn wrote(what: &str, path: &Path) -> String {
+    format!("wrote {what} to {}\n", printable(&path.display().to_string()))
+}
+
+pub fn wrote_plots(plots: &[PathBuf]) -> String {
+    let folder = plots.first().and_then(|plot| plot.parent());
+    folder.map(|folder| format!("\n{}", wrote(&counted(plots.len(), "plot"), &folder.join("")))).unwrap_or_default()
+}
+
+fn finding_lines(finding: &Finding) -> Vec<String> {
+    if finding.caused_by.is_some() {
+        return vec![format!("  {FAINT}led to{FAINT:#} {}", title(finding))];
+    }
+    let mut lines = vec![String::new(), title(finding)];
+    lines.extend(finding.message[1..].iter().map(|line| format!("  {}", printable(line))));
+    lines.push(format!("  {BOLD}hint{BOLD:#}: {}", printable(&finding.hint)));
+    lines.extend(
+        finding.plot.iter().map(|plot| format!("  {FAINT}plot{FAINT:#}: {}", printable(&plot.display().to_string()))),
+    );
+    lines
+}
+
+pub fn text(report: &Report) -> String {
+    let mut lines = vec![first_line(report), String::new()];
+    lines.extend(overview(&report.run, |remark| &remark.local).iter().map(|(label, value)| labelled(label, value)));
+    lines.extend(report.findings.iter().flat_map(finding_lines));
+
+    let by_reason = report.unchecked();
+    if !by_reason.is_empty() {
+        lines.extend([String::new(), format!("{FAINT}not checked:{FAINT:#}")]);
+        lines.extend(
+            by_reason
+                .iter()
+                .map(|(reason, rules)| format!("  {FAINT}{}: {}{FAINT:#}", rules.join(", "), printable(reason))),
+        );
+    }
+    lines.join("\n") + "\n" + &wrote_plots(&report.plots)
+}

@@ -1,0 +1,66 @@
+//! A report's first line, which answers the question that the reader came with.
+
+use crate::diagnose::finding::{Finding, Severity};
+use crate::diagnose::report::Report;
+use crate::model::endings;
+use crate::model::summary::Summary;
+use crate::model::{Ending, is_crash, is_failure, is_interrupt};
+use crate::support::words::{counted, spans};
+
+pub enum Verdict<'a> {
+    Fault(&'a Finding),
+    /// The words to stress, and the rest of the line, which may hold a trace's names.
+    Unsure(&'static str, String),
+    Healthy(&'static str, String),
+}
+
+/// For a report that leaves out the rule, or the step, of a crash.
+fn crash(all: &[Ending]) -> Option<String> {
+    let (first, end) = all.iter().find_map(|ending| Some((ending, ending.end.as_ref()?)))?;
+    let cause = endings::cause(end).filter(|_| is_crash(end))?;
+    Some(if all.len() > 1 { format!("{cause} on {}", endings::ranks(first)) } else { cause })
+}
+
+/// What cut the run short, other than a crash.
+fn stop(endings: &[Ending]) -> Option<String> {
+    let first = endings.first()?;
+    let who = if endings.len() > 1 { endings::ranks(first) } else { "the run".into() };
+    let Some(end) = &first.end else {
+        return Some(if endings.len() > 1 { who + " did not end" } else { who + " was killed, or is still going" });
+    };
+    endings::cause(end).filter(|_| is_failure(end) && !is_interrupt(end)).map(|cause| format!("{who} ended by {cause}"))
+}
+
+/// What may hide a fault.
+fn hole(run: &Summary) -> Option<String> {
+    if run.is_damaged {
+        Some("parts of the trace are damaged".into())
+    } else if !run.gaps.is_empty() {
+        Some(format!("the trace lacks {}", spans(&run.gaps)))
+    } else {
+        (run.dropped_rows > 0).then(|| format!("the trace lacks {}", counted(run.dropped_rows as usize, "row")))
+    }
+}
+
+impl<'a> Verdict<'a> {
+    pub fn of(report: &'a Report) -> Self {
+        if let Some(cause) = report.findings.first().filter(|finding| finding.severity > Severity::Note) {
+            return Self::Fault(cause);
+        }
+        let (run, steps) = (&report.run, counted(report.run.steps_held() as usize, "step"));
+        if let Some(crash) = crash(&run.endings) {
+            return Self::Unsure("the run crashed", format!(": {crash}; no fault found in its {steps}"));
+        }
+        let doubts: Vec<_> = [hole(run), stop(&run.endings)].into_iter().flatten().collect();
+        let further: String = doubts.iter().map(|doubt| format!(", and {doubt}")).collect();
+        if run.steps == 0 {
+            Self::Unsure("nothing to judge", format!(": the trace holds no training step{further}"))
+        } else if report.not_checked.len() * 2 > report.rules.len() {
+            Self::Unsure("no fault found", format!(", but most rules could not be checked{further}"))
+        } else if doubts.is_empty() {
+            Self::Healthy("no fault found", format!(" in {steps}"))
+        } else {
+            Self::Unsure("no fault found", format!(" in {steps}, but {}", doubts.join(", and ")))
+        }
+    }
+}
