@@ -46,16 +46,8 @@ pub fn steps(given: &str) -> Result<RangeInclusive<u64>, String> {
 
 /// Bytes, written as the recorder's `max_size` is.
 pub fn size(given: &str) -> Result<u64, String> {
-    let typed = given.trim().to_lowercase();
-    let typed = typed.strip_suffix('b').unwrap_or(&typed);
-    let (typed, base) = typed.strip_suffix('i').map_or((typed, 1000f64), |typed| (typed, 1024.0));
-    let prefixed = "kmgt".chars().zip(1..).find_map(|(prefix, power)| Some((typed.strip_suffix(prefix)?, power)));
-    let (number, power) = prefixed.unwrap_or((typed, 0));
-    let bytes = number.trim().parse::<f64>().ok().map(|number| number * base.powi(power));
-    bytes
-        .filter(|bytes| bytes.is_finite() && *bytes >= 1.0)
-        .map(|bytes| bytes as u64)
-        .ok_or_else(|| "give bytes, or a size such as 25MB".into())
+    let bytes = parse_size::parse_size(given.trim()).ok().filter(|bytes| *bytes > 0);
+    bytes.ok_or_else(|| "give bytes, or a size such as 25MB".into())
 }
 
 pub fn has_extension(path: &Path, extension: &str) -> bool {
