@@ -9,7 +9,7 @@ from torch import nn
 
 import traintape
 from harness import ROOT, alarms, analyze, batches, first_line, fit, mlp, report
-from traintape._open_tapes import flush_all
+from traintape._runtime.open_tapes import flush_all
 
 SPOILT_AT = 13
 

@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 import traintape
 from harness import ROOT, analyze, batches, fit, mlp, report
-from traintape._open_tapes import flush_all
+from traintape._runtime.open_tapes import flush_all
 
 HEALTHY = ROOT / "samples" / "traces" / "healthy.parquet"
 

@@ -10,8 +10,7 @@ import weakref
 import torch
 
 import simulated_device
-from traintape import _backends
-from traintape._measure import pieces
+from traintape._measure import backends, pieces
 
 KINDS = ("cuda", "mps", "xpu", "bare")
 
@@ -63,7 +62,7 @@ def become(kind, budget=math.inf):
     backend, memory, generator, stream = torch.simulated, Memory(budget), torch.Generator(), object()
     total = min(budget, 1 << 40)
     simulated_device.allocators[:] = [refuse_float64, memory] if kind == "mps" else [memory]
-    _backends._backends.clear()
+    backends._backends.clear()
     pieces._sizes.clear()
     vars(backend).clear()
     if hasattr(type(backend), "Event"):

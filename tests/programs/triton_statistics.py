@@ -1,8 +1,8 @@
 """Runs under Triton's interpreter: holds each fused kernel against float64 and the CPU kernel."""
 
 import torch
-
 from test_statistics import TENSORS, assert_right, noise
+
 from traintape import _native
 from traintape._measure import fused, trial
 from traintape._measure.transfer import Outbox

@@ -6,9 +6,9 @@ import os
 
 import pytest
 import torch
+from test_device import assert_same_numbers
 
 from harness import PROGRAMS, ROOT, Trace, python
-from test_device import assert_same_numbers
 from traintape import _native
 from traintape._measure import pieces
 from traintape._measure.transfer import Outbox

@@ -10,7 +10,7 @@ import torch
 
 import traintape
 from harness import Trace, analyze, batches, fit, mlp, ordinary, report, with_private
-from traintape._open_tapes import flush_all
+from traintape._runtime.open_tapes import flush_all
 
 
 def test_pyarrow_polars_duckdb_and_pandas_read_the_same_rows(recorded):

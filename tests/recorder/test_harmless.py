@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 import torch
+from test_statistics import assert_right, noise, through_a_module
 from torch import nn
 from torch.utils import data
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import traintape
 from harness import PROGRAMS, Trace, batches, digits, fit, launch_and_compare, mlp, ordinary, printed, python
-from test_statistics import assert_right, noise, through_a_module
 from traintape._measure import sparse
 from traintape._measure.meter import Meter
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import traintape
 from harness import Trace, alarms, analyze, digits, fit, mlp, report
-from traintape._open_tapes import flush_all
+from traintape._runtime.open_tapes import flush_all
 
 
 @contextlib.contextmanager

@@ -1,13 +1,14 @@
 """The public Python names, their signatures and the launcher's flags are kept for ever. Add; never change."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 
 import traintape
-from traintape._callbacks import LightningCallback, TrainerCallback
+from traintape._integrations.callbacks import LightningCallback, TrainerCallback
 from traintape._launch.command import _parser
-from traintape._options import Options, OptionValues
+from traintape._runtime.options import Options, OptionValues
 
 
 def shape(function):
@@ -41,6 +42,12 @@ def test_the_package_has_these_names():
     )
     assert {name: shape(getattr(traintape, name)) for name in FUNCTIONS} == FUNCTIONS
     assert issubclass(traintape.NonFiniteError, FloatingPointError) and issubclass(traintape.Report, list)
+
+
+def test_the_package_has_at_most_ten_modules_at_its_top():
+    top = Path(traintape.__file__).parent
+    modules = {path.name.partition(".")[0] for path in top.iterdir() if path.suffix in (".py", ".pyi", ".so")}
+    assert "__init__" in modules and len(modules) <= 10, modules
 
 
 def test_a_tape_has_these_members():

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from test_checks import Apply
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import traintape
 from harness import SHOWS_KEYWORDS, Trace, batches, fit, mlp
-from test_checks import Apply
-from traintape._nested import tensors_in
+from traintape._inspect.nested import tensors_in
 
 IDS = torch.randint(1, 300, (16, 200), generator=torch.Generator().manual_seed(0))
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
+from test_device import assert_same_numbers
 
 from harness import PROGRAMS, ROOT, Trace, python
-from test_device import assert_same_numbers
 from traintape._measure import fused, trial
 from traintape._measure.meter import Meter
 

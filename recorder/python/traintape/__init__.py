@@ -32,13 +32,13 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from traintape._analysis import Report, analyze
-    from traintape._callbacks import LightningCallback as LightningCallback
-    from traintape._callbacks import TrainerCallback as TrainerCallback
     from traintape._checks.differentiable import check_differentiable
     from traintape._checks.flow import check_gradient_flow
     from traintape._checks.independence import check_batch_independence
     from traintape._checks.result import CheckResult
     from traintape._fingerprint import fingerprint
+    from traintape._integrations.callbacks import LightningCallback as LightningCallback
+    from traintape._integrations.callbacks import TrainerCallback as TrainerCallback
 else:
     # Loaded on first use, so that importing this package imports neither PyTorch nor a trainer.
     _MODULES = {
@@ -54,7 +54,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _CALLBACKS:
-            return _importlib.import_module("traintape._callbacks").callback_class(name)
+            return _importlib.import_module("traintape._integrations.callbacks").callback_class(name)
         if name in _MODULES:
             return getattr(_importlib.import_module(f"traintape.{_MODULES[name]}"), name)
         raise AttributeError(f"module 'traintape' has no attribute {name!r}")

@@ -11,7 +11,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from traintape import _open_tapes, _tape
+from traintape import _tape
+from traintape._runtime import open_tapes
 
 
 class Report(list[dict[str, Any]]):
@@ -83,6 +84,6 @@ def analyze(path: str | os.PathLike[str] = _tape.DEFAULT_PATH, *, plots: bool = 
     trace = Path(path).expanduser()
     if not trace.exists():
         raise FileNotFoundError(f"{trace} does not exist; give the path that was recorded to")
-    _open_tapes.flush_all()
+    open_tapes.flush_all()
     report = json.loads(_run("--format=json", *([] if plots else ["--no-plots"]), "--", str(trace)))
     return Report(report, _run("--no-plots", "--", str(trace)).rstrip())

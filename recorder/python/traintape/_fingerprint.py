@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from traintape._inspect.nested import tensors_in
 from traintape._measure.meter import Meter
-from traintape._nested import tensors_in
-from traintape._observe.batches import TARGET_KEYS
-from traintape._padding import unpadded
+from traintape._measure.padding import unpadded
+from traintape._signals.batches import TARGET_KEYS
 
 
 def _first_input(sample: Any) -> Tensor:

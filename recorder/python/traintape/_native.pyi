@@ -5,7 +5,7 @@ from typing import Any, TypeVar, final
 from torch import Tensor
 from torch.nn import Module
 
-from traintape._models import Layer
+from traintape._capture.models import Layer
 
 CHUNK: int
 GOLDEN: int

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from traintape import _ending, _open_tapes
-from traintape._options import Options, OptionValues
+from traintape._runtime import endings, open_tapes
+from traintape._runtime.options import Options, OptionValues
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
     from typing_extensions import Self, Unpack
 
-    from traintape._session import Session
+    from traintape._runtime.session import Session
 
     Models = Module | Sequence[Module] | Mapping[str, Module]
     Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
@@ -36,11 +36,11 @@ class Tape:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        _open_tapes.tapes.append(self)
+        open_tapes.tapes.append(self)
         self._handled_at_start = id(sys.exc_info()[1])
-        _ending.watch_program()
-        _open_tapes.close_with_process()
-        session.on_open = _open_tapes.close_with_process
+        endings.watch_program()
+        open_tapes.close_with_process()
+        session.on_open = open_tapes.close_with_process
 
     @property
     def path(self) -> Path:
@@ -80,7 +80,7 @@ class Tape:
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            _open_tapes.tapes.remove(self)
+            open_tapes.tapes.remove(self)
         except ValueError:
             return
         self._session.close(error)
@@ -119,7 +119,7 @@ def record(
         run_id: The run's id, which the pieces of a resumed run share.
         start_step: The number of the first step. Above 0, and without `run_id`, it continues the run at `path`.
     """
-    from traintape._session import Session
+    from traintape._runtime.session import Session
 
     return Tape(Session.of(model, optimizer, path, Options.checked(options)))
 
@@ -152,6 +152,6 @@ def _stop(threads: list[threading.Thread]) -> None:
 
 def log(**scalars: float | Tensor) -> None:
     """Records numbers in whatever this thread's work is recorded in, and does nothing otherwise."""
-    for tape in _open_tapes.tapes[:]:
+    for tape in open_tapes.tapes[:]:
         if tape._session.may_be_helped_here():
             tape.log(**scalars)

@@ -10,8 +10,8 @@ from torch.nn import Module
 from traintape._checks.comparison import on_host
 from traintape._checks.result import CheckResult
 from traintape._checks.sandbox import checkable, named_modules, sandbox
-from traintape._graph import leaves_of, nodes_of
-from traintape._naming import join, prefixed
+from traintape._inspect.graph import leaves_of, nodes_of
+from traintape._inspect.naming import join, prefixed
 
 
 def norm_of(gradient: Tensor | None) -> float | None:

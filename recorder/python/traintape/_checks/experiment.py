@@ -22,7 +22,7 @@ from traintape._checks.sandbox import (
     sandbox,
     watch_outputs,
 )
-from traintape._nested import named_tensors, replaced, tensors_in
+from traintape._inspect.nested import named_tensors, replaced, tensors_in
 
 Mapper = Callable[[Any], Any]
 #: What each run changes: nothing, twice; the sample; and the others.

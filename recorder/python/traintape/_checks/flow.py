@@ -21,7 +21,7 @@ from traintape._checks.sandbox import (
     sandbox,
     watch_outputs,
 )
-from traintape._nested import named_tensors, replaced, tensors_in
+from traintape._inspect.nested import named_tensors, replaced, tensors_in
 
 
 def _memory(tensor: Tensor) -> int:

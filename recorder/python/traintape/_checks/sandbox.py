@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from traintape._backends import accelerators_in_use, backend_of, generators_of
 from traintape._checks import outer_state
-from traintape._guard import paused
+from traintape._inspect.naming import join
+from traintape._inspect.nested import tensors_in
+from traintape._inspect.wrappers import HIDING, unwrapped, wrapped_by
+from traintape._measure.backends import accelerators_in_use, backend_of, generators_of
 from traintape._measure.tensors import is_distributed
-from traintape._naming import join
-from traintape._nested import tensors_in
-from traintape._wrappers import HIDING, unwrapped, wrapped_by
+from traintape._runtime.guard import paused
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from traintape._checks.experiment import batch_tensors
 from traintape._checks.sandbox import Arguments
-from traintape._nested import named_tensors, replaced, tensors_in
+from traintape._inspect.nested import named_tensors, replaced, tensors_in
 
 # The first that no other axis has is taken, since the checks know the samples' axis by its size.
 _SAMPLE_COUNTS = (4, 3, 5, 6, 7, 9, 11, 13)

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from traintape._launch import SETTINGS
 from traintape._native import VERSION
-from traintape._options import Options
-from traintape._paths import trace_path
+from traintape._runtime.options import Options
+from traintape._runtime.paths import trace_path
 from traintape._tape import DEFAULT_PATH
 
 

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from traintape import _ending, _open_tapes, _tape
-from traintape._imports import ImportWatch
+from traintape import _tape
 from traintape._launch import SETTINGS
-from traintape._options import Options
+from traintape._runtime import endings, open_tapes
+from traintape._runtime.imports import ImportWatch
+from traintape._runtime.options import Options
 
 _tapes: list[_tape.Tape] = []
 
@@ -36,7 +37,7 @@ def _switch_compilation_off(dynamo: Any) -> None:
 
 def _begin(settings: dict[str, Any]) -> None:
     def record() -> None:
-        from traintape._session import Session
+        from traintape._runtime.session import Session
 
         session = Session(Path(settings["path"]), Options.checked(settings["options"]), is_launched=True)
         _tapes.append(_tape.Tape(session))
@@ -44,7 +45,7 @@ def _begin(settings: dict[str, Any]) -> None:
     try:
         record()
     except Exception as error:
-        _ending.say(f"traintape: cannot record with this PyTorch ({error!r}); the script runs unrecorded")
+        endings.say(f"traintape: cannot record with this PyTorch ({error!r}); the script runs unrecorded")
         return
     if hasattr(os, "register_at_fork"):
         # A forked child that trains gets a trace of its own.
@@ -54,7 +55,7 @@ def _begin(settings: dict[str, Any]) -> None:
 def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
     if settings["process"] != os.getpid():
         return
-    _open_tapes.close_all()
+    open_tapes.close_all()
     # The folder is looked at only for children's traces, since its disk may have stalled.
     if any(tape._session.is_opened for tape in _tapes):
         return
@@ -67,4 +68,4 @@ def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
             "ran no backward pass and no optimizer step" if "torch" in sys.modules else "trained nothing with PyTorch"
         )
         stale = f"; {path.name} is of an earlier run" if path in traces else ""
-        _ending.say(f"traintape: nothing was recorded, because the script never trained: it {cause}{stale}")
+        endings.say(f"traintape: nothing was recorded, because the script never trained: it {cause}{stale}")

@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from traintape import _native
-from traintape._backends import Backend, backend_of
+from traintape._measure.backends import Backend, backend_of
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from traintape import _native, _torch
-from traintape._guard import warn
+from traintape._inspect.objects import as_number
 from traintape._measure import fused, reduce, sparse, trial
 from traintape._measure.tensors import fits, has_no_values, is_distributed, is_ordinary, local, unexpanded, values_of
 from traintape._measure.transfer import Outbox
 from traintape._native import CHUNK, Reading, Samples
-from traintape._objects import as_number
+from traintape._runtime.guard import warn
 
 #: A weight and its update.
 Both = tuple[Reading | None, Reading | None]

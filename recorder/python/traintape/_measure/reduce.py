@@ -8,7 +8,7 @@ import functools
 import torch
 from torch import Tensor
 
-from traintape._backends import backend_of
+from traintape._measure.backends import backend_of
 from traintape._measure.pieces import in_pieces, stretch
 from traintape._native import CHUNK, GOLDEN, ROUNDS
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from traintape import _torch
-from traintape._backends import backend_of
 from traintape._measure import sparse
+from traintape._measure.backends import backend_of
 
 
 def local(tensor: Tensor) -> Tensor:

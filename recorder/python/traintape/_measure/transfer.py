@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from traintape import _native
-from traintape._backends import Backend, backend_of
 from traintape._measure import landing, reduce
+from traintape._measure.backends import Backend, backend_of
 from traintape._measure.fused import Fused
 
 # Bounds what waits on the device during a long evaluation, which no step ends.

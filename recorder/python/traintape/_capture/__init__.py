@@ -1,0 +1,1 @@
+"""The sources of events: module calls, backward passes, optimizer steps, loaders and loss functions."""

@@ -1,0 +1,126 @@
+"""Registers hooks on all modules' calls and all optimizers' steps, and hides their side effects.
+
+Hooks on the modules themselves would switch off fast paths, and break `deepcopy`, `torch.save` and
+`torch.jit.script`. All recordings share one hook of each kind: PyTorch loops over its tables of hooks as
+they are, and would raise in one thread if a recording began or ended in another.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from traintape import _torch
+from traintape._runtime.patches import Undo, lock, wrap
+
+Hook = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+SHOWS_KEYWORDS = "with_kwargs" in inspect.signature(register_module_forward_hook).parameters
+_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
+
+
+class _Shared:
+    """A hook before and a hook after, which are registered for as long as anybody subscribes."""
+
+    def __init__(self, register: Callable[[], list[Undo]]) -> None:
+        self.subscribers: tuple[tuple[Hook, Hook], ...] = ()
+        self._register = register
+        self._undo: list[Undo] = []
+
+    def subscribe(self, before: Hook, after: Hook = lambda *_: None) -> Undo:
+        pair = (before, after)
+        with lock:
+            if not self.subscribers:
+                self._undo = self._register()
+            self.subscribers += (pair,)
+
+        def undo() -> None:
+            with lock:
+                self.subscribers = tuple(other for other in self.subscribers if other is not pair)
+                while self._undo and not self.subscribers:
+                    self._undo.pop()()
+
+        return undo
+
+
+def _before_call(*arguments: Any) -> None:
+    if not _torch.is_compiling():
+        for before, _ in calls.subscribers:
+            before(*arguments)
+
+
+def _after_call(*arguments: Any) -> None:
+    if not _torch.is_compiling():
+        for _, after in calls.subscribers:
+            after(*arguments)
+
+
+def _before_step(optimizer: Optimizer, *arguments: Any) -> Arguments | None:
+    replaced: Arguments | None = None
+    for before, _ in steps.subscribers:
+        replaced = before(optimizer, *(replaced or arguments)) or replaced
+    return replaced
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for _before, after in steps.subscribers:
+        after(optimizer)
+
+
+def _silence_warning() -> Undo:
+    before = warnings.filters[:]
+    warnings.filterwarnings("ignore", _WARNING, UserWarning)
+    added = [entry for entry in warnings.filters if entry not in before]
+    filters: Any = warnings.filters
+
+    def undo() -> None:
+        filters[:] = [entry for entry in filters if entry not in added]
+
+    return undo
+
+
+def _without(handles: list[RemovableHandle], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A strict export fails while there is any global hook."""
+    registries: list[Any] = [handle.hooks_dict_ref() for handle in handles]
+    hooks = [registry.pop(handle.id, None) for registry, handle in zip(registries, handles, strict=True)]
+    try:
+        return call(*args, **kwargs)
+    finally:
+        with lock:
+            # There are no handles left if the last recording has ended meanwhile.
+            for registry, handle, hook in zip(registries, handles, hooks, strict=False):
+                if hook is not None:
+                    registry[handle.id] = hook
+
+
+def _register_for_calls() -> list[Undo]:
+    keywords = {"always_call": True} | ({"with_kwargs": True} if SHOWS_KEYWORDS else {})
+    handles = [register_module_forward_pre_hook(_before_call), register_module_forward_hook(_after_call, **keywords)]
+    # The handle forgets this entry, which would count as a global hook for ever after.
+    with_keywords = _torch.find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs") or {}
+    return [
+        functools.partial(with_keywords.pop, handles[1].id, None),
+        *(handle.remove for handle in handles),
+        handles.clear,
+        wrap(torch.export, "export", functools.partial(_without, handles)),
+        _silence_warning(),
+    ]
+
+
+def _register_for_steps() -> list[Undo]:
+    # Unlike other hooks these must also run under `torch.compile(optimizer.step)`.
+    return [
+        register_optimizer_step_pre_hook(_torch.uncompiled(_before_step)).remove,
+        register_optimizer_step_post_hook(_torch.uncompiled(_after_step)).remove,
+    ]
+
+
+calls, steps = _Shared(_register_for_calls), _Shared(_register_for_steps)

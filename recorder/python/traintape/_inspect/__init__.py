@@ -1,0 +1,1 @@
+"""Reads the program's objects, frames and autograd graphs, without running any of its code."""

@@ -1,0 +1,1 @@
+"""The subscribers to events. Each file measures one thing and records it."""
