@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::roles::{ModuleRole, OptimizerFamily};
+
 /// How a run began.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -93,6 +95,19 @@ pub struct Module {
     /// Whether it is in evaluation mode at the end of steps.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_eval_mode: bool,
+    /// All its roles, if the front end knows its class. Read them with [`has_role`](Self::has_role).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub roles: Option<Vec<ModuleRole>>,
+    /// The number of inputs that one output unit sums over, for a layer that multiplies by a matrix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fan_in: Option<u64>,
+}
+
+impl Module {
+    /// Whether it has a role: by its stored roles, or without those by the name of its class.
+    pub fn has_role(&self, role: ModuleRole) -> bool {
+        self.roles.as_ref().map_or_else(|| role.is_suggested_by(&self.class), |roles| roles.contains(&role))
+    }
 }
 
 /// The shape and type of a tensor, and where it lives.
@@ -107,10 +122,10 @@ pub struct Layout {
     pub device: std::borrow::Cow<'static, str>,
 }
 
-/// What is known of a parameter besides its layout.
+/// Whether a parameter is trained, and by which optimizer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Holding {
+pub struct ParameterState {
     /// False for a frozen parameter.
     pub requires_grad: bool,
     /// The optimizer that holds it.
@@ -131,7 +146,7 @@ pub struct Tensor {
     pub layout: Layout,
     /// For parameters only.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub parameter: Option<Holding>,
+    pub parameter: Option<ParameterState>,
 }
 
 /// An optimizer.
@@ -140,8 +155,18 @@ pub struct Tensor {
 pub struct Optimizer {
     /// The name of its class.
     pub class: String,
-    /// The settings of each parameter group, less the rate, which is a scalar of each step.
+    /// Its family, if the front end knows its class. Read it with [`family`](Self::family).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub family: Option<OptimizerFamily>,
+    /// The settings of each parameter group, except the learning rate, which is a scalar of each step.
     pub groups: Vec<BTreeMap<String, Value>>,
+}
+
+impl Optimizer {
+    /// The stored family, or without one the family that the name of its class suggests.
+    pub fn family(&self) -> OptimizerFamily {
+        self.family.unwrap_or_else(|| OptimizerFamily::guess(&self.class))
+    }
 }
 
 /// How a loss function was called.

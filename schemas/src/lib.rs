@@ -1,5 +1,5 @@
-//! The traintape trace format: its columns, its vocabulary, the journal's framing, the seal, and
-//! what is kept private.
+//! The traintape trace format: its columns, its vocabulary, its signals and roles, the journal's framing, the
+//! seal, and what is kept private.
 //!
 //! The recorder and the analyzer share this crate and nothing else. `docs/format.md` is the
 //! specification.
@@ -8,10 +8,14 @@ pub mod column;
 pub mod detail;
 #[cfg(feature = "encode")]
 pub mod encode;
+#[cfg(test)]
+mod format_page;
 pub mod journal;
 pub mod privacy;
+pub mod roles;
 mod row;
 pub mod seal;
+pub mod signals;
 mod vocabulary;
 #[cfg(feature = "encode")]
 mod writer;

@@ -26,7 +26,7 @@ pub enum Kind {
     Buffer,
     /// The loss, a rate, a loss component or a logged number.
     Scalar,
-    /// A number that the recorder took for the analyzer's sake.
+    /// A measurement of one of the [signals](crate::signals).
     Signal,
     /// One tensor of a batch, with its fingerprints.
     Batch,
@@ -125,27 +125,6 @@ pub mod name {
     pub const INPUTS: &str = "inputs";
     /// A batch's targets.
     pub const TARGETS: &str = "targets";
-    /// The signal that holds the loss scaler's factor.
-    pub const LOSS_SCALE: &str = "loss_scale";
-    /// The signal that holds the norm of an optimizer's gradients as a backward pass begins.
-    pub const GRAD_BEFORE: &str = "grad_before";
-    /// Likewise as it ends, which is before any clipping.
-    pub const GRAD_AFTER: &str = "grad_after";
-    /// The signal that holds the norm that the program clips gradients to.
-    pub const CLIP_NORM: &str = "clip_norm";
-    /// The signal that holds a loss that the program had in hand when it ended, before a backward pass.
-    pub const UNFINISHED_LOSS: &str = "unfinished_loss";
-    /// The signal that holds how many steps an optimizer's state has seen.
-    pub const OPTIMIZER_STEPS: &str = "optimizer_steps";
-    /// The signal that holds the process's resident memory in bytes.
-    pub const MEMORY: &str = "memory";
-    /// The signal whose fingerprint is that of the random generators' state.
-    pub const GENERATOR: &str = "generator";
-    /// The signals of a loss function's class targets: how many are not ignored, the classes
-    /// among those, and their entropy in nats.
-    pub const TARGET_TALLY: [&str; 3] = ["valid_targets", "distinct_targets", "target_entropy"];
-    /// The signal that a loss, written by hand, spreads N predictions over an N by N table.
-    pub const BROADCAST: &str = "broadcast";
     /// The `mode` row of layers in training mode.
     pub const TRAINING: &str = "training";
     /// The `mode` row of layers in evaluation mode.

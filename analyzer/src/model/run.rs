@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
+use traintape_schemas::roles::{self, ModuleRole, OptimizerFamily};
 use traintape_schemas::{Kind, Phase, Role, column, name};
 
-use super::{Described, Notes, Parameter, Pass, Point, Series, Site, within};
+use super::{Described, Notes, Parameter, Pass, Point, Series, Signals, Site, within};
 
 /// One optimizer's part in a step.
 #[derive(Clone, Debug)]
@@ -94,7 +95,7 @@ pub struct Run {
     /// By optimizer and group.
     pub rates: BTreeMap<(String, u32), Series>,
     pub logged: BTreeMap<String, Series>,
-    pub signals: BTreeMap<String, Series>,
+    pub signals: Signals,
     /// From the input's end of the model to the output's.
     pub parameters: Vec<Parameter>,
     pub buffers: BTreeMap<String, Vec<Point>>,
@@ -170,19 +171,35 @@ impl Run {
 
     /// The learning rate of the group that holds a parameter.
     pub fn rate_of(&self, parameter: &Parameter) -> Option<&Series> {
-        let holding = parameter.holding()?;
-        self.rates.get(&(holding.optimizer.clone()?, holding.group?))
+        let state = parameter.state()?;
+        self.rates.get(&(state.optimizer.clone()?, state.group?))
     }
 
     pub fn optimizer_of(&self, parameter: &Parameter) -> Option<&detail::Optimizer> {
-        self.optimizers.get(parameter.holding()?.optimizer.as_ref()?)
+        self.optimizers.get(parameter.state()?.optimizer.as_ref()?)
     }
 
     /// What no optimizer holds is frozen in effect, as a teacher is. Without a description, that is not known.
     pub fn is_meant_to_train(&self, parameter: &Parameter) -> bool {
-        parameter.holding().is_none() || parameter.is_held() || self.optimizers.is_empty()
+        parameter.state().is_none() || parameter.is_held() || self.optimizers.is_empty()
     }
 
+    /// The family of the optimizer that holds a parameter.
+    pub fn family_of(&self, parameter: &Parameter) -> Option<OptimizerFamily> {
+        self.optimizer_of(parameter).map(detail::Optimizer::family)
+    }
+
+    pub fn has_role(&self, module: &str, role: ModuleRole) -> bool {
+        self.modules.get(module).is_some_and(|module| module.has_role(role))
+    }
+
+    /// The number of inputs that one output unit of a weight's layer sums over.
+    pub fn fan_in_of(&self, weight: &Parameter) -> Option<f64> {
+        let stored = self.modules.get(weight.module()).and_then(|module| module.fan_in);
+        stored.map(|fan_in| fan_in as f64).or_else(|| Some(roles::guess_fan_in(&weight.layout()?.shape)))
+    }
+
+    /// For display. Rules go by [roles](Self::has_role).
     pub fn class_of(&self, module: &str) -> &str {
         self.modules.get(module).map_or("", |module| &module.class)
     }

@@ -1,8 +1,9 @@
 //! The series of parameters and of modules' inputs and outputs.
 
 use traintape_schemas::Kind;
-use traintape_schemas::detail::{self, Holding, Layout};
+use traintape_schemas::detail::{self, Layout, ParameterState};
 use traintape_schemas::privacy::Precision;
+use traintape_schemas::roles::NameRole;
 
 use super::{Series, within};
 
@@ -150,13 +151,13 @@ impl Parameter {
     }
 
     /// The latest that had an optimizer, since the optimizer may be gone before the run ends.
-    pub fn holding(&self) -> Option<&Holding> {
-        let holdings = || self.descriptions.iter().rev().filter_map(|described| described.tensor.parameter.as_ref());
-        holdings().find(|holding| holding.optimizer.is_some()).or(holdings().next())
+    pub fn state(&self) -> Option<&ParameterState> {
+        let states = || self.descriptions.iter().rev().filter_map(|described| described.tensor.parameter.as_ref());
+        states().find(|state| state.optimizer.is_some()).or(states().next())
     }
 
     pub fn shard(&self) -> Option<u32> {
-        self.holding()?.shard
+        self.state()?.shard
     }
 
     /// Takes in another shard. Steps that it lacks are left out, as half a tensor would mislead.
@@ -183,25 +184,25 @@ impl Parameter {
     }
 
     pub fn is_held(&self) -> bool {
-        self.holding().is_some_and(|holding| holding.optimizer.is_some())
+        self.state().is_some_and(|state| state.optimizer.is_some())
     }
 
     pub fn optimizer(&self) -> Option<&str> {
-        self.holding()?.optimizer.as_deref()
+        self.state()?.optimizer.as_deref()
     }
 
-    pub fn holding_at(&self, step: u64) -> Option<&Holding> {
+    pub fn state_at(&self, step: u64) -> Option<&ParameterState> {
         let earlier = self.descriptions.partition_point(|described| described.step <= step);
         self.descriptions.get(earlier.saturating_sub(1))?.tensor.parameter.as_ref()
     }
 
     pub fn is_trainable_at(&self, step: u64) -> bool {
-        self.holding_at(step).is_none_or(|holding| holding.requires_grad)
+        self.state_at(step).is_none_or(|state| state.requires_grad)
     }
 
     /// Not a bias, a gain or a scalar, whose sizes say little.
     pub fn is_matrix(&self) -> bool {
-        self.layout().map_or(!self.name.ends_with("bias"), |layout| layout.shape.len() > 1)
+        self.layout().map_or(!NameRole::Bias.is_suggested_by(&self.name), |layout| layout.shape.len() > 1)
     }
 
     pub fn grad_at(&self, step: u64) -> Option<&Point> {

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use polars::prelude::PlHashMap as HashMap;
+use polars::prelude::{PlHashMap as HashMap, PlHashSet as HashSet};
 use serde::de::DeserializeOwned;
 use traintape_schemas::detail;
-use traintape_schemas::{Kind, Phase, Role, name};
+use traintape_schemas::{Kind, Phase, Role, Text, name, signals};
 
 use super::table::Record;
 use super::{Problem, limits};
 use crate::model::{
-    Backward, BatchTensor, Criterion, Described, GeneratorState, Parameter, Pass, Point, Run, Series, Site, Step, gaps,
+    Backward, BatchTensor, Criterion, Described, GeneratorState, Measurement, Parameter, Pass, Point, Run, Series,
+    Site, Step, gaps,
 };
 
 fn parsed<T: DeserializeOwned + Default>(record: &Record) -> T {
@@ -43,6 +44,8 @@ pub struct Builder {
     buffers: HashMap<String, Vec<Point>>,
     sites: HashMap<String, HashMap<SiteKey, Vec<Point>>>,
     scalars: HashMap<ScalarKey, Vec<(u64, u64, f64)>>,
+    /// The names of signals, and of the modules and optimizers that they were measured at.
+    signal_names: HashSet<Text>,
     passes: BTreeMap<(u64, u64), Pass>,
     steps: Vec<(u64, Step)>,
     stepping: HashMap<String, ()>,
@@ -83,7 +86,8 @@ impl Builder {
                 parameter.mean_changes.extend(record.mean_abs.map(|mean_abs| (point.step, mean_abs)));
             }
             Kind::Buffer => named(&mut self.buffers, record.name).push(point),
-            Kind::Signal | Kind::Backward => self.add_signal(&record),
+            Kind::Signal => self.add_signal(&record),
+            Kind::Backward => self.add_backward(&record),
             Kind::Scalar => self.add_scalar(&record),
             Kind::Units if record.phase.is_none_or(|phase| phase == Phase::Train) => self.add_scalar(&record),
             Kind::Units => {}
@@ -106,7 +110,7 @@ impl Builder {
         let names =
             self.sites.len().max(self.modules.len()) + self.parameters.len() + self.buffers.len() + self.scalars.len();
         limits::OPTIMIZERS.check(self.stepping.len())?;
-        limits::NAMES.check(names)
+        limits::NAMES.check(names.max(self.signal_names.len()))
     }
 
     /// Takes the `end` row of a piece that a later one continues, even if its step was discarded.
@@ -115,46 +119,76 @@ impl Builder {
     }
 
     fn add_scalar(&mut self, record: &Record) {
-        let is_optimizers = record.role.is_none() && [name::LR, name::OPTIMIZER_STEPS].contains(&record.name);
-        let optimizer = record.optimizer.filter(|_| is_optimizers).unwrap_or_default();
-        let key = (record.kind, record.role, record.name.into(), optimizer.into(), record.index);
+        let optimizer = record.optimizer.filter(|_| record.role.is_none() && record.name == name::LR);
+        let key = (record.kind, record.role, record.name.into(), optimizer.unwrap_or_default().into(), record.index);
         self.scalars
             .entry(key)
             .or_default()
             .extend(record.value.map(|value| (record.point.step, record.point.order, value)));
     }
 
+    fn add_backward(&mut self, record: &Record) {
+        let step = record.point.step;
+        let backward =
+            self.backwards.entry((step, record.backward)).or_insert(Backward { step, ..Backward::default() });
+        backward.is_repeat = record.role == Some(Role::Repeat);
+        self.add_scalar(&Record { role: None, ..*record });
+    }
+
+    /// One copy of a name for all the measurements that have it.
+    fn shared(&mut self, name: &str) -> Text {
+        self.signal_names.get_or_insert_with(name, |name| name.into()).clone()
+    }
+
     fn add_signal(&mut self, record: &Record) {
-        let (Point { step, order, .. }, value) = (record.point, record.value.unwrap_or(f64::NAN));
-        if record.kind == Kind::Backward || [name::GRAD_BEFORE, name::GRAD_AFTER].contains(&record.name) {
-            let backward =
-                self.backwards.entry((step, record.backward)).or_insert(Backward { step, ..Backward::default() });
-            if record.kind == Kind::Backward {
-                backward.is_repeat = record.role == Some(Role::Repeat);
-                return self.add_scalar(&Record { role: None, ..*record });
+        let (signal, module) = signals::split_row_name(record.name);
+        self.shared(signal);
+        let measurement = Measurement {
+            step: record.point.step,
+            order: record.point.order,
+            pass: record.point.pass,
+            phase: record.phase,
+            call: record.call,
+            module: module.map(|module| self.shared(module)),
+            backward: record.backward,
+            optimizer: record.optimizer.map(|optimizer| self.shared(optimizer)),
+            role: record.role,
+            value: record.value.filter(|_| !record.point.is_withheld()),
+            fingerprint: record.fingerprint,
+        };
+        self.run.signals.add(signal, measurement);
+    }
+
+    /// Copies the signals that rules read together with a backward pass, a forward pass or an optimizer to those.
+    fn attach_signals(&mut self) {
+        let Self { run, backwards, passes, .. } = self;
+        run.signals.sort();
+        let optimizer_of = |own: &Measurement| own.optimizer.as_deref().unwrap_or_default().to_owned();
+        for signal in [signals::GRAD_BEFORE, signals::GRAD_AFTER] {
+            for own @ &Measurement { step, .. } in run.signals.of(signal) {
+                let backward =
+                    backwards.entry((step, own.backward)).or_insert(Backward { step, ..Backward::default() });
+                let norms = backward.norms.entry(optimizer_of(own)).or_default();
+                let norm = if signal == signals::GRAD_BEFORE { &mut norms.before } else { &mut norms.after };
+                *norm = Some(own.value.unwrap_or(f64::NAN));
             }
-            let norms = backward.norms.entry(record.optimizer.unwrap_or_default().into()).or_default();
-            *if record.name == name::GRAD_BEFORE { &mut norms.before } else { &mut norms.after } = Some(value);
-        } else if record.name == name::GENERATOR {
-            let is_set = record.role == Some(Role::Set);
-            let fingerprint = record.fingerprint.filter(|_| is_set || record.phase == Some(Phase::Train));
-            self.run.generator.extend(fingerprint.map(|fingerprint| GeneratorState {
-                step,
-                order,
-                is_set,
-                fingerprint,
-            }));
-        } else if let Some(part) = name::TARGET_TALLY.iter().position(|part| *part == record.name) {
-            let pass =
-                self.passes.entry((step, record.point.pass)).or_insert_with(|| Pass::new(step, record.point.pass));
-            let tally = pass.tallies.entry(record.call).or_default();
-            // No rule asks how many classes a batch has: the entropy says more.
-            if let Some(slot) = [Some(&mut tally.valid), None, Some(&mut tally.entropy)][part].take() {
-                *slot = Some(value).filter(|_| !record.point.is_withheld());
-            }
-        } else {
-            self.add_scalar(record);
         }
+        for signal in [signals::VALID_TARGETS, signals::TARGET_ENTROPY] {
+            for own in run.signals.of(signal) {
+                let pass = passes.entry((own.step, own.pass)).or_insert_with(|| Pass::new(own.step, own.pass));
+                let tally = pass.tallies.entry(own.call).or_default();
+                *if signal == signals::VALID_TARGETS { &mut tally.valid } else { &mut tally.entropy } = own.value;
+            }
+        }
+        for own in run.signals.of(signals::OPTIMIZER_STEPS) {
+            run.optimizer_steps.entry(optimizer_of(own)).or_default().0.extend(own.value.map(|age| (own.step, age)));
+        }
+        let generator_state = |own: &Measurement| {
+            let is_set = own.role == Some(Role::Set);
+            let fingerprint = own.fingerprint.filter(|_| is_set || own.phase == Some(Phase::Train))?;
+            Some(GeneratorState { step: own.step, order: own.order, is_set, fingerprint })
+        };
+        run.generator = run.signals.of(signals::GENERATOR).iter().filter_map(generator_state).collect();
     }
 
     fn add_to_pass(&mut self, record: &Record, piece: u64) {
@@ -260,7 +294,8 @@ impl Builder {
     }
 
     /// No step after `last_wanted` was added.
-    pub fn finish(self, last_wanted: u64) -> Run {
+    pub fn finish(mut self, last_wanted: u64) -> Run {
+        self.attach_signals();
         let in_order = |points: &mut Vec<Point>| points.sort_by_key(Point::when);
         let Self { mut run, mut steps, mut optimizers, mut held_steps, .. } = self;
         if self.last_end < self.last_start {
@@ -295,7 +330,6 @@ impl Builder {
             run.modules.extend(history.pop().map(|(_, module)| (name, detail::Module { in_eval_mode, ..module })));
         }
         run.backwards = self.backwards.into_values().collect();
-        run.generator.sort_by_key(|state| (state.step, state.order));
         run.probes.sort_by_key(|(order, ..)| *order);
         optimizers.sort_by_key(|(when, ..)| *when);
         run.optimizers = optimizers.into_iter().map(|(_, name, optimizer)| (name, optimizer)).collect();
@@ -323,8 +357,6 @@ impl Builder {
             match (kind, role, name.as_str()) {
                 (Kind::Backward, ..) => run.roots = series,
                 (Kind::Units, ..) => _ = run.units_off.insert(name, series),
-                (Kind::Signal, _, name::OPTIMIZER_STEPS) => _ = run.optimizer_steps.insert(optimizer, series),
-                (Kind::Signal, ..) => _ = run.signals.insert(name, series),
                 (_, Some(Role::Component), _) => _ = run.components.insert(name, series),
                 (_, None, name::LOSS) => run.loss = series,
                 (_, None, name::LR) => _ = run.rates.insert((optimizer, index), series),

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use polars::prelude::PlHashSet;
-use traintape_schemas::{Kind, Role, column, name};
+use traintape_schemas::{Kind, Role, column, name, signals};
 
 use super::table::{Record, Table};
 use super::{Error, Traces};
@@ -130,7 +130,7 @@ impl Survey {
     fn add_event(&mut self, record: &Record) {
         self.ranks.insert(record.rank);
         self.skipped.extend((record.role == Some(Role::Skipped)).then_some(record.point.step));
-        let which = [(Kind::Scalar, name::LOSS), (Kind::Signal, name::GRAD_AFTER)]
+        let which = [(Kind::Scalar, name::LOSS), (Kind::Signal, signals::GRAD_AFTER.name)]
             .iter()
             .position(|own| *own == (record.kind, record.name));
         if let Some((which, value)) = which.zip(record.value) {

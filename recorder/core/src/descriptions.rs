@@ -1,6 +1,6 @@
 //! Rows that describe a module, tensor or optimizer: written once, and again upon a change.
 
-use traintape_schemas::detail::{self, Holding, Layout};
+use traintape_schemas::detail::{self, Layout, ParameterState};
 use traintape_schemas::{Kind, Role, Row, Text};
 
 use crate::HashMap;
@@ -18,7 +18,13 @@ pub(crate) struct Descriptions {
 
 impl Descriptions {
     /// A row that describes the tensor which `subject` observes, unless that is known already.
-    pub fn of_tensor(&mut self, role: Role, subject: &Row, layout: &Layout, parameter: Option<Holding>) -> Option<Row> {
+    pub fn of_tensor(
+        &mut self,
+        role: Role,
+        subject: &Row,
+        layout: &Layout,
+        parameter: Option<ParameterState>,
+    ) -> Option<Row> {
         let key = (role, subject.name.clone(), subject.call.map(|call| call.min(LAST_DISTINCT_CALL)), subject.index);
         if self.tensors.get(&key).is_some_and(|known| known.layout == *layout && known.parameter == parameter) {
             return None;

@@ -3,7 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 
-/// Why recording could not start.
+use traintape_schemas::signals::Signal;
+
+/// Why the recorder refused a call.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -18,6 +20,9 @@ pub enum Error {
     /// An option has a value that makes no sense.
     #[error("{0}")]
     Option(String),
+    /// A signal was recorded at a place that does not fit its declaration.
+    #[error("the signal {} must be recorded at its declared scope, which is {}", .0.name, <&str>::from(.0.scope))]
+    Scope(Signal),
 }
 
 fn remedy(error: &io::Error) -> &'static str {

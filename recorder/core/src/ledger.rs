@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use traintape_schemas::signals::{Scope, Signal};
 use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
 
 use crate::event::{Ending, Event, Observation, with_value};
@@ -161,7 +162,7 @@ impl Ledger {
         };
         match row.kind {
             Kind::GradInput | Kind::GradOutput => row.backward = self.losses.backwards.checked_sub(1),
-            Kind::Signal if matches!(&*row.name, name::GRAD_BEFORE | name::GRAD_AFTER) => {
+            Kind::Signal if Signal::of_row(&row.name).is_some_and(|signal| signal.scope == Scope::Backward) => {
                 row.backward = self.losses.backwards.checked_sub(1)
             }
             Kind::Pass => row.value = Some(self.seconds(at)),

@@ -1,8 +1,8 @@
 //! What front ends report to the recorder. Any thread may do so: a device's backward pass runs on a
 //! thread of its own.
 
-use traintape_schemas::detail::{self, Holding};
-use traintape_schemas::{Kind, Role, Row, Text, name};
+use traintape_schemas::detail::{self, ParameterState};
+use traintape_schemas::{Kind, Role, Row, Text, name, signals};
 
 use crate::event::{Ending, Event, Source};
 use crate::{Backward, Component, Entry, Outcome, Pass, Reading, Recorder, Samples, Site, Step};
@@ -60,10 +60,10 @@ impl Recorder {
     }
 
     /// A parameter as it is before its first step.
-    pub fn initial_weight(&self, name: &Text, holding: Holding, reading: Reading) {
+    pub fn initial_weight(&self, name: &Text, parameter: ParameterState, reading: Reading) {
         let row = Row::new(Kind::InitialWeight, name.clone());
         let mut state = self.state();
-        state.describe_tensor(Role::Weight, &row, None, reading.layout(), Some(holding));
+        state.describe_tensor(Role::Weight, &row, None, reading.layout(), Some(parameter));
         state.observe(row, None, Source::Tensor { reading, scale: None });
     }
 
@@ -132,33 +132,6 @@ impl Recorder {
     /// Which of the `count` units of a layer's input are on.
     pub fn units(&self, site: &Site, on: Samples, count: usize) {
         self.state().observe(site_row(Kind::Units, site), Some(&site.pass), Source::Units { on, count });
-    }
-
-    /// A number for the analyzer that belongs to a pass.
-    pub fn signal(&self, pass: &Pass, name: &str, reading: Reading) {
-        let call = Some(pass.count_call(&format!("{name}()").into(), false));
-        self.state().observe(Row { call, ..Row::new(Kind::Signal, name) }, Some(pass), Source::Scalar(reading));
-    }
-
-    /// The fingerprint of the random generators' state: within a pass, or as the program has just set it.
-    pub fn generator(&self, pass: Option<&Pass>, fingerprint: u64) {
-        let call = pass.map(|pass| pass.count_call(&"generator()".into(), false));
-        let row = Row {
-            call,
-            role: pass.is_none().then_some(Role::Set),
-            fingerprint: Some(fingerprint),
-            ..Row::new(Kind::Signal, name::GENERATOR)
-        };
-        self.state().observe(row, pass, Source::Nothing);
-    }
-
-    /// The gradients that an optimizer holds, [before](name::GRAD_BEFORE) or
-    /// [after](name::GRAD_AFTER) the backward pass that has begun. The name is empty in a loop without one.
-    pub fn gradient_norm(&self, moment: &str, optimizer: &Text, readings: Vec<Reading>) {
-        let row = Row { optimizer: Some(optimizer.clone()), ..Row::new(Kind::Signal, moment) };
-        let mut state = self.state();
-        let scale = state.scale.clone();
-        state.observe(row, None, Source::Norm { readings, scale });
     }
 
     /// What a loss function returned in a pass, and the prediction and target that it was given.
@@ -238,7 +211,7 @@ impl Recorder {
     pub fn end_step(&self, mut step: Step) -> bool {
         let mut state = self.state();
         if let Some(bytes) = step.is_detailed().then(|| state.memory.resident_bytes()).flatten() {
-            step.signal(name::MEMORY, Reading::of_number(bytes));
+            step.add_signal(signals::MEMORY, None, Reading::of_number(bytes));
         }
         let Step { optimizer, ending, observations, checks, layouts, plan } = step;
         if ending.happened() == Some(false) {
@@ -248,8 +221,8 @@ impl Recorder {
             state.schedule.count(optimizer.as_ref(), plan);
             state.passes.end_step();
         }
-        for (role, name, layout, holding) in layouts {
-            state.describe_tensor(role, &Row::new(Kind::Tensor, name), None, &layout, holding);
+        for (role, name, layout, parameter) in layouts {
+            state.describe_tensor(role, &Row::new(Kind::Tensor, name), None, &layout, parameter);
         }
         state.push(Event::Step { optimizer, ending, observations, checks });
         true

@@ -1,6 +1,6 @@
 //! What a recorder keeps behind its lock.
 
-use traintape_schemas::detail::{Holding, Layout};
+use traintape_schemas::detail::{Layout, ParameterState};
 use traintape_schemas::{Kind, Role, Row, Text};
 
 use crate::descriptions::Descriptions;
@@ -92,9 +92,9 @@ impl State {
         subject: &Row,
         pass: Option<&Pass>,
         layout: &Layout,
-        holding: Option<Holding>,
+        parameter: Option<ParameterState>,
     ) {
-        if let Some(row) = self.descriptions.of_tensor(role, subject, layout, holding) {
+        if let Some(row) = self.descriptions.of_tensor(role, subject, layout, parameter) {
             self.observe(row, pass, Source::Nothing);
         }
     }

@@ -1,6 +1,6 @@
 //! What a front end observes around an optimizer's step.
 
-use traintape_schemas::detail::{Holding, Layout};
+use traintape_schemas::detail::{Layout, ParameterState};
 use traintape_schemas::{Kind, Role, Row, Text, name};
 
 use crate::Reading;
@@ -14,7 +14,7 @@ pub struct Step {
     pub(crate) ending: Ending,
     pub(crate) observations: Vec<Observation>,
     pub(crate) checks: Vec<Observation>,
-    pub(crate) layouts: Vec<(Role, Text, Layout, Option<Holding>)>,
+    pub(crate) layouts: Vec<(Role, Text, Layout, Option<ParameterState>)>,
     pub(crate) plan: Plan,
 }
 
@@ -46,8 +46,8 @@ impl Step {
     }
 
     /// A parameter after the step, and its change if that was measured.
-    pub fn weight(&mut self, name: &Text, holding: Holding, weight: Reading, update: Option<Reading>) {
-        self.layouts.push((Role::Weight, name.clone(), weight.layout().clone(), Some(holding)));
+    pub fn weight(&mut self, name: &Text, parameter: ParameterState, weight: Reading, update: Option<Reading>) {
+        self.layouts.push((Role::Weight, name.clone(), weight.layout().clone(), Some(parameter)));
         self.tensor(Kind::Weight, name, weight, None);
         if let Some(update) = update.filter(|_| self.plan.is_prepared) {
             self.tensor(Kind::Update, name, update, None);
@@ -64,11 +64,6 @@ impl Step {
     pub fn rate(&mut self, group: u32, reading: Reading) {
         let row = Row { index: Some(group), ..Row::new(Kind::Scalar, name::LR) };
         self.observations.push(Observation::new(row, Source::Scalar(reading)));
-    }
-
-    /// A number for the analyzer, such as the loss scale.
-    pub fn signal(&mut self, name: &str, reading: Reading) {
-        self.observations.push(Observation::new(Row::new(Kind::Signal, name), Source::Scalar(reading)));
     }
 
     /// Marks the step as skipped by a loss scaler, unless `flag` is 0.

@@ -9,14 +9,19 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use serde::de::DeserializeOwned;
 use traintape_core as core;
-use traintape_schemas::detail::{Criterion, Holding, Loader};
+use traintape_schemas::detail::{Criterion, Loader, ParameterState};
 use traintape_schemas::privacy::Key;
+use traintape_schemas::signals::Signal;
 use traintape_schemas::{Role, Text};
 
 use crate::measure::{Reading, Samples};
 
 fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
     serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+fn declared(signal: &str) -> PyResult<Signal> {
+    Signal::named(signal).ok_or_else(|| PyValueError::new_err(format!("no signal named {signal} is declared")))
 }
 
 fn inner(reading: Option<Reading>) -> Option<core::Reading> {
@@ -26,8 +31,8 @@ fn inner(reading: Option<Reading>) -> Option<core::Reading> {
 /// `requires_grad`, the optimizer, the group and the shard.
 type Held = (bool, Option<String>, Option<u32>, Option<u32>);
 
-fn holding((requires_grad, optimizer, group, shard): Held) -> Holding {
-    Holding { requires_grad, optimizer, group, shard }
+fn holding((requires_grad, optimizer, group, shard): Held) -> ParameterState {
+    ParameterState { requires_grad, optimizer, group, shard }
 }
 
 /// The step, its training passes, its values and what a NaN or Inf reached.
@@ -76,7 +81,7 @@ impl Pass {
 
 /// Parameters' names, and how they are held.
 #[pyclass(frozen)]
-pub struct Roster(Vec<(Text, Holding)>);
+pub struct Roster(Vec<(Text, ParameterState)>);
 
 #[pymethods]
 impl Roster {
@@ -149,10 +154,6 @@ impl Step {
 
     fn rate(&mut self, group: u32, reading: Reading) -> PyResult<()> {
         self.open().map(|step| step.rate(group, reading.0))
-    }
-
-    fn signal(&mut self, name: &str, reading: Reading) -> PyResult<()> {
-        self.open().map(|step| step.signal(name, reading.0))
     }
 
     fn skipped_if(&mut self, flag: Reading) -> PyResult<()> {
@@ -251,16 +252,21 @@ impl Recorder {
         self.0.batch(&pass.0, part, tensors.into_iter().map(tensor).collect());
     }
 
-    fn signal(&self, pass: &Pass, name: &str, reading: Reading) {
-        self.0.signal(&pass.0, name, reading.0);
+    fn signal(&self, pass: &Pass, name: &str, reading: Reading) -> PyResult<()> {
+        self.0.signal(declared(name)?, core::Place::Pass(&pass.0), reading.0).map_err(refusal)
+    }
+
+    fn step_signal(&self, step: &mut Step, name: &str, reading: Reading) -> PyResult<()> {
+        self.0.signal(declared(name)?, core::Place::Step(step.open()?), reading.0).map_err(refusal)
     }
 
     fn generator(&self, pass: Option<&Pass>, fingerprint: u64) {
         self.0.generator(pass.map(|pass| &pass.0), fingerprint);
     }
 
-    fn gradient_norm(&self, moment: &str, optimizer: &str, readings: Vec<Option<Reading>>) {
-        self.0.gradient_norm(moment, &optimizer.into(), readings.into_iter().filter_map(inner).collect());
+    fn gradient_norm(&self, moment: &str, optimizer: &str, readings: Vec<Option<Reading>>) -> PyResult<()> {
+        let readings = readings.into_iter().filter_map(inner).collect();
+        declared(moment).map(|signal| self.0.gradient_norm(signal, &optimizer.into(), readings))
     }
 
     fn criterion(

@@ -39,7 +39,7 @@ impl fmt::Debug for Named {
 impl Named {
     fn new<M>(session: &Arc<Session>, name: &str) -> Self {
         let name = Text::from(name);
-        session.core.module(&name, &detail::Module { class: class_name::<M>().into(), in_eval_mode: false });
+        session.core.module(&name, &detail::Module { class: class_name::<M>().into(), ..Default::default() });
         let defined_in = std::any::type_name::<M>().strip_prefix("tch::nn::").and_then(|path| path.split("::").next());
         let unit_axis = BUILT_IN.into_iter().find(|(module, _)| defined_in == Some(module)).map(|(_, axis)| axis);
         let has_modes = defined_in == Some("batch_norm") || (defined_in == Some("func") && name.contains("dropout"));

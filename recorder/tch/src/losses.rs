@@ -1,7 +1,9 @@
 //! Loss functions that say what they were given. tch's own have no hook.
 
 use tch::{Reduction, TchError, Tensor};
-use traintape_schemas::{detail, name};
+use traintape_core::Place;
+use traintape_schemas::detail;
+use traintape_schemas::signals::{DISTINCT_TARGETS, TARGET_ENTROPY, VALID_TARGETS};
 
 use crate::Recorder;
 use crate::libtorch::{Form, form, is_grad_enabled};
@@ -61,10 +63,9 @@ impl Recorder {
                 && let Some(&classes) = prediction.size().get(1)
             {
                 let tally = state.meter.classes(target, classes, IGNORED)?;
-                name::TARGET_TALLY
-                    .into_iter()
-                    .zip(tally)
-                    .for_each(|(signal, reading)| session.core.signal(&pass, signal, reading));
+                for (signal, reading) in [VALID_TARGETS, DISTINCT_TARGETS, TARGET_ENTROPY].into_iter().zip(tally) {
+                    session.core.signal(signal, Place::Pass(&pass), reading).expect("it is a signal of passes");
+                }
             }
             Ok(())
         };

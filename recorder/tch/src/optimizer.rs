@@ -8,8 +8,8 @@ use std::sync::Arc;
 use serde_json::Value;
 use tch::nn::{self, OptimizerConfig, VarStore};
 use tch::{TchError, Tensor};
-use traintape_core::Reading;
-use traintape_schemas::{Text, detail, name};
+use traintape_core::{Place, Reading};
+use traintape_schemas::{Text, detail, signals};
 
 use crate::layer::class_name;
 use crate::session::Session;
@@ -49,7 +49,8 @@ impl Optimizer {
         store: &VarStore,
         rate: f64,
     ) -> Result<Self, TchError> {
-        let detail = detail::Optimizer { class: class_name::<C>().into(), groups: vec![settings(&config)] };
+        let detail =
+            detail::Optimizer { class: class_name::<C>().into(), family: None, groups: vec![settings(&config)] };
         let inner = config.build(store, rate)?;
         let variables = &mut session.state().variables;
         let store = variables.add(store, None);
@@ -127,10 +128,12 @@ impl Optimizer {
         let core = &self.session.core;
         let mut step = core.begin_step(Some(&self.name));
         self.steps = self.steps.map(|steps| steps + 1);
-        for (signal, value) in
-            [(name::OPTIMIZER_STEPS, self.steps.map(|steps| steps as f64)), (name::CLIP_NORM, self.clip_norm.take())]
-        {
-            value.into_iter().for_each(|value| step.signal(signal, Reading::of_number(value)));
+        for (signal, value) in [
+            (signals::OPTIMIZER_STEPS, self.steps.map(|steps| steps as f64)),
+            (signals::CLIP_NORM, self.clip_norm.take()),
+        ] {
+            let Some(reading) = value.map(Reading::of_number) else { continue };
+            core.signal(signal, Place::Step(&mut step), reading).expect("it is a signal of steps");
         }
         let variables = self.session.observe(|state| {
             let variables = state.variables.select(core, Some(self.store));

@@ -8,7 +8,7 @@ use std::thread::{self, ThreadId};
 use tch::{TchError, Tensor};
 use traintape_core::{self as core, Backward, BatchTensor, Component, Entry, Pass, Reading, Site};
 use traintape_schemas::detail::{End, Probe, Reason, Unseen};
-use traintape_schemas::{Kind, Text, name};
+use traintape_schemas::{Kind, Text, name, signals};
 
 use crate::batch::Batches;
 use crate::libtorch::is_grad_enabled;
@@ -245,7 +245,7 @@ impl Session {
         state.has_gradients = true;
         state.taps.begin_backward();
         state.variables.review();
-        state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_BEFORE)
+        state.variables.gradient_norms(&self.core, &mut state.meter, signals::GRAD_BEFORE)
     }
 
     pub fn end_backward(&self, state: &mut State) -> Result<()> {
@@ -261,7 +261,7 @@ impl Session {
             self.core
                 .probe(name::DIFFERENTIABLE, &Probe { passed: Some(culprits.is_empty()), culprits, notes: Vec::new() });
         }
-        state.variables.gradient_norms(&self.core, &mut state.meter, name::GRAD_AFTER).and(tapped)
+        state.variables.gradient_norms(&self.core, &mut state.meter, signals::GRAD_AFTER).and(tapped)
     }
 
     /// The panicking thread may hold the lock.

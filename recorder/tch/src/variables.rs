@@ -7,7 +7,8 @@ use tch::nn::{self, VarStore};
 use tch::{TchError, Tensor};
 use traintape_core::{Reading, Recorder, Step, lock};
 use traintape_schemas::Text;
-use traintape_schemas::detail::Holding;
+use traintape_schemas::detail::ParameterState;
+use traintape_schemas::signals::Signal;
 
 use crate::libtorch::identity;
 use crate::measure::Meter;
@@ -25,7 +26,7 @@ pub(crate) struct Variable {
     pub tensor: Tensor,
     pub store: usize,
     /// `None` for a buffer.
-    pub holding: Option<Holding>,
+    pub holding: Option<ParameterState>,
 }
 
 #[derive(Default)]
@@ -104,7 +105,7 @@ impl Variables {
                 } else {
                     format!("{}.{name}", store.prefix).into()
                 };
-                let holding = place.map(|&(_, group)| Holding {
+                let holding = place.map(|&(_, group)| ParameterState {
                     requires_grad: tensor.requires_grad(),
                     optimizer: store.optimizer.as_deref().map(str::to_owned),
                     group: store.optimizer.is_some().then_some(group as u32),
@@ -137,7 +138,7 @@ impl Variables {
     }
 
     /// Each optimizer's gradients together, which shows what is carried over, thrown away or clipped.
-    pub fn gradient_norms(&mut self, core: &Recorder, meter: &mut Meter, moment: &str) -> Result<(), TchError> {
+    pub fn gradient_norms(&mut self, core: &Recorder, meter: &mut Meter, moment: Signal) -> Result<(), TchError> {
         self.gradients.clear();
         for store in &self.stores {
             let (Some(optimizer), Some(variables)) = (&store.optimizer, store.variables.upgrade()) else { continue };

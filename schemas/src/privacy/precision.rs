@@ -92,9 +92,10 @@ impl Precision {
             (stats.min, stats.max) = (self.of_extreme(stats.min), self.of_extreme(stats.max));
             stats.zero_count = self.of_zeros(stats.zero_count, stats.numel);
         }
-        // A batch's value is the number of its samples.
+        // A batch's value is the number of its samples, and its fingerprint is under the key.
         if row.kind != Kind::Batch {
             row.value = row.value.filter(|_| self != Self::Withheld).map(|value| self.of_moment(value));
+            row.fingerprint = row.fingerprint.filter(|_| self != Self::Withheld);
         }
         row.precision = self;
     }

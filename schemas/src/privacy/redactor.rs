@@ -4,6 +4,7 @@ use super::file::Exact;
 use super::provenance::{Provenance, Signature, signature};
 use super::survey::{Survey, numel, sample_count};
 use super::{HashSet, Key, LEAST_ELEMENTS, LEAST_SAMPLES, Precision};
+use crate::signals::{Sharing, Signal};
 use crate::{Kind, Phase, Row, Stats, Text, name};
 
 /// The statistics of so few numbers are those numbers.
@@ -120,10 +121,14 @@ impl Redactor {
         match row.kind {
             Kind::Batch | Kind::Operand | Kind::Input | Kind::Output => self.precision_of_a_tensor(row),
             Kind::Units if self.is_raw(row) && is_small(self) => Precision::Withheld,
-            // The count of valid targets stays, as a shape does.
-            Kind::Signal if name::TARGET_TALLY[1..].contains(&&*row.name) && is_small(self) => {
-                of_a_small_batch(self.survey.pass(row).targets.iter().map(|[size, ..]| *size).min().unwrap_or(0))
-            }
+            // Nothing is known of a signal that is not declared, so it may be private.
+            Kind::Signal => match Signal::of_row(&row.name).map_or(Sharing::Never, |signal| signal.sharing) {
+                Sharing::LikeTargets if is_small(self) => {
+                    of_a_small_batch(self.survey.pass(row).targets.iter().map(|[size, ..]| *size).min().unwrap_or(0))
+                }
+                Sharing::Always | Sharing::LikeTargets => Precision::Exact,
+                Sharing::Never => Precision::Withheld,
+            },
             // A running statistic gives each batch's by its change. Later values would give the earlier ones.
             Kind::Buffer => match row.name.rsplit_once('.').unwrap_or(("", &row.name)) {
                 (module, own) if own.starts_with("running_") && self.given_few_samples.contains(module) => {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::provenance::{Signature, signature};
 use super::{HashMap, HashSet, LEAST_ELEMENTS, LEAST_SAMPLES};
-use crate::{Kind, Role, Row, Text, detail, name};
+use crate::{Kind, Role, Row, Text, detail, name, signals};
 
 /// A pass may call a loss function thousands of times.
 const MOST_TARGETS: usize = 16;
@@ -80,7 +80,7 @@ impl Survey {
                 let loader = parsed(row).and_then(|pass: detail::Pass| pass.loader);
                 self.passes.entry(pass_of(row)).or_default().batch_size = loader.and_then(|loader| loader.batch_size);
             }
-            Kind::Signal if &*row.name == name::TARGET_TALLY[0] => {
+            Kind::Signal if &*row.name == signals::VALID_TARGETS.name => {
                 let valid = &mut self.passes.entry(pass_of(row)).or_default().valid_targets;
                 *valid =
                     valid.iter().copied().chain(row.value.map(|count| count as u64).filter(|&count| count > 0)).min();

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{Kind, Phase, Row, Stats, name};
+use crate::{Kind, Phase, Row, Stats, name, signals};
 
 fn key() -> Key {
     Key::try_from("000102030405060708090a0b0c0d0e0f".to_owned()).unwrap()
@@ -101,4 +101,19 @@ fn a_label_has_one_fingerprint_only_with_one_input() {
     let pass = |(pass, image)| [batch(name::INPUTS, pass, 1, 64, image), batch(name::TARGETS, pass, 1, 1, 1)];
     let rows = redacted(Audience::Trace, (0..).zip([5, 6, 5]).flat_map(pass).collect());
     assert!(rows[1].fingerprint != rows[3].fingerprint && rows[1].fingerprint == rows[5].fingerprint);
+}
+
+#[test]
+fn a_signal_is_shared_as_it_is_declared() {
+    let signal =
+        |name: &str| Row { value: Some(12.345), fingerprint: Some(5), ..tensor(Kind::Signal, name, 0, 1, 9.0) };
+    for (samples, entropy) in [(32, Some(12.345)), (4, None)] {
+        for audience in [Audience::Trace, Audience::Post] {
+            let names = [signals::BROADCAST.name, signals::TARGET_ENTROPY.name, "undeclared/layer"];
+            let rows = [batch(name::INPUTS, 0, samples, 640, 5)].into_iter().chain(names.map(signal)).collect();
+            let rows = redacted(audience, rows);
+            assert_eq!(Vec::from_iter(rows[1..].iter().map(|row| row.value)), [Some(12.345), entropy, None]);
+            assert!(rows[3].fingerprint.is_none() && rows[3].stats.is_some_and(|stats| stats.max.is_nan()));
+        }
+    }
 }

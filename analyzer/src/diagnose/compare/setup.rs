@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::Serialize;
 use serde_json::Value;
-use traintape_schemas::{Role, name};
+use traintape_schemas::{Role, name, signals};
 
 use crate::model::{Job, Parameter, Run, parent};
 use crate::support::words::{shape, told_apart};
@@ -102,10 +102,10 @@ impl Changes {
             let settings = [
                 ("dtype", both(|own| Some(own.layout()?.dtype.to_string()))),
                 ("device", both(|own| Some(own.layout()?.device.to_string()))),
-                ("requires_grad", both(|own| Some(own.holding()?.requires_grad.to_string()))),
+                ("requires_grad", both(|own| Some(own.state()?.requires_grad.to_string()))),
                 (
                     "place in an optimizer",
-                    both(|own| Some(own.holding()?.group.map_or("none".into(), |group| format!("group {group}")))),
+                    both(|own| Some(own.state()?.group.map_or("none".into(), |group| format!("group {group}")))),
                 ),
             ];
             settings.into_iter().for_each(|(what, values)| self.add_known(Topic::Settings, what, Some(name), values));
@@ -167,8 +167,8 @@ impl Changes {
                 .filter(|all| !all.is_empty())
         });
         self.add_known(Topic::Settings, "loss functions", None, functions);
-        for (what, signal) in [("clipping norm", name::CLIP_NORM), ("first loss scale", name::LOSS_SCALE)] {
-            self.add_numbers(what, None, runs.map(|run| Some(run.signals.get(signal)?.first()?.1)));
+        for (what, signal) in [("clipping norm", signals::CLIP_NORM), ("first loss scale", signals::LOSS_SCALE)] {
+            self.add_numbers(what, None, runs.map(|run| Some(run.signals.series(signal)?.first()?.1)));
         }
     }
 

@@ -92,7 +92,7 @@ fn fates(run: &Run) -> Vec<(u64, Fate)> {
 }
 
 fn was_clipped_to_zero(run: &Run, step: u64) -> bool {
-    run.signals.get(traintape_schemas::name::CLIP_NORM).is_some_and(|thresholds| thresholds.at(step) == Some(0.0))
+    run.signals.at(traintape_schemas::signals::CLIP_NORM, step) == Some(0.0)
 }
 
 /// Whether a step takes one loss twice on the same targets, as SAM and adversarial training do. The

@@ -1,6 +1,6 @@
 //! A loss whose prediction and target broadcast against each other.
 
-use traintape_schemas::{Role, name};
+use traintape_schemas::{Role, signals};
 
 use super::{About, LOSS, Rule, Scope, Verdict, columns};
 use crate::diagnose::finding::{Finding, Severity};
@@ -51,7 +51,7 @@ fn shapes<'a>(run: &'a Run, call: &Criterion) -> Option<(&'a [usize], &'a [usize
 
 fn check(facts: &Facts) -> Verdict {
     let run = facts.run;
-    if let Some((step, size)) = run.signals.get(name::BROADCAST).and_then(|sizes| sizes.first()) {
+    if let Some((step, size)) = run.signals.series(signals::BROADCAST).and_then(|sizes| sizes.first()) {
         let headline = format!(
             "the loss subtracts {size} targets from {size} predictions crosswise, into a table of {size} by {size}"
         );

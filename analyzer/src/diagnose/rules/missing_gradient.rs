@@ -150,7 +150,7 @@ fn check(facts: &Facts) -> Verdict {
     let missing = run.parameters.iter().filter_map(|parameter| Some((parameter, missing_since(facts, parameter)?)));
     // Where the descriptions were cut away, a frozen parameter is known by having no updates.
     let has_updates = facts.need_updates().is_ok();
-    let is_frozen = |own: &Parameter| own.holding().is_none() && has_updates && own.updates.is_empty();
+    let is_frozen = |own: &Parameter| own.state().is_none() && has_updates && own.updates.is_empty();
     let missing: Vec<_> = missing.filter(|(parameter, _)| !is_frozen(parameter)).collect();
     if !missing.is_empty() && !run.optimizers.is_empty() {
         facts.need_columns(columns::DESCRIPTIONS)?;

@@ -39,7 +39,7 @@ const LEAST_STEPS: usize = 2;
 /// The step from which a parameter has had gradients, no optimizer and no change.
 fn left_out_since(run: &Run, masters: &HashSet<&Layout>, parameter: &Parameter) -> Option<u64> {
     let is_held_at_the_end =
-        parameter.holding_at(run.steps.last()?.number).is_none_or(|holding| holding.optimizer.is_some());
+        parameter.state_at(run.steps.last()?.number).is_none_or(|holding| holding.optimizer.is_some());
     // It follows a master copy that the optimizer holds, even if it rounds to the same values for a while.
     let is_copy = |own: &Layout| masters.iter().any(|master| master.shape == own.shape && master.dtype != own.dtype);
     if is_held_at_the_end || parameter.layout().is_some_and(is_copy) {

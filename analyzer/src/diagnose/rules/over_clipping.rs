@@ -1,6 +1,6 @@
 //! Clipping that leaves updates too small to learn.
 
-use traintape_schemas::name;
+use traintape_schemas::signals;
 
 use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::diagnose::finding::{Finding, Severity};
@@ -55,14 +55,14 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let (since, _) = crushed.first().filter(|_| crushed.len() >= LEAST_STEPS)?;
     let (share, update) = (crushed.median()?, track.update_ratio.within(since..).median());
     let gain = Trend::of(&track.loss.within(since..))?.gain();
-    let threshold = run.signals.get(name::CLIP_NORM).and_then(|thresholds| thresholds.at(since));
+    let threshold = run.signals.at(signals::CLIP_NORM, since);
     // Zeros that no clipping made were cleared.
     if gain > LEARNS || update.is_some_and(|update| update > SLOW) || (share == 0.0 && threshold != Some(0.0)) {
         return None;
     }
     let before: Series = crushed.iter().filter_map(|(step, _)| Some((step, unclipped(step)?))).collect();
     let after = track.gradient_norm.within(since..);
-    let hint = match run.signals.get(name::LOSS_SCALE).and_then(Series::median) {
+    let hint = match run.signals.series(signals::LOSS_SCALE).as_ref().and_then(Series::median) {
         Some(scale) if scale > 1.0 => format!(
             "the gradients carry a loss scale of {} when they are clipped: call scaler.unscale_(optimizer) first",
             Num(scale)

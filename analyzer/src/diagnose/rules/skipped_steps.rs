@@ -1,6 +1,6 @@
 //! A loss scaler that skips a large share of steps, or whose scale collapses.
 
-use traintape_schemas::name;
+use traintape_schemas::signals;
 
 use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict, columns};
 use crate::diagnose::finding::{Finding, Severity};
@@ -38,7 +38,7 @@ const COLLAPSED: f64 = 1.0;
 
 fn check(facts: &Facts) -> Verdict {
     let run = facts.run;
-    let Some(scales) = run.signals.get(name::LOSS_SCALE) else { return Ok(vec![]) };
+    let Some(scales) = run.signals.series(signals::LOSS_SCALE) else { return Ok(vec![]) };
     let scales = Series::averaging(scales.iter());
     // Calibration lowers the scale at each skip, until a step goes through.
     let is_calibrating = |at: usize| {

@@ -48,7 +48,7 @@ fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
     let (scaling, rates, track) = (Scaling::of(run, parameter), run.rate_of(parameter), facts.track_of(parameter)?);
     let group = run
         .optimizer_of(parameter)
-        .zip(parameter.holding()?.group)
+        .zip(parameter.state()?.group)
         .and_then(|(optimizer, group)| optimizer.groups.get(group as usize));
     let decay = group.and_then(|group| group.get("weight_decay")?.as_f64()).unwrap_or(0.0);
     let verdict = |update: &Point| {
@@ -56,7 +56,7 @@ fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
             .grad_at(update.step)
             .filter(|point| point.norm().is_some_and(|norm| norm > 0.0) && run.is_applied(update.step))?;
         // A model whose turn is over keeps its last gradients.
-        parameter.holding_at(update.step)?.optimizer.as_ref()?;
+        parameter.state_at(update.step)?.optimizer.as_ref()?;
         let rate = rates.and_then(|rates| rates.at(update.step));
         let expected = rate.and_then(|rate| scaling.expected_update(rate, gradient));
         let is_noticeable = expected
@@ -149,7 +149,7 @@ fn check(facts: &Facts) -> Verdict {
     };
 
     let names = || stalled.iter().map(|(parameter, _)| &parameter.name);
-    let optimizer = first.holding().and_then(|holding| holding.optimizer.as_deref()).unwrap_or_default();
+    let optimizer = first.state().and_then(|holding| holding.optimizer.as_deref()).unwrap_or_default();
     let epsilon = run
         .optimizer_of(first)
         .and_then(|optimizer| optimizer.groups.first()?.get("eps")?.as_f64())

@@ -15,7 +15,7 @@ use std::cell::OnceCell;
 use std::collections::HashSet;
 
 pub use chance::Chance;
-pub use evaluation::{Evaluation, is_a_validation_loss};
+pub use evaluation::Evaluation;
 pub use flow::Flow;
 pub use layers::Layer;
 pub use needs::{Lacking, NO_BATCHES, NO_PRIVATE_FILE};

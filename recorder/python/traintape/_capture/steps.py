@@ -238,9 +238,9 @@ class Steps:
             if rate := meter.number(group.get("lr")):
                 step.rate(number, rate)
         if self._scale is not None:
-            step.signal("loss_scale", self._scale)
+            self._context.core.step_signal(step, "loss_scale", self._scale)
         if self._clip_norm is not None:
-            step.signal("clip_norm", self._clip_norm)
+            self._context.core.step_signal(step, "clip_norm", self._clip_norm)
             self._clip_norm = None
         # A scaler leaves these on a fused optimizer, which unscales and skips by itself.
         own = attributes(optimizer)
@@ -276,9 +276,11 @@ class Steps:
         self._context.optimizers.count_step(stepping.known)
         age = age_of_state(optimizer, stepping.known)
         if age is not None and (reading := self._context.meter.number(age)):
-            stepping.step.signal("optimizer_steps", reading)
+            self._context.core.step_signal(stepping.step, "optimizer_steps", reading)
         if torch.cuda.is_initialized() and stepping.step.is_detailed:
-            stepping.step.signal("device_memory", _native.read_number(torch.cuda.memory_allocated()))
+            self._context.core.step_signal(
+                stepping.step, "device_memory", _native.read_number(torch.cuda.memory_allocated())
+            )
         self._stepped.add(stepping.known.name)
         self._finish(stepping.step)
 

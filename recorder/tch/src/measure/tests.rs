@@ -154,7 +154,7 @@ fn norms(path: &Path) -> Vec<(String, f64)> {
     rows.filter_map(|row| {
         let row: HashMap<_, _> = row.unwrap().into_columns().into_iter().collect();
         let Field::Double(l2) = row["l2"] else { return None };
-        (row["name"] != Field::Str(traintape_schemas::name::MEMORY.into())).then_some(())?;
+        (row["name"] != Field::Str(traintape_schemas::signals::MEMORY.name.into())).then_some(())?;
         let key = ["step", "kind", "name"].map(|column| row[column].to_string()).join(" ");
         Some((format!("{key} {:?}", samples.get(&row["order"].to_string())), l2))
     })

@@ -11,7 +11,8 @@ use std::hash::{BuildHasher, RandomState};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use traintape_schemas::{Kind, Role, Row, Text, detail, name};
+use traintape_schemas::roles::ModuleRole;
+use traintape_schemas::{Kind, Role, Row, Text, detail, name, signals};
 
 use crate::model::Job;
 use crate::support::words::module;
@@ -90,9 +91,12 @@ impl Anonymizer {
             Kind::Criterion | Kind::Operand => self.names.of(Space::Function, &row.name),
             Kind::Tensor if row.role == Some(Role::Operand) => self.names.of(Space::Function, &row.name),
             Kind::Tensor if row.role == Some(Role::Batch) => self.names.of(Space::Row, &row.name),
-            Kind::Signal | Kind::Batch | Kind::Mode | Kind::Probe | Kind::Backward | Kind::Run => {
-                self.names.of(Space::Row, &row.name)
+            Kind::Signal => {
+                let (signal, module) = signals::split_row_name(&row.name);
+                let module = module.map(|module| self.names.of_path(module));
+                signals::row_name(&self.names.of(Space::Row, signal), module.as_deref()).into()
             }
+            Kind::Batch | Kind::Mode | Kind::Probe | Kind::Backward | Kind::Run => self.names.of(Space::Row, &row.name),
             _ => self.names.of_path(&row.name),
         };
         let rekeyed = |fingerprint: &u64| self.hasher.hash_one(fingerprint);
@@ -115,11 +119,9 @@ impl Anonymizer {
 
     fn detail(&mut self, kind: Kind, row: &str, text: &str) -> Option<Text> {
         match (kind, row) {
-            (Kind::Module, _) => {
-                rewritten(text, |module: &mut detail::Module| self.rename(Space::Class, &mut module.class))
-            }
+            (Kind::Module, _) => rewritten(text, |module| self.module(module)),
             (Kind::Tensor, _) => rewritten(text, |tensor: &mut detail::Tensor| {
-                self.rename_paths(tensor.parameter.iter_mut().flat_map(|holding| &mut holding.optimizer));
+                self.rename_paths(tensor.parameter.iter_mut().flat_map(|state| &mut state.optimizer));
             }),
             (Kind::Optimizer, _) => rewritten(text, |optimizer| self.optimizer(optimizer)),
             (Kind::Criterion, _) => rewritten(text, |how: &mut detail::Criterion| {
@@ -151,7 +153,14 @@ impl Anonymizer {
         }
     }
 
+    /// The roles are written out, since they cannot be guessed from the new name of the class.
+    fn module(&mut self, module: &mut detail::Module) {
+        module.roles.get_or_insert_with(|| ModuleRole::guess(&module.class).collect());
+        self.rename(Space::Class, &mut module.class);
+    }
+
     fn optimizer(&mut self, optimizer: &mut detail::Optimizer) {
+        optimizer.family = Some(optimizer.family());
         self.rename(Space::OptimizerClass, &mut optimizer.class);
         for group in &mut optimizer.groups {
             let numbers = std::mem::take(group).into_iter().filter(|(_, value)| !holds_text(value));
@@ -205,5 +214,39 @@ impl Anonymizer {
             check == name::BATCH_INDEPENDENCE && probe.notes.iter().any(|note| note.starts_with("samples first mix"));
         let mixer = probe.culprits.first().filter(|_| mixes);
         probe.notes = mixer.map(|name| format!("samples first mix in or near {}", module(name))).into_iter().collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use traintape_schemas::roles::OptimizerFamily;
+
+    use super::*;
+
+    fn anonymized(row: Row) -> Row {
+        Anonymizer::new(&Job::new(Vec::new(), Vec::new())).row(row)
+    }
+
+    fn anonymized_detail<T: Serialize + DeserializeOwned>(kind: Kind, detail: T) -> T {
+        serde_json::from_str(&anonymized(Row::new(kind, "own").with_detail(&detail)).detail.unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_class_loses_its_name_and_keeps_its_roles() {
+        let module = |roles| detail::Module { class: "SecretNorm".into(), roles, ..Default::default() };
+        for (stored, written) in [(None, ModuleRole::Norm), (Some(vec![ModuleRole::Linear]), ModuleRole::Linear)] {
+            let module = anonymized_detail(Kind::Module, module(stored));
+            assert_eq!((module.class.as_str(), module.roles), ("Class1", Some(vec![written])));
+        }
+        let optimizer = detail::Optimizer { class: "SecretAdam".into(), ..Default::default() };
+        let optimizer = anonymized_detail(Kind::Optimizer, optimizer);
+        assert_eq!((optimizer.class.as_str(), optimizer.family()), ("Optimizer1", OptimizerFamily::Adam));
+    }
+
+    #[test]
+    fn a_signal_keeps_its_name_only_if_it_is_declared_and_never_its_modules() {
+        let name = |name: &str| anonymized(Row::new(Kind::Signal, name)).name.to_string();
+        assert!(signals::ALL.iter().all(|signal| name(signal.name) == signal.name));
+        assert_eq!([name("memory/tower.3"), name("secret/tower")], ["memory/part1.3", "signal1/part1"]);
     }
 }

@@ -1,12 +1,12 @@
-//! Gives each of the user's names a neutral one. It keeps the words that the rules go by, such as
-//! `weight` in a parameter's name or `Norm` in a class's.
+//! Gives each of the user's names a neutral one. An alias suggests the same [roles](NameRole) as its original.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use traintape_schemas::Text;
+use traintape_schemas::roles::NameRole;
+use traintape_schemas::signals::Signal;
 
 use super::vocabulary::{CLASSES, EXCEPTIONS, LOSS_FUNCTIONS, OPTIMIZERS, PARTS, ROWS, SCALARS, SETTINGS, has};
-use crate::model::facts::is_a_validation_loss;
 use crate::model::is_unlisted;
 
 /// A longer number is an id rather than a position.
@@ -31,17 +31,8 @@ fn is_position(text: &str) -> bool {
     text.len() <= LONGEST_POSITION && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// The words of `name` that are among `words`.
-fn among(name: &str, words: &[&str]) -> String {
-    words.iter().copied().filter(|word| name.contains(word)).collect()
-}
-
-fn when(applies: bool, word: &str) -> &str {
-    if applies { word } else { "" }
-}
-
 impl Space {
-    fn is_a_librarys(self, name: &str) -> bool {
+    fn is_public(self, name: &str) -> bool {
         match self {
             Self::Part => {
                 // A recurrent layer's, as in `weight_ih_l0_reverse`.
@@ -56,37 +47,21 @@ impl Space {
             Self::Function => has(LOSS_FUNCTIONS, name),
             Self::Evaluation => false,
             Self::Setting => has(SETTINGS, name),
-            Self::Row => has(ROWS, name),
+            Self::Row => has(ROWS, name) || Signal::named(name).is_some(),
         }
     }
 
     fn alias(self, name: &str, number: &str) -> String {
         match self {
             Self::Part => {
-                let [running, weight, bias] = [
-                    when(name.contains("running_"), "_running_stat"),
-                    when(name.contains("weight"), "_weight"),
-                    when(name.ends_with("bias"), "_bias"),
-                ];
-                let alias = format!("part{number}{running}{weight}{bias}");
+                let alias = NameRole::carry_over(NameRole::OF_TENSORS, name, format!("part{number}"));
                 if is_unlisted(name) { format!("<{alias}>") } else { alias }
             }
-            Self::Class => {
-                let prefixes = ["FSDP", "Parameter", "NonDynamicallyQuantizable"];
-                let prefix = prefixes.into_iter().find(|prefix| name.starts_with(prefix)).unwrap_or_default();
-                let kinds = among(name, &["Norm", "Embedding", "ReLU", "Softmax", "Dropout"]);
-                format!("{prefix}Class{number}{kinds}{}", when(name.ends_with("Tanh"), "Tanh"))
-            }
-            Self::OptimizerClass => {
-                let family = among(&name.to_lowercase(), &["sgd", "adam", "rmsprop", "lion"]).to_uppercase();
-                format!("Optimizer{number}{family}{}", among(name, &["LBFGS"]))
-            }
+            Self::Class => format!("Class{number}"),
+            Self::OptimizerClass => format!("Optimizer{number}"),
             Self::Exception => format!("Error{number}"),
-            Self::Scalar => format!("scalar{number}{}", when(is_a_validation_loss(name), "_val_loss")),
-            Self::Function => {
-                let (binary, over_classes) = (name.starts_with("binary"), name.contains("cross_entropy"));
-                format!("{}function{number}{}", when(binary, "binary_"), when(over_classes, "_cross_entropy"))
-            }
+            Self::Scalar => NameRole::carry_over(NameRole::OF_SCALARS, name, format!("scalar{number}")),
+            Self::Function => NameRole::carry_over(NameRole::OF_LOSS_FUNCTIONS, name, format!("function{number}")),
             Self::Evaluation => format!("evaluation{number}"),
             Self::Setting => format!("setting{number}"),
             Self::Row => format!("signal{number}"),
@@ -118,7 +93,7 @@ impl Names {
     /// Numbers these in their alphabetical order, since that breaks the rules' ties.
     pub fn reserve<'a>(&mut self, space: Space, names: impl IntoIterator<Item = &'a str>) {
         let names: BTreeSet<_> = names.into_iter().map(|name| split_number(name).0).collect();
-        let own: Vec<_> = names.into_iter().filter(|name| !space.is_a_librarys(name)).collect();
+        let own: Vec<_> = names.into_iter().filter(|name| !space.is_public(name)).collect();
         self.spaces.entry(space).or_default().digits = own.len().to_string().len();
         own.into_iter().for_each(|name| _ = self.alias(space, name));
     }
@@ -128,7 +103,7 @@ impl Names {
             return known.clone();
         }
         let alias: Text = match split_number(name) {
-            (_, "") if space.is_a_librarys(name) => name.into(),
+            (_, "") if space.is_public(name) => name.into(),
             (_, "") => {
                 let aliases = self.spaces.entry(space).or_default();
                 aliases.count += 1;
@@ -193,13 +168,13 @@ mod tests {
     }
 
     #[test]
-    fn classes_and_scalars_keep_what_the_rules_go_by() {
+    fn a_class_keeps_no_word_and_a_scalar_keeps_its_role() {
         let mut names = Names::default();
         let given =
             [(Space::Class, "LlamaRMSNorm"), (Space::OptimizerClass, "FusedAdam"), (Space::Scalar, "mine/dev_loss")];
         assert_eq!(
             given.map(|(space, name)| names.of(space, name).to_string()),
-            ["Class1Norm", "Optimizer1ADAM", "scalar1_val_loss"]
+            ["Class1", "Optimizer1", "scalar1_val_loss"]
         );
     }
 }

@@ -45,11 +45,10 @@ pub const LOSS_FUNCTIONS: &str = "\
 
 pub const SCALARS: &str = "loss lr logged/loss logged/lr rest";
 
-/// The names of signals, batches, modes, probes and `run` rows.
+/// The names of batches, modes, probes and `run` rows.
 pub const ROWS: &str = "\
-    batch_independence broadcast clip_norm counts device_memory differentiable distinct_targets dropped end eval generator \
-    grad_after grad_before gradient_flow inputs loss loss_scale memory optimizer_steps start target_entropy targets \
-    thinned thinned_batches thinned_samples thinned_scalars training unfinished_loss unseen valid_targets verdict";
+    batch_independence counts differentiable dropped end eval gradient_flow inputs loss start targets thinned \
+    thinned_batches thinned_samples thinned_scalars training unseen verdict";
 
 pub const SETTINGS: &str = "\
     alpha amsgrad base_momentum beta1 beta2 beta2_decay betas capturable centered d dampening decoupled_weight_decay \

@@ -4,7 +4,7 @@ mod origin;
 mod trail;
 
 use traintape_schemas::detail::Reason;
-use traintape_schemas::{Kind, Phase, column, name};
+use traintape_schemas::{Kind, Phase, column, signals};
 
 use super::{About, LOSS, Rule, STILLNESS, Scope, Verdict};
 use crate::diagnose::finding::{Finding, Severity};
@@ -64,7 +64,7 @@ fn first_harm(run: &Run) -> Option<(u64, Harm)> {
         run.loss.values().filter(|loss| !loss.is_finite()).count() as f64 > TOLERATED_SKIPS * run.loss.len() as f64;
     let mut harms: Vec<_> =
         lost.filter(|&step| is_often || !run.is_skipped(step)).map(|step| (step, Harm::Loss)).collect();
-    let given_up = run.signals.get(name::UNFINISHED_LOSS).into_iter().flat_map(|losses| losses.iter());
+    let given_up = run.signals.series(signals::UNFINISHED_LOSS).into_iter().flat_map(|losses| losses.0);
     harms.extend(given_up.filter(|(_, loss)| !loss.is_finite()).map(|(step, _)| (step, Harm::Loss)));
     for parameter in &run.parameters {
         let gradient = parameter
@@ -107,7 +107,7 @@ fn first_harm(run: &Run) -> Option<(u64, Harm)> {
 /// False for a run's last, unfinished step under a scaler, which might yet have skipped it.
 fn was_unscaled(run: &Run, step: u64) -> bool {
     let is_known_to_be_applied = !run.step(step).is_empty() && !run.absent_columns.contains(&column::ROLE);
-    is_known_to_be_applied || !run.signals.contains_key(name::LOSS_SCALE)
+    is_known_to_be_applied || run.signals.of(signals::LOSS_SCALE).is_empty()
 }
 
 fn spread(run: &Run, step: u64) -> Option<String> {
