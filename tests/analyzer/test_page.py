@@ -52,7 +52,7 @@ def test_the_table_agrees_with_the_rows(browser, page):
     assert float(column(browser, "Gradient norm")[at]) == pytest.approx(norms[5], rel=5e-3)
     cells = [column(browser, heading)[at] for heading in ("Class", "Output shape", "Parameters")]
     assert cells == ["Linear", "[32, 10]", "650"]
-    assert "vanishing-gradient" in column(browser, "Named by")[0]
+    assert "vanishing-gradient" in column(browser, "Findings")[0]
 
 
 def test_the_table_sorts_by_value_with_empty_cells_last(browser, page):

@@ -42,13 +42,12 @@ impl Arguments {
         let load = |first, last| Ok([good.load(&(first..=last), first)?, bad.load(&(first..=last), first)?]);
         let jobs = load(0, u64::MAX)?;
         let folder = self.plots.folder(output::beside(&bad, "compare.plots"));
-        let (mut comparison, runs) = Comparison::of(jobs, self.tolerance, load)?;
-        if let Some(folder) = folder {
-            comparison.plots = output::save(&output::drawn(plot::draw_both(&runs, &comparison)), &folder);
-        }
+        let (comparison, runs) = Comparison::of(jobs, self.tolerance, load)?;
+        let plots = folder.map(|folder| output::save(&output::drawn(plot::draw_both(&runs, &comparison)), &folder));
+        let plots = plots.unwrap_or_default();
         print(&match self.format {
-            Format::Text => present::comparison(&comparison),
-            Format::Json => present::json(&comparison)?,
+            Format::Text => present::comparison(&comparison, &plots),
+            Format::Json => present::json::comparison(&comparison, &plots)?,
         })?;
         let differ = comparison.parting.first_difference.is_some() || comparison.crash().is_some();
         Ok(if differ { FOUND.into() } else { ExitCode::SUCCESS })

@@ -5,7 +5,7 @@ mod explain;
 mod output;
 mod recover;
 mod report;
-pub(crate) mod share;
+mod share;
 mod show;
 mod slips;
 mod values;

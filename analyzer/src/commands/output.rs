@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
 
-use crate::present::plot::{self, Picture};
+use crate::present::plot::{self, Picture, PlotFile};
 use crate::support::words::printable;
 use crate::trace::Traces;
 
@@ -53,7 +53,7 @@ pub fn drawn(pictures: Result<Vec<Picture>>) -> Vec<Picture> {
 }
 
 /// Likewise. Returns the files.
-pub fn save(pictures: &[Picture], folder: &Path) -> Vec<PathBuf> {
+pub fn save(pictures: &[Picture], folder: &Path) -> Vec<PlotFile> {
     plot::save(pictures, folder).unwrap_or_else(|error| {
         complain(&format!("cannot write plots to {}: {error}; choose another folder with --plots", folder.display()));
         Vec::new()

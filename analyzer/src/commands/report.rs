@@ -79,29 +79,27 @@ impl Arguments {
         if self.format == Format::Markdown {
             (report, run) = as_posted()?;
         }
-        let pictures =
-            if folder.is_some() { output::drawn(plot::draw_all(&run, &mut report.findings)) } else { Vec::new() };
+        let plots =
+            folder.as_ref().map(|folder| output::save(&output::drawn(plot::draw_all(&run, &report.findings)), folder));
+        let plots = plots.unwrap_or_default();
         drop(run);
-        if let Some(folder) = &folder {
-            report.link_plots(output::save(&pictures, folder));
-        }
         let mut text = match self.format {
-            Format::Text => present::text(&report),
-            Format::Json => present::json(&report)?,
+            Format::Text => present::text(&report, &plots),
+            Format::Json => present::json::report(&report, &plots)?,
             Format::Markdown => present::markdown(&report, &[]),
         };
         // The text for an issue holds no local path.
-        if let Some(folder) = folder.filter(|_| self.format == Format::Markdown && !report.plots.is_empty()) {
-            complain(&format!("wrote {} to {}", counted(report.plots.len(), "plot"), folder.display()));
+        if let Some(folder) = folder.filter(|_| self.format == Format::Markdown && !plots.is_empty()) {
+            complain(&format!("wrote {} to {}", counted(plots.len(), "plot"), folder.display()));
         }
         let page = self.html.map(|path| -> Result<()> {
             let draft = Draft::new(&path, &traces.inputs)?;
             if !values::has_extension(&path, "html") {
                 Output::Page.ensure_replaceable(&path)?;
             }
-            let (mut report, run) = as_posted()?;
-            let pictures = output::drawn(plot::draw_all(&run, &mut report.findings));
-            draft.publish_text(&present::html(&report, &run, &pictures))?;
+            let (report, run) = as_posted()?;
+            let pictures = output::drawn(plot::draw_all(&run, &report.findings));
+            draft.publish_text(&present::html(&report, &run, &pictures)?)?;
             if self.format == Format::Text {
                 text += &present::wrote("the page", &path);
             }

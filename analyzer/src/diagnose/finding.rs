@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -69,12 +68,7 @@ pub struct Finding {
     /// Only for a finding that lay in such steps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub discarded: Option<Discarded>,
-    /// For a cause, the name of the picture that shows its evidence.
-    #[serde(skip)]
-    pub picture: Option<String>,
-    /// That picture's file, if it was written.
-    pub plot: Option<PathBuf>,
-    /// What to draw for that, if none of the usual plots shows it.
+    /// What to draw as its evidence, if none of the usual plots shows it.
     #[serde(skip)]
     pub chart: Option<Chart>,
     /// Among ranks that found it at one step, those with the lowest number are nearest to its origin.
@@ -100,8 +94,6 @@ impl Finding {
             caused_by: None,
             ranks: Vec::new(),
             discarded: None,
-            picture: None,
-            plot: None,
             chart: None,
             remoteness: 0,
         }

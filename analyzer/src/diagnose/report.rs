@@ -1,10 +1,6 @@
 //! Everything that the analyzer has to say about a run.
 
-use std::ffi::OsStr;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
-
-use serde::Serialize;
 
 use crate::diagnose::causes;
 use crate::diagnose::discarded;
@@ -15,15 +11,12 @@ use crate::model::summary::Summary;
 use crate::model::{Job, Run};
 use crate::trace::{self, Traces};
 
-#[derive(Serialize)]
 pub struct Report {
     pub run: Summary,
     /// Each cause is followed by its symptoms.
     pub findings: Vec<Finding>,
     pub not_checked: Vec<NotChecked>,
-    pub plots: Vec<PathBuf>,
     /// Those that were asked for.
-    #[serde(skip)]
     pub rules: Vec<&'static Rule>,
 }
 
@@ -37,7 +30,7 @@ impl Report {
         findings.retain(|finding| finding.last_step >= run.first_step());
         let mut findings = causes::arrange(findings);
         findings.iter_mut().for_each(|finding| finding.first_step = finding.first_step.max(run.first_step()));
-        (Self { run: summary, findings, not_checked, plots: Vec::new(), rules }, run)
+        (Self { run: summary, findings, not_checked, rules }, run)
     }
 
     /// Reports on some steps of a run, and on those among them that a rollback discarded.
@@ -61,15 +54,6 @@ impl Report {
         let at = notes.unwrap_or(self.findings.len());
         self.findings.splice(at..at, found);
         Ok(())
-    }
-
-    /// Points each cause to the file of its picture.
-    pub fn link_plots(&mut self, plots: Vec<PathBuf>) {
-        for finding in &mut self.findings {
-            let name = finding.picture.as_deref().map(OsStr::new);
-            finding.plot = plots.iter().find(|plot| plot.file_stem() == name).cloned();
-        }
-        self.plots = plots;
     }
 
     /// The rules that were not checked, by their reason.

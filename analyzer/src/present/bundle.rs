@@ -1,14 +1,26 @@
 //! What a bundle holds and reveals: for whoever made it, and for whoever opens it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use traintape_schemas::name::LEFT_OUT;
 
 use super::markdown::markdown;
 use super::text::{BOLD, FAINT};
-use crate::commands::share::Shared;
 use crate::diagnose::report::Report;
 use crate::support::words::{Bytes, counted, listed, printable};
+
+/// What `analyze share` wrote.
+pub struct Shared {
+    pub size: u64,
+    pub traces: usize,
+    pub plots: usize,
+    /// The report on what is in the bundle.
+    pub report: Report,
+    /// The file with the key to the names, if they were replaced.
+    pub key: Option<PathBuf>,
+    /// The rules of the whole run's leading findings, if the bundle's are others.
+    pub original_rules: Option<Vec<&'static str>>,
+}
 
 fn list(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     lines.into_iter().map(|line| format!("  - {}\n", printable(line.as_ref()))).collect()

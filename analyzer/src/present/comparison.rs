@@ -2,6 +2,7 @@
 
 use anstyle::{AnsiColor, Style};
 
+use super::plot::PlotFile;
 use super::table::table;
 use super::text::{BOLD, FAINT, GOOD, labelled, title, wrote_plots};
 use crate::diagnose::compare::{Cause, Change, Comparison, Contrast, Difference, SIDES, Why};
@@ -141,7 +142,7 @@ fn contrast_row(contrast: &Contrast) -> Vec<String> {
     [module(&contrast.name), contrast.quantity.into(), times(contrast), steps].into_iter().chain(levels).collect()
 }
 
-pub fn comparison(comparison: &Comparison) -> String {
+pub fn comparison(comparison: &Comparison, plots: &[PlotFile]) -> String {
     let mut lines = opening(comparison);
     lines.push(String::new());
     for (side, run) in SIDES.iter().zip([&comparison.good, &comparison.bad]) {
@@ -168,5 +169,5 @@ pub fn comparison(comparison: &Comparison) -> String {
                 .map(|line| format!("  {line}")),
         );
     }
-    lines.join("\n") + "\n" + &wrote_plots(&comparison.plots)
+    lines.join("\n") + "\n" + &wrote_plots(plots)
 }

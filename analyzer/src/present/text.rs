@@ -1,10 +1,11 @@
 //! The report for a terminal.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
 
 use super::overview::overview;
+use super::plot::{self, PlotFile};
 use super::verdict::Verdict;
 use crate::diagnose::finding::{Finding, Severity};
 use crate::diagnose::report::Report;
@@ -41,28 +42,28 @@ pub fn wrote(what: &str, path: &Path) -> String {
     format!("wrote {what} to {}\n", printable(&path.display().to_string()))
 }
 
-pub fn wrote_plots(plots: &[PathBuf]) -> String {
-    let folder = plots.first().and_then(|plot| plot.parent());
+pub fn wrote_plots(plots: &[PlotFile]) -> String {
+    let folder = plots.first().and_then(|plot| plot.path.parent());
     folder.map(|folder| format!("\n{}", wrote(&counted(plots.len(), "plot"), &folder.join("")))).unwrap_or_default()
 }
 
-fn finding_lines(finding: &Finding) -> Vec<String> {
+fn finding_lines(finding: &Finding, plot: Option<&Path>) -> Vec<String> {
     if finding.caused_by.is_some() {
         return vec![format!("  {FAINT}led to{FAINT:#} {}", title(finding))];
     }
     let mut lines = vec![String::new(), title(finding)];
     lines.extend(finding.message[1..].iter().map(|line| format!("  {}", printable(line))));
     lines.push(format!("  {BOLD}hint{BOLD:#}: {}", printable(&finding.hint)));
-    lines.extend(
-        finding.plot.iter().map(|plot| format!("  {FAINT}plot{FAINT:#}: {}", printable(&plot.display().to_string()))),
-    );
+    lines.extend(plot.map(|plot| format!("  {FAINT}plot{FAINT:#}: {}", printable(&plot.display().to_string()))));
     lines
 }
 
-pub fn text(report: &Report) -> String {
+pub fn text(report: &Report, plots: &[PlotFile]) -> String {
     let mut lines = vec![first_line(report), String::new()];
     lines.extend(overview(&report.run, |remark| &remark.local).iter().map(|(label, value)| labelled(label, value)));
-    lines.extend(report.findings.iter().flat_map(finding_lines));
+    for (position, finding) in report.findings.iter().enumerate() {
+        lines.extend(finding_lines(finding, plot::file_of(position, plots)));
+    }
 
     let by_reason = report.unchecked();
     if !by_reason.is_empty() {
@@ -73,5 +74,5 @@ pub fn text(report: &Report) -> String {
                 .map(|(reason, rules)| format!("  {FAINT}{}: {}{FAINT:#}", rules.join(", "), printable(reason))),
         );
     }
-    lines.join("\n") + "\n" + &wrote_plots(&report.plots)
+    lines.join("\n") + "\n" + &wrote_plots(plots)
 }

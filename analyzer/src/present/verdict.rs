@@ -63,4 +63,12 @@ impl<'a> Verdict<'a> {
             Self::Unsure("no fault found", format!(" in {steps}, but {}", doubts.join(", and ")))
         }
     }
+
+    /// In a few words, for a browser's tab.
+    pub fn topic(&self) -> String {
+        match self {
+            Self::Fault(cause) => cause.rule.to_string(),
+            Self::Unsure(words, _) | Self::Healthy(words, _) => (*words).into(),
+        }
+    }
 }

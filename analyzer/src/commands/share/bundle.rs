@@ -92,10 +92,11 @@ fn take_too_much(pictures: &[Picture], max_size: u64) -> bool {
     4 * pictures.iter().map(|picture| picture.png.len() as u64).sum::<u64>() > max_size
 }
 
-fn within_room(mut pictures: Vec<Picture>, report: &Report, max_size: u64) -> Vec<Picture> {
+/// If there is no room for all, keeps the one that shows the first finding, or else the loss.
+fn within_room(mut pictures: Vec<Picture>, max_size: u64) -> Vec<Picture> {
     if take_too_much(&pictures, max_size) {
-        let foremost = report.findings.first().and_then(|finding| finding.picture.clone());
-        let foremost = foremost.unwrap_or(Plot::Loss.to_string());
+        let foremost = pictures.iter().find(|picture| picture.findings.contains(&0));
+        let foremost = foremost.map_or(Plot::Loss.to_string(), |picture| picture.name.clone());
         pictures.retain(|picture| picture.name == foremost);
     }
     pictures
@@ -123,14 +124,14 @@ fn zip(file: &mut File, copies: &Copies, texts: [(&str, String); 3], pictures: &
 
 impl Bundle {
     pub fn pack(copies: &Copies, mut draft: Draft, request: &Request) -> Result<Self> {
-        let (mut report, run) = Report::of_traces(&Traces::open(&copies.files)?, &ALL_STEPS, |_| true)?;
-        let pictures = plot::draw_all(&run, &mut report.findings).unwrap_or_default();
-        let pictures = within_room(pictures, &report, request.max_size);
+        let (report, run) = Report::of_traces(&Traces::open(&copies.files)?, &ALL_STEPS, |_| true)?;
+        let pictures = plot::draw_all(&run, &report.findings).unwrap_or_default();
+        let pictures = within_room(pictures, request.max_size);
         let in_page = if take_too_much(&pictures, request.max_size) { &[] } else { &pictures[..] };
         let texts = [
             ("README.txt", present::readme(&report, request.anonymize)),
             ("report.md", present::markdown(&report, &pictures)),
-            ("report.html", present::html(&report, &run, in_page)),
+            ("report.html", present::html(&report, &run, in_page)?),
         ];
         let size = zip(draft.file(), copies, texts, &pictures).with_context(|| draft.failure())?;
         Ok(Self { zip: draft, size, traces: copies.files.len(), plots: pictures.len(), report })

@@ -8,14 +8,14 @@ mod bundle;
 mod command;
 mod thinning;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, bail};
 
 use crate::diagnose::finding::Finding;
 use crate::diagnose::report::Report;
 use crate::model::ALL_STEPS;
-use crate::present;
+use crate::present::{Shared, json};
 use crate::support::words::Bytes;
 use crate::trace::Traces;
 use crate::trace::write::Draft;
@@ -36,18 +36,6 @@ pub struct Request<'a> {
     pub output: &'a Path,
     pub anonymize: bool,
     pub max_size: u64,
-}
-
-pub struct Shared {
-    pub size: u64,
-    pub traces: usize,
-    pub plots: usize,
-    /// The report on what is in the bundle.
-    pub report: Report,
-    /// The file with the key to the names, if they were replaced.
-    pub key: Option<PathBuf>,
-    /// The rules of the whole run's leading findings, if the bundle's are others.
-    pub original_rules: Option<Vec<&'static str>>,
 }
 
 fn leading(report: &Report) -> impl Iterator<Item = &Finding> {
@@ -179,7 +167,7 @@ pub fn share(traces: &Traces, request: &Request) -> Result<Shared> {
     let (likeness, bundle) = packer.best()?;
     let key = packer.anonymizer.map(|anonymizer| -> Result<_> {
         let path = request.output.with_extension("key.json");
-        Draft::new(&path, &[])?.publish_text(&present::json(anonymizer.key())?).map(|()| path)
+        Draft::new(&path, &[])?.publish_text(&json::pretty(anonymizer.key())?).map(|()| path)
     });
     let key = key.transpose()?;
     let original_rules =

@@ -10,7 +10,6 @@ mod rounding;
 mod setup;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use serde::Serialize;
@@ -42,15 +41,12 @@ pub enum Cause {
     Drift,
 }
 
-#[derive(Serialize)]
 pub struct Comparison {
-    #[serde(flatten)]
     pub parting: Parting,
     /// The steps that both runs have.
     pub first_step: u64,
     pub last_step: u64,
     /// Only if a run crashed, or is the shorter.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ended_early: Option<EarlyEnd>,
     pub changes: Vec<Change>,
     /// Layers and then scalars, each with the most different first; empty for runs that agree.
@@ -59,7 +55,6 @@ pub struct Comparison {
     pub new_findings: Vec<Finding>,
     pub good: Summary,
     pub bad: Summary,
-    pub plots: Vec<PathBuf>,
 }
 
 /// The ranks that both have; or, given one file of each, those two.
@@ -129,19 +124,9 @@ impl Comparison {
         let is_known = |rule| good.findings.iter().any(|known| known.rule == rule && known.is_alarm());
         let new_findings =
             bad.findings.into_iter().filter(|finding| finding.is_alarm() && !is_known(finding.rule)).collect();
-        let (good, bad, plots) = (good.run, bad.run, Vec::new());
-        let comparison = Self {
-            parting,
-            first_step,
-            last_step,
-            ended_early,
-            changes,
-            most_different,
-            new_findings,
-            good,
-            bad,
-            plots,
-        };
+        let (good, bad) = (good.run, bad.run);
+        let comparison =
+            Self { parting, first_step, last_step, ended_early, changes, most_different, new_findings, good, bad };
         Ok((comparison, runs))
     }
 

@@ -12,7 +12,6 @@ mod overlay;
 mod timeline;
 mod updates;
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -62,6 +61,8 @@ pub struct Picture {
     /// A plot's or a rule's, and never a name from a trace.
     pub name: String,
     pub png: Vec<u8>,
+    /// The findings whose evidence it shows, by their position in the report.
+    pub findings: Vec<usize>,
 }
 
 impl Picture {
@@ -70,55 +71,90 @@ impl Picture {
     }
 }
 
-type Sketch<'a> = (String, Box<dyn Fn(&Canvas) -> Result<()> + Send + 'a>);
+/// A picture that was written to a file.
+pub struct PlotFile {
+    pub path: PathBuf,
+    findings: Vec<usize>,
+}
+
+/// The file that shows the evidence of the finding at this position in the report.
+pub fn file_of(finding: usize, files: &[PlotFile]) -> Option<&Path> {
+    files.iter().find(|file| file.findings.contains(&finding)).map(|file| file.path.as_path())
+}
+
+type Painter<'a> = Box<dyn Fn(&Canvas) -> Result<()> + Send + 'a>;
+
+/// A picture that is still to be painted.
+struct Sketch<'a> {
+    name: String,
+    findings: Vec<usize>,
+    draw: Painter<'a>,
+}
+
+impl<'a> Sketch<'a> {
+    fn new(name: impl ToString, draw: impl Fn(&Canvas) -> Result<()> + Send + 'a) -> Self {
+        Self { name: name.to_string(), findings: Vec::new(), draw: Box::new(draw) }
+    }
+
+    fn paint(self) -> Result<Picture> {
+        let Self { name, findings, draw } = self;
+        let png = guard::caught(|| canvas::paint(draw)).with_context(|| format!("drawing {name} failed"))??;
+        Ok(Picture { name, png, findings })
+    }
+}
 
 fn paint_all(sketches: Vec<Sketch>) -> Result<Vec<Picture>> {
     std::thread::scope(|scope| {
-        let paint = |(name, draw): Sketch| {
-            let png = guard::caught(|| canvas::paint(draw)).with_context(|| format!("drawing {name} broke off"))?;
-            Ok(Picture { name, png: png? })
-        };
-        let painting: Vec<_> = sketches.into_iter().map(|sketch| scope.spawn(move || paint(sketch))).collect();
-        painting.into_iter().map(|thread| thread.join().ok().context("drawing broke off")?).collect()
+        let painting: Vec<_> = sketches.into_iter().map(|sketch| scope.spawn(|| sketch.paint())).collect();
+        painting.into_iter().map(|thread| thread.join().ok().context("drawing failed")?).collect()
     })
+}
+
+/// The plot that shows the evidence of a finding that has no chart of its own.
+fn usual_plot(finding: &Finding) -> Option<Plot> {
+    rules::by_id(finding.rule).map(|rule| rule.plot)
 }
 
 fn draw_discarded(abandoned: &Run, finding: &Finding, canvas: &Canvas) -> Result<()> {
     let marks = &Marks::new(abandoned, [finding]);
-    match rules::by_id(finding.rule).filter(|_| finding.chart.is_none()) {
-        Some(rule) => rule.plot.draw()(abandoned, marks, canvas),
+    match usual_plot(finding).filter(|_| finding.chart.is_none()) {
+        Some(plot) => plot.draw()(abandoned, marks, canvas),
         None => chart::draw(abandoned, finding, marks, canvas),
     }
 }
 
-/// Draws every plot, and points each cause to the one that shows its evidence. One that lacks its
-/// data says so, so that no stale picture stays behind.
-pub fn draw_all(run: &Run, findings: &mut [Finding]) -> Result<Vec<Picture>> {
-    let mut own_names = HashSet::new();
-    for finding in findings.iter_mut().filter(|finding| finding.caused_by.is_none()) {
-        finding.picture = match &finding.discarded {
-            // The usual plots are of the steps that were kept.
-            Some(_) => Some(format!("{}{DISCARDED}", finding.rule)).filter(|name| own_names.insert(name.clone())),
-            None if finding.chart.is_some() && own_names.insert(finding.rule.into()) => Some(finding.rule.into()),
-            None => rules::by_id(finding.rule).map(|rule| rule.plot.to_string()),
-        };
+/// For a finding whose evidence none of the usual plots shows. Those are of the steps that were kept.
+fn own_sketch<'a>(run: &'a Run, finding: &'a Finding, marks: &'a Marks) -> Option<Sketch<'a>> {
+    if let Some(discarded) = &finding.discarded {
+        let name = format!("{}{DISCARDED}", finding.rule);
+        return Some(Sketch::new(name, move |canvas| draw_discarded(&discarded.run, finding, canvas)));
     }
+    finding.chart.is_some().then(|| Sketch::new(finding.rule, move |canvas| chart::draw(run, finding, marks, canvas)))
+}
+
+/// Draws the causes' own plots, and then the usual ones. A plot that has no data says so, so that
+/// no earlier run's picture is left in its place.
+pub fn draw_all(run: &Run, findings: &[Finding]) -> Result<Vec<Picture>> {
     let marks = &Marks::new(run, findings.iter().filter(|finding| finding.discarded.is_none()));
-    let own = findings.iter().filter_map(|finding| -> Option<Sketch> {
-        let name = finding.picture.clone().filter(|name| own_names.contains(name))?;
-        let draw = move |canvas: &Canvas| match &finding.discarded {
-            Some(discarded) => draw_discarded(&discarded.run, finding, canvas),
-            None => chart::draw(run, finding, marks, canvas),
-        };
-        Some((name, Box::new(draw)))
-    });
-    let usual = Plot::iter()
-        .map(|plot| -> Sketch { (plot.to_string(), Box::new(move |canvas| plot.draw()(run, marks, canvas))) });
-    paint_all(own.chain(usual).collect())
+    let mut own: Vec<Sketch> = Vec::new();
+    let mut usual: Vec<_> =
+        Plot::iter().map(|plot| Sketch::new(plot, move |canvas| plot.draw()(run, marks, canvas))).collect();
+    for (position, cause) in findings.iter().enumerate().filter(|(_, finding)| finding.caused_by.is_none()) {
+        // A file is named after its rule, so only a rule's first finding gets one.
+        let sketch = own_sketch(run, cause, marks).filter(|new| own.iter().all(|known| known.name != new.name));
+        if let Some(sketch) = sketch {
+            own.push(Sketch { findings: vec![position], ..sketch });
+        } else if let Some(plot) = usual_plot(cause).filter(|_| cause.discarded.is_none()) {
+            let name = plot.to_string();
+            usual.iter_mut().filter(|sketch| sketch.name == name).for_each(|sketch| sketch.findings.push(position));
+        }
+    }
+    own.append(&mut usual);
+    paint_all(own)
 }
 
 /// Writes the pictures into a folder, and returns their files.
-pub fn save(pictures: &[Picture], folder: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn save(pictures: &[Picture], folder: &Path) -> io::Result<Vec<PlotFile>> {
     fs::create_dir_all(folder)?;
     // An earlier report's evidence would pass for this one's.
     for rule in rules::ALL {
@@ -128,7 +164,7 @@ pub fn save(pictures: &[Picture], folder: &Path) -> io::Result<Vec<PathBuf>> {
     }
     let save = |picture: &Picture| {
         let path = folder.join(picture.file_name());
-        fs::write(&path, &picture.png).map(|()| path)
+        fs::write(&path, &picture.png).map(|()| PlotFile { path, findings: picture.findings.clone() })
     };
     pictures.iter().map(save).collect()
 }

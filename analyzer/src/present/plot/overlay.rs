@@ -127,16 +127,14 @@ pub fn draw_both(runs: &[Run; 2], comparison: &Comparison) -> Result<Vec<Picture
     let first = comparison.parting.first_difference.as_ref();
     let marks = &Marks::of_parting(&runs[1], first.map(|first| (first.step, first.name.as_str())));
     let tracks = &runs.each_ref().map(Track::all);
-    let mut sketches: Vec<Sketch> =
-        vec![("distance".into(), Box::new(|canvas| distance(runs, comparison, marks, canvas)))];
+    let mut sketches = vec![Sketch::new("distance", |canvas| distance(runs, comparison, marks, canvas))];
     for (name, title, what, series) in OVER_STEPS {
         let curves = move || tracks.each_ref().map(|tracks| tracks.iter().map(series).collect());
-        sketches.push((name.into(), Box::new(move |canvas| over_steps(runs, curves(), [title, what], marks, canvas))));
+        sketches.push(Sketch::new(name, move |canvas| over_steps(runs, curves(), [title, what], marks, canvas)));
     }
     for (name, title, what, layers) in BY_DEPTH {
-        let draw =
-            move |canvas: &Canvas| by_depth(runs.each_ref().map(layers), comparison, [title, what], marks, canvas);
-        sketches.push((name.into(), Box::new(draw)));
+        let layers = move || runs.each_ref().map(layers);
+        sketches.push(Sketch::new(name, move |canvas| by_depth(layers(), comparison, [title, what], marks, canvas)));
     }
     paint_all(sketches)
 }
