@@ -29,6 +29,25 @@ def test_the_summary_agrees_with_the_rows():
     assert run["distinct_batches"] == trace.of("batch", "inputs")["fingerprint"].n_unique()
 
 
+def test_the_summary_tells_frozen_parameters_from_those_that_do_not_learn(recorded):
+    def make():
+        model = mlp(nn.Linear(32, 32).requires_grad_(False))
+        model.register_parameter("unused", nn.Parameter(model[0].bias.detach().clone()))
+        return model
+
+    assert "  10 trainable, all with a gradient, all updated\n" in analyze(HEALTHY, "--no-plots").stdout
+    text = analyze(recorded(ordinary(make)).path, "--no-plots").stdout
+    assert "  5 trainable, 4 with a gradient, 4 updated; 2 frozen\n" in text
+
+
+def test_each_cause_points_to_the_plot_of_its_evidence(tmp_path):
+    found = json.loads(analyze(BROKEN, "--plots", tmp_path, "--format", "json", status=1).stdout)
+    assert list(found) == ["run", "findings", "not_checked", "plots"]
+    assert [finding["plot"] for finding in found["findings"]] == [str(tmp_path / "gradient-by-depth.png"), None]
+    assert sorted(found["plots"]) == sorted(map(str, tmp_path.iterdir()))
+    assert f"  plot: {tmp_path / 'gradient-by-depth.png'}\n" in analyze(BROKEN, "--plots", tmp_path).stdout
+
+
 def test_a_symptom_names_its_cause():
     cause, *symptoms = report(BROKEN)["findings"]
     assert set(cause) >= {"rule", "severity", "where", "first_step", "last_step", "message", "evidence", "hint"}
@@ -145,7 +164,7 @@ def test_the_explanations_make_the_page_of_rules():
         "dead-units",
         "What it means",
         "How it is decided",
-        "When it stays quiet",
+        "When it is not reported",
         "Usual causes and their fixes",
     ]
     assert [line for line in text.splitlines() if line[:1].isalpha()] == headings

@@ -1,13 +1,14 @@
 """The names that scripts rely on. Add to them; change none."""
 
 import json
+import os
 import re
 import shutil
 
 import pytest
 import tomllib
 
-from harness import ROOT, analyze, run
+from harness import ANALYZE, ROOT, analyze, run
 
 HEALTHY, BROKEN = (ROOT / "samples" / "traces" / f"{name}.parquet" for name in ("healthy", "vanishing-gradient"))
 FLAGS = {
@@ -37,6 +38,19 @@ def test_the_flags_and_formats(command):
     flags = [flag for both in re.findall(r"^ +(?:(-\w), )?(--[\w-]+)", text, re.MULTILINE) for flag in both if flag]
     assert set(flags) == {*FLAGS[command].split(), "-h", "--help"}
     assert command not in FORMATS or f"[default: text] [possible values: {FORMATS[command]}]" in text
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_examples_in_the_help_run(command, tmp_path):
+    (tmp_path / "runs").mkdir()
+    for name in ("trace.parquet", "good.parquet", "bad.parquet", "runs/trace.parquet"):
+        shutil.copy(HEALTHY, tmp_path / name)
+    lines = help_on(command).split("\nExamples:\n")[1].split("\n\n")[0].splitlines()
+    assert lines and all(comment.startswith("  # ") for comment in lines[::2])
+    for _, example in zip(lines[::2], lines[1::2], strict=True):
+        assert f"analyze {command}" in example
+        done = run("bash", "-c", example, cwd=tmp_path, env={"PATH": f"{ANALYZE.parent}:{os.defpath}"})
+        assert done.stderr == "", example
 
 
 def test_the_version_is_the_packages():

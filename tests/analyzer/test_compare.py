@@ -50,22 +50,26 @@ def other_hardware(model):
 
 
 CHANGES = {
-    "data order": ({"data_seed": 1}, (0, "batch", "inputs", "data"), "the data comes in another order"),
+    "data order": ({"data_seed": 1}, (0, "batch", "inputs", "data"), "the data comes in a different order"),
     "labels": (
         {"batch": lambda images, labels: (images, labels.flip(0))},
         (CHANGE_AT, "batch", "targets", "data"),
-        "the same targets in another order",
+        "the same targets in a different order",
     ),
     "mirrored, with the same statistics": (
         {"batch": lambda images, labels: (images.flip(1), labels)},
         (CHANGE_AT, "batch", "inputs", "data"),
-        "prepared or augmented otherwise",
+        "its preprocessing or its augmentation differs",
     ),
-    "weight seed": ({"weight_seed": 1}, (0, "initial_weight", "body.0.weight", "initial-weights"), "another seed"),
+    "weight seed": (
+        {"weight_seed": 1},
+        (0, "initial_weight", "body.0.weight", "initial-weights"),
+        "which a different seed would explain",
+    ),
     "initial scale": (
         {"prepare": lambda model: model.head.weight.data.mul_(5)},
         (0, "initial_weight", "head.weight", "initial-weights"),
-        "more than a seed explains",
+        "more than a different seed explains",
     ),
     "rate": ({"optimizer": adamw(1e-3)}, (0, "scalar", "lr", "rate"), "0.003 in GOOD and 0.001 in BAD"),
     "later rate": (
@@ -88,7 +92,7 @@ CHANGES = {
     "code between layers": (
         {"change": between(lambda features: features * 1.0001)},
         (CHANGE_AT, "input", "drop", "computation"),
-        "the output of body still agrees",
+        "the output of body is still the same",
     ),
     "detach": (
         {"change": between(torch.Tensor.detach)},
@@ -103,12 +107,12 @@ CHANGES = {
     "loss function": (
         {"loss": functools.partial(F.cross_entropy, label_smoothing=0.1)},
         (CHANGE_AT, "criterion", "cross_entropy", "computation"),
-        "the model's outputs agree",
+        "the model's outputs are the same",
     ),
     "loss weight": (
         {"loss": lambda logits, labels: F.cross_entropy(logits, labels) / 2},
         (CHANGE_AT, "scalar", "loss", "computation"),
-        "50% of its size apart",
+        "a relative difference of 50%",
     ),
     "NaN": (
         {"change": between(lambda features: (features - 1).sqrt())},
@@ -118,18 +122,18 @@ CHANGES = {
     "a change on other hardware": (
         {"prepare": other_hardware, "change": between(lambda features: features * 1.02)},
         (CHANGE_AT, "input", "drop", "computation"),
-        "they first differ at step 0",
+        "at step 0 is within the tolerance of 0.001",
     ),
     "a layer on other hardware": (
         {"prepare": other_hardware, "activation": nn.GELU},
         (0, "output", "body.2", "computation"),
-        "they first differ at step 0",
+        "at step 0 is within the tolerance of 0.001",
     ),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_first_line_says_where_the_runs_part(change, good, path):
+def test_the_first_line_says_where_the_runs_first_differ(change, good, path):
     settings, expected, words = CHANGES[change]
     result, lines = compare(good, train(path, steps=10, **settings))
     assert first(result) == expected
@@ -152,27 +156,33 @@ def test_rounding_is_no_difference_unless_the_tolerance_is_0(settings, good, pat
     own, theirs = (pl.read_parquet(trace, columns=columns).filter(pl.col("name") != "memory") for trace in (good, path))
     step = own.join(theirs, on=columns, how="anti", nulls_equal=True)["step"].min()
     assert result["first_difference"] is None and result["first_within_tolerance"]["step"] == step <= 1
-    assert lines[0] == "the runs agree but for rounding over steps 0 to 23"
+    assert lines[0] == "the runs agree except for rounding errors over steps 0 to 23"
     assert first(compare(good, path, "--tolerance", "0")[0])[0] == step
 
 
 def test_rounding_errors_that_grow_in_a_chaotic_run_are_drift(tmp_path, path):
     chaotic = {"steps": 300, "optimizer": adamw(0.2), "activation": nn.Tanh}
     result, lines = compare(train(tmp_path / "good.parquet", **chaotic), train(path, prepare=other_hardware, **chaotic))
-    assert first(result)[1:] == ("scalar", "loss", "drift") and lines[0].startswith("the runs drift apart by rounding")
+    assert first(result)[1:] == ("scalar", "loss", "drift") and lines[0].startswith(
+        "the runs drift apart because of rounding"
+    )
 
 
 def test_a_tolerance_looks_past_what_is_smaller(good, path):
     train(path, steps=CHANGE_AT + 1, change=between(lambda features: features * 1.001))
     assert compare(good, path, "--tolerance", "5e-4")[0]["first_difference"]["distance"] == pytest.approx(1e-3, 0.01)
-    assert compare(good, path, "--tolerance", "0.1")[1][0] == f"the runs agree within 0.1 over steps 0 to {CHANGE_AT}"
+    assert (
+        compare(good, path, "--tolerance", "0.1")[1][0]
+        == f"the runs agree within a tolerance of 0.1 over steps 0 to {CHANGE_AT}"
+    )
     assert "such as 1e-3" in analyze("compare", good, path, "--tolerance=-1", status=2).stderr
 
 
 def test_under_other_seeds_the_layer_at_fault_ranks_first(good, path):
     result, lines = compare(good, train(path, weight_seed=1, data_seed=1))
     assert [other["cause"] for other in result["other_differences"]] == ["data"]
-    assert lines[0].endswith("the runs behave alike, within a factor of 3")
+    assert "the runs also differ at step 0, in the data: the batch's inputs" in lines
+    assert lines[0].endswith("otherwise the runs behave the same, within a factor of 3")
 
     def damp(model):
         model.body[3].weight.register_hook(lambda gradient: gradient / 50)
@@ -202,9 +212,9 @@ def test_ranks_are_compared_one_by_one(tmp_path):
 def test_a_resumed_run_is_held_against_the_weights_at_its_step(good, path):
     result, lines = compare(good, train(path, steps=3, start_step=10))
     assert first(result) == (10, "initial_weight", "body.0.weight", "initial-weights")
-    assert "did not resume with the other's weights" in lines[1]
+    assert "did not resume with the weights that the other run had" in lines[1]
     train(path, steps=1, start_step=500)
-    assert "no step in common" in analyze("compare", good, path, status=2).stderr
+    assert "no steps in common" in analyze("compare", good, path, status=2).stderr
 
 
 def test_versions_are_listed(good):

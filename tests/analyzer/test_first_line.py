@@ -49,7 +49,7 @@ def spoilt(tmp_path_factory):
 def test_a_nan_between_measured_steps_blames_no_place(path):
     record(path, mlp(Spoils()), batches(20), every=10)
     assert first_line(path).endswith(f"at step {SPOILT_AT}, in the loss or on the way there")
-    assert "tensors at one in 10 steps" in analyze(path, "--no-plots").stdout
+    assert "measured every 10 steps" in analyze(path, "--no-plots").stdout
 
 
 CUTS = {
@@ -98,10 +98,10 @@ def test_a_killed_or_damaged_trace_is_not_called_healthy(path):
         journal = bytearray(path.read_bytes())
     assert first_line(path) == "no fault found in 45 steps"
     path.write_bytes(journal)
-    assert first_line(path) == "no fault found in 45 steps, but the run was killed, or is still going"
+    assert first_line(path) == "no fault found in 45 steps, but the run was killed or is still running"
     journal[-100] ^= 1
     path.write_bytes(journal)
-    assert first_line(path).endswith("but parts of the trace are damaged, and the run was killed, or is still going")
+    assert first_line(path).endswith("but parts of the trace are damaged, and the run was killed or is still running")
 
 
 def test_anonymized_runs_with_other_layers_are_not_compared(tmp_path):
@@ -116,6 +116,6 @@ def test_anonymized_runs_with_other_layers_are_not_compared(tmp_path):
 def test_agreement_says_how_little_was_compared(path, tmp_path):
     healthy = ROOT / "samples" / "traces" / "healthy.parquet"
     pl.read_parquet(healthy).filter(pl.col("step").is_in([0, 5, 10])).write_parquet(path)
-    assert first_line("compare", healthy, path).endswith("over the 3 that both have of steps 0 to 10")
+    assert first_line("compare", healthy, path).endswith("over steps 0 to 10 (only 3 of them in both traces)")
     stepless = record(tmp_path / "stepless.parquet", mlp(), [])
-    assert "BAD holds no training step" in analyze("compare", healthy, stepless, status=2).stderr
+    assert "BAD has no training steps" in analyze("compare", healthy, stepless, status=2).stderr

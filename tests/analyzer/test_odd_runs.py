@@ -51,7 +51,7 @@ def ten_thousand_layers(path):
 
 
 RUNS = {
-    "no step": (lambda path: record(path, mlp(), 0), "nothing to judge", 2),
+    "no step": (lambda path: record(path, mlp(), 0), "nothing to analyze", 2),
     "one step": (lambda path: record(path, mlp(), 1), "no fault found", 4),
     "no loss": (no_loss, "no fault found", 2),
     "nothing but NaN": (nothing_but_nan, "error[non-finite]", 4),

@@ -44,6 +44,13 @@ def test_the_page_has_findings_then_plots_then_layers_and_fetches_nothing(browse
     assert browser.seen("Log.entryAdded") == browser.seen("Runtime.exceptionThrown") == []
 
 
+def test_the_policy_blocks_a_request_that_the_page_comes_to_make(browser, page, tmp_path):
+    (script := tmp_path / "script.js").write_text("document.title = 'fetched'")
+    (changed := tmp_path / "changed.html").write_text(f'{page.read_text()}<script src="{script.as_uri()}"></script>')
+    browser.open(changed)
+    assert browser.evaluate("document.title") == "traintape: vanishing-gradient"
+
+
 def test_the_table_agrees_with_the_rows(browser, page):
     browser.open(page)
     at, trace = column(browser, "Layer").index("head"), Trace(BROKEN)

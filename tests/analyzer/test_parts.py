@@ -214,7 +214,7 @@ def test_recover_keeps_the_users_columns_and_kinds(whole, path):
     )
     by("trial", "kind")(rows.to_arrow(), path)
     said = analyze("recover", path, "-o", copy := path.with_name("copy.parquet"), status=0).stdout
-    assert "nothing that was written" in said and f"{len(rows):,} rows" in said
+    assert "nothing that had been written" in said and f"{len(rows):,} rows" in said
     assert_frame_equal(pl.read_parquet(copy).sort("order", "kind"), rows.sort("order", "kind"))
     assert pq.read_table(copy).num_rows == len(rows) and report(copy) == whole[2]
 
@@ -240,7 +240,7 @@ def test_recover_names_a_column_that_it_could_not_keep(whole, path):
     for number, (rows, value) in enumerate([(whole[0][:300], 1.5), (whole[0][300:], "text")]):
         pq.write_table(rows.append_column("mine", pa.repeat(value, len(rows))), path / f"part-{number}.parquet")
     said = analyze("recover", path, "-o", path.with_name("copy.parquet"), status=0).stdout
-    assert "values of mine" in said and "nothing that was written" not in said
+    assert "values of mine" in said and "nothing that had been written" not in said
 
 
 def test_a_command_writes_over_its_own_output_and_nothing_else(whole, tmp_path):

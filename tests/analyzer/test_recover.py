@@ -49,8 +49,8 @@ def test_a_killed_runs_rows_become_plain_parquet(live, path):
     journal, _, whole = live
     text, rows, output = recovered(path, journal)
     assert_frame_equal(rows, whole.head(len(rows)))
-    assert f"recovered {len(rows):,} rows, of steps 0 to 11" in text and "did not end" in text
-    assert "nothing that was written" in text
+    assert f"recovered {len(rows):,} rows (steps 0 to 11)" in text and "did not finish" in text
+    assert "nothing that had been written" in text
     assert report(output)["run"] == report(path)["run"] and not report(output)["run"]["complete"]
 
 
@@ -87,7 +87,7 @@ def test_a_damaged_closed_file_gives_its_sound_row_groups(path):
 def test_a_sound_trace_loses_nothing(path):
     text, rows, _ = recovered(path, HEALTHY.read_bytes())
     assert_frame_equal(rows, pl.read_parquet(HEALTHY))
-    assert "nothing that was written" in text
+    assert "nothing that had been written" in text
 
 
 def test_the_input_is_never_the_output_and_a_failure_leaves_no_file(path):

@@ -45,7 +45,7 @@ def test_after_a_rollback_the_newest_piece_counts(piece, tmp_path):
     assert found["run"]["skipped"] == [
         "steps 10 to 49 of trace.1.parquet and trace.2.parquet, discarded when the run resumed from step 10"
     ]
-    assert "resumed        at step 10\n" in analyze(tmp_path, "--no-plots").stdout
+    assert "resumed                 at step 10\n" in analyze(tmp_path, "--no-plots").stdout
 
 
 def test_pieces_without_times_go_by_their_first_steps(piece, path, tmp_path):
@@ -60,7 +60,7 @@ def test_pieces_without_times_go_by_their_first_steps(piece, path, tmp_path):
 def test_steps_between_pieces_are_said_to_be_missing(piece, tmp_path):
     piece(0, 36), piece(40, 70)
     text = analyze(tmp_path, "--no-plots", status=0).stdout
-    assert text.startswith("no fault found in 66 steps, but the trace lacks steps 36 to 39\n")
+    assert text.startswith("no fault found in 66 steps, but the trace has no rows for steps 36 to 39\n")
 
 
 def test_an_anonymized_bundle_keeps_the_order_of_pieces_and_tells_no_date(piece, tmp_path):

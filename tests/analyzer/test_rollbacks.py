@@ -69,7 +69,7 @@ def test_a_discarded_nan_is_in_every_format_and_in_the_bundle(piece, run, tmp_pa
 def test_a_thinned_bundle_keeps_the_evidence(piece, run, tmp_path):
     piece(0, 400, nan_at(277)), piece(200, 420)
     printed = analyze("share", run, "-o", bundle := tmp_path / "report.zip", "--max-size", "300kB", status=0).stdout
-    assert "to fit the bundle" in printed and causes(bundle) == [("non-finite", 277, 200)]
+    assert "within its size limit" in printed and causes(bundle) == [("non-finite", 277, 200)]
     assert alarms(bundle)[0]["message"] == alarms(run)[0]["message"]
 
 

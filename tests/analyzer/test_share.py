@@ -62,7 +62,7 @@ def test_the_bundle_holds_the_trace_the_reports_and_the_plots_and_every_command_
     assert list(tmp_path.iterdir()) == [bundle]
 
     revealed, pasted = printed.split("-" * 72 + "\n")
-    assert "no sample or fingerprint of one" in revealed and "Left out" not in revealed
+    assert "no samples or fingerprints of samples" in revealed and "Left out" not in revealed
     assert pasted.startswith(analyze(BROKEN, "--format", "markdown", "--no-plots").stdout)
     assert report(bundle) == report(BROKEN)
     assert shown(bundle) == shown(BROKEN) and "grad_output" in shown(bundle)
@@ -93,7 +93,7 @@ def test_a_long_run_is_thinned_around_its_findings(tmp_path):
     assert essence(bundle)[0] == essence(path)[0] and essence(path)[0]["first_step"] == spoilt_at
     for step in (sorted(steps)[len(steps) // 2], spoilt_at):
         assert shown(bundle, "--step", step) == shown(path, "--step", step)
-    left_out = f"the tensors of all but {len(steps)} of 500 steps"
+    left_out = f"the tensors of {500 - len(steps)} of 500 steps"
     for text in (printed, entries(bundle)["README.txt"].decode(), analyze(bundle, "--no-plots").stdout):
         assert left_out in text
 

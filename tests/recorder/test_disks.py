@@ -41,7 +41,7 @@ def test_a_full_disk_keeps_the_first_steps_and_counts_the_rest(start, front_end,
     text = analyze(puppet.path, "--no-plots").stdout
     assert f"{dropped:,} rows" in text
     missing = set(range(400)) - set(trace.rows.filter(pl.col("kind") != "run")["step"])
-    assert f"but the trace lacks steps {min(missing)} to " in text.splitlines()[0]
+    assert f"but the trace has no rows for steps {min(missing)} to " in text.splitlines()[0]
 
 
 @pytest.mark.parametrize("how", ["return", signal.SIGKILL], ids=["return", "kill"])

@@ -20,7 +20,7 @@ def test_a_run_that_hangs_and_dies_keeps_all_and_is_read_while_it_lives(puppet, 
     puppet.wait_for_steps(21)
     assert puppet.end(how) == status
     assert (puppet.run["steps"], puppet.run["complete"]) == (21, False)
-    assert "did not end" in analyze(puppet.path, "--no-plots").stdout
+    assert "did not finish" in analyze(puppet.path, "--no-plots").stdout
     trace = puppet.recovered()
     assert (len(trace.values("loss")), len(trace.of("grad_output", "head"))) == (20, 21)
 
@@ -96,13 +96,13 @@ def test_the_file_is_plain_parquet_with_every_step_and_says_how_the_run_ended(pu
 @pytest.mark.parametrize(
     ("how", "steps", "line"),
     [
-        (signal.SIGTERM, 40, "no fault found in 40 steps, but the run ended by SIGTERM"),
+        (signal.SIGTERM, 40, "no fault found in 40 steps, but the run was ended by SIGTERM"),
         ("exit 3", 40, "error[crashed]: the run crashed after step 39: a call to exit with status 3"),
         ("exit 0", 40, "no fault found in 40 steps"),
         (
             signal.SIGKILL,
             0,
-            "nothing to judge: the trace holds no training step, and the run was killed, or is still going",
+            "nothing to analyze: the trace has no training steps, and the run was killed or is still running",
         ),
     ],
 )

@@ -74,7 +74,7 @@ def test_scalars_go_last_and_keep_their_extremes(path):
     assert marks.items() <= set(trace.of("scalar", "wave")["step", "value"].iter_rows())
     assert (alarms(path), report(path)["run"]["steps"]) == ([], steps)
     text = analyze(path, "--no-plots").stdout
-    assert "lacks" not in text.splitlines()[0] and f"scalars from step {since['thinned_scalars']} on" in text
+    assert "no rows" not in text.splitlines()[0] and f"scalars (from step {since['thinned_scalars']})" in text
 
 
 @pytest.mark.parametrize("excess", ["names", "evaluation", "layers"])

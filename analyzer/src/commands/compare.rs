@@ -19,18 +19,27 @@ enum Format {
     Json,
 }
 
+const AFTER_HELP: &str = "\
+Examples:
+  # Find the first step and tensor at which two runs differ
+  analyze compare good.parquet bad.parquet
+  # Ignore differences of up to 1%, such as those of half precision on other hardware
+  analyze compare good.parquet bad.parquet --tolerance 1e-2
+
+Exit status: 0 if the runs agree, 1 if they differ or one crashed, 2 if they could not be compared.";
+
 #[derive(Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Arguments {
     /// The run that worked: a trace, a folder of ranks' traces, or a zip
     good: PathBuf,
-    /// The run that does not
+    /// The run that went wrong
     bad: PathBuf,
-    /// How to print the comparison
+    /// Output format
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
-    /// The difference that still counts as agreement, as a share of a tensor's size [default: none, but for rounding
-    /// errors and their growth]
-    #[arg(long, value_name = "SHARE", value_parser = values::tolerance)]
+    /// Ignore differences up to this fraction of a tensor's size [default: ignore only rounding errors]
+    #[arg(long, value_name = "FRACTION", value_parser = values::tolerance)]
     tolerance: Option<f64>,
     #[command(flatten)]
     plots: Plots,
@@ -49,7 +58,7 @@ impl Arguments {
             Format::Text => present::comparison(&comparison, &plots),
             Format::Json => present::json::comparison(&comparison, &plots)?,
         })?;
-        let differ = comparison.parting.first_difference.is_some() || comparison.crash().is_some();
+        let differ = comparison.differences.first_difference.is_some() || comparison.crash().is_some();
         Ok(if differ { FOUND.into() } else { ExitCode::SUCCESS })
     }
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-use super::print;
+use super::output::print;
 use super::values::RuleId;
 use crate::diagnose::rules;
 use crate::present::explanation;
@@ -16,12 +16,20 @@ enum Format {
     Markdown,
 }
 
+const AFTER_HELP: &str = "\
+Examples:
+  # List all rules
+  analyze explain
+  # Explain one rule
+  analyze explain vanishing-gradient";
+
 #[derive(Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Arguments {
-    /// A rule's id, as a report gives it
+    /// A rule's id, as shown in a report [default: list all rules]
     #[arg(value_parser = RuleId, hide_possible_values = true)]
     rule: Option<&'static str>,
-    /// How to print it
+    /// Output format
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
 }

@@ -19,7 +19,7 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-pub fn complain(message: &str) {
+pub fn print_to_stderr(message: &str) {
     writeln!(io::stderr(), "analyze: {}", printable(message)).ok();
 }
 
@@ -36,7 +36,7 @@ pub struct Plots {
     /// Where to write the plots [default: in a folder beside the trace]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     plots: Option<PathBuf>,
-    /// Write no folder of plots
+    /// Do not write a folder of plots
     #[arg(long, conflicts_with = "plots")]
     no_plots: bool,
 }
@@ -49,13 +49,16 @@ impl Plots {
 
 /// A failure costs the plots, and not the report.
 pub fn drawn(pictures: Result<Vec<Picture>>) -> Vec<Picture> {
-    pictures.inspect_err(|error| complain(&format!("cannot draw the plots: {error}"))).unwrap_or_default()
+    pictures.inspect_err(|error| print_to_stderr(&format!("cannot draw the plots: {error}"))).unwrap_or_default()
 }
 
 /// Likewise. Returns the files.
 pub fn save(pictures: &[Picture], folder: &Path) -> Vec<PlotFile> {
     plot::save(pictures, folder).unwrap_or_else(|error| {
-        complain(&format!("cannot write plots to {}: {error}; choose another folder with --plots", folder.display()));
+        print_to_stderr(&format!(
+            "cannot write plots to {}: {error}; choose another folder with --plots",
+            folder.display()
+        ));
         Vec::new()
     })
 }

@@ -9,7 +9,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use super::FOUND;
-use super::output::{self, Plots, complain, print};
+use super::output::{self, Plots, print, print_to_stderr};
 use super::values::{self, RuleId};
 use crate::diagnose::finding::Severity;
 use crate::diagnose::report::Report;
@@ -37,32 +37,46 @@ enum FailOn {
 /// `--html trace.rank*.parquet`, with the page's name forgotten, must not cost a trace.
 fn page(path: PathBuf) -> Result<PathBuf, &'static str> {
     let is_trace = ["parquet", "zip"].iter().any(|extension| values::has_extension(&path, extension));
-    if is_trace { Err("that is a trace's name; give the page's, as in --html report.html") } else { Ok(path) }
+    if is_trace { Err("that is a trace's name; give a name for the page, as in --html report.html") } else { Ok(path) }
 }
 
+const AFTER_HELP: &str = "\
+Examples:
+  # Report on a run, and draw its plots into trace.plots/
+  analyze trace.parquet
+  # Report on all ranks of a distributed run, and also write a web page
+  analyze runs/ --html report.html
+  # Look at some steps only
+  analyze trace.parquet --steps 20..80
+  # In CI: fail only on errors, and leave one rule out
+  analyze trace.parquet --no-plots --fail-on error --ignore overfitting
+
+Exit status: 0 if there is no warning or error, 1 if there is one, 2 if the analysis failed.";
+
 #[derive(Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Arguments {
-    /// A run's trace, its ranks' or pieces' traces, their folder, or a zip of them
+    /// A trace; several traces of one distributed or resumed run; or a folder or zip that holds them
     #[arg(required = true, value_name = "TRACE")]
     pub traces: Vec<PathBuf>,
-    /// How to print the report
+    /// Output format
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
     #[command(flatten)]
     plots: Plots,
-    /// Also write one page that works offline, with the findings, the plots and a table of layers
+    /// Also write a web page that works offline, with the findings, the plots and a table of layers
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(page))]
     html: Option<PathBuf>,
-    /// Leave a rule out; may be repeated, or list several with commas
+    /// Skip this rule; repeat the option, or separate several rules with commas
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
     ignore: Vec<&'static str>,
-    /// Apply only this rule; may be repeated, or list several with commas
+    /// Apply only this rule; repeat the option, or separate several rules with commas
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
     only: Vec<&'static str>,
-    /// Report only on these steps, both ends included; either may be left out
+    /// Report only on these steps, including A and B; either end may be left out
     #[arg(long, value_name = "A..B", value_parser = values::steps)]
     steps: Option<RangeInclusive<u64>>,
-    /// The least severity that gives exit status 1
+    /// The lowest severity that gives exit status 1
     #[arg(long, value_enum, default_value_t = FailOn::Warning)]
     fail_on: FailOn,
 }
@@ -90,7 +104,7 @@ impl Arguments {
         };
         // The text for an issue holds no local path.
         if let Some(folder) = folder.filter(|_| self.format == Format::Markdown && !plots.is_empty()) {
-            complain(&format!("wrote {} to {}", counted(plots.len(), "plot"), folder.display()));
+            print_to_stderr(&format!("wrote {} to {}", counted(plots.len(), "plot"), folder.display()));
         }
         let page = self.html.map(|path| -> Result<()> {
             let draft = Draft::new(&path, &traces.inputs)?;

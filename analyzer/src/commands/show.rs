@@ -9,7 +9,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use traintape_schemas::Kind;
 
-use super::output::{complain, print};
+use super::output::{print, print_to_stderr};
 use super::values;
 use crate::model::show::{self, Filter};
 use crate::present::listing;
@@ -25,27 +25,37 @@ fn kind() -> impl TypedValueParser<Value = Kind> {
     PossibleValuesParser::new(show::KINDS.map(<&str>::from)).try_map(|kind| kind.parse())
 }
 
+const AFTER_HELP: &str = "\
+Examples:
+  # Every tensor of the last step, in execution order
+  analyze show trace.parquet
+  # The gradients of one part of the model at one step
+  analyze show trace.parquet --step 40 --name 'encoder.*' --kind grad
+  # The loss of every step, for a spreadsheet
+  analyze show trace.parquet --steps 0.. --kind scalar --name loss --format csv > loss.csv";
+
 #[derive(Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Arguments {
-    /// A run's trace, its ranks' or pieces' traces, their folder, or a zip of them
+    /// A trace; several traces of one distributed or resumed run; or a folder or zip that holds them
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
-    /// The step to show [default: the last that has tensors]
+    /// The step to show [default: the last step that has tensors]
     #[arg(long, value_name = "N")]
     step: Option<u64>,
-    /// Show all these steps, both ends included; either may be left out
+    /// Show all these steps, including A and B; either end may be left out
     #[arg(long, value_name = "A..B", value_parser = values::steps, conflicts_with = "step")]
     steps: Option<RangeInclusive<u64>>,
-    /// Only the names that match, and what lies within such a module; may be repeated
+    /// Show only names that match this pattern, and everything inside a module that matches; may be repeated
     #[arg(long, value_name = "GLOB")]
     name: Vec<String>,
-    /// Only this kind of row; may be repeated, or list several with commas
+    /// Show only this kind of row; repeat the option, or separate several kinds with commas
     #[arg(long, value_delimiter = ',', value_parser = kind())]
     kind: Vec<Kind>,
-    /// Only this rank; may be repeated, or list several with commas
+    /// Show only this rank; repeat the option, or separate several ranks with commas
     #[arg(long, value_name = "N", value_delimiter = ',')]
     rank: Vec<u32>,
-    /// How to print the table
+    /// Output format
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
 }
@@ -59,7 +69,7 @@ impl Arguments {
             Format::Text => listing::text(&listing.entries),
             Format::Csv => listing::csv(&listing.entries),
         })?;
-        listing.remarks.iter().for_each(|remark| complain(remark));
+        listing.remarks.iter().for_each(|remark| print_to_stderr(remark));
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -41,13 +41,13 @@ pub fn steps(given: &str) -> Result<RangeInclusive<u64>, String> {
     let range = given.split_once("..").and_then(|(first, last)| Some(end(first, 0)?..=end(last, u64::MAX)?));
     range
         .filter(|range| !range.is_empty())
-        .ok_or_else(|| "give a first and a later last step, as in 100..200, 100.. or ..200".into())
+        .ok_or_else(|| "give the first step and the last step, as in 100..200, 100.. or ..200".into())
 }
 
 /// Bytes, written as the recorder's `max_size` is.
 pub fn size(given: &str) -> Result<u64, String> {
     let bytes = parse_size::parse_size(given.trim()).ok().filter(|bytes| *bytes > 0);
-    bytes.ok_or_else(|| "give bytes, or a size such as 25MB".into())
+    bytes.ok_or_else(|| "give a number of bytes, or a size such as 25MB".into())
 }
 
 pub fn has_extension(path: &Path, extension: &str) -> bool {
@@ -55,8 +55,8 @@ pub fn has_extension(path: &Path, extension: &str) -> bool {
 }
 
 pub fn tolerance(given: &str) -> Result<f64, String> {
-    let share = given.parse().ok().filter(|share: &f64| share.is_finite() && *share >= 0.0);
-    share.ok_or_else(|| "give a share of a tensor's size, such as 1e-3, or 0 to compare exactly".into())
+    let fraction = given.parse().ok().filter(|fraction: &f64| fraction.is_finite() && *fraction >= 0.0);
+    fraction.ok_or_else(|| "give a fraction of a tensor's size, such as 1e-3, or 0 to compare exactly".into())
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ pub fn ranks(ending: &Ending) -> String {
     format!("rank{plural} {}", listed(ending.ranks.iter().map(u32::to_string)))
 }
 
-/// What ended it, unless it ran to its end.
+/// What ended the run; `None` if it finished.
 pub fn cause(end: &End) -> Option<String> {
     match (end.reason, end.status) {
         (Reason::Exception, _) => exception(end),
@@ -28,12 +28,12 @@ pub fn cause(end: &End) -> Option<String> {
     }
 }
 
-/// To follow the count of steps.
+/// How each rank ended, as clauses to put after the number of steps.
 pub fn all(endings: &[Ending]) -> String {
     let one = |ending: &Ending| match (endings.len() > 1, &ending.end) {
-        (false, None) => "; the run did not end: it was killed, or is still going".into(),
+        (false, None) => "; the run did not finish: it was killed or is still running".into(),
         (false, Some(end)) => cause(end).map(|cause| format!("; ended by {cause}")).unwrap_or_default(),
-        (true, None) => format!("; {} did not end: killed, or still going", ranks(ending)),
+        (true, None) => format!("; {} did not finish (killed or still running)", ranks(ending)),
         (true, Some(end)) => {
             format!("; {} {}", ranks(ending), cause(end).map_or("finished".into(), |cause| format!("ended by {cause}")))
         }

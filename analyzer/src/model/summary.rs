@@ -66,6 +66,9 @@ pub struct Summary {
     /// Top-level modules by their median gradient norm.
     pub largest_gradients: Vec<Named>,
     pub parameters: usize,
+    /// Those that never required a gradient.
+    #[serde(skip)]
+    pub parameters_frozen: usize,
     pub parameters_with_gradient: usize,
     /// `None` if updates were not measured.
     pub parameters_updated: Option<usize>,
@@ -183,6 +186,7 @@ impl Summary {
             )),
             largest_gradients: largest_gradients(run),
             parameters: run.parameters.len(),
+            parameters_frozen: count(Parameter::is_always_frozen),
             parameters_with_gradient: count(|parameter| parameter.grads.iter().any(Point::exists)),
             parameters_updated: facts.need_updates().ok().map(|()| {
                 count(|parameter| parameter.updates.iter().any(|update| update.count() > 0 && !update.is_zero()))

@@ -200,6 +200,13 @@ impl Parameter {
         self.state_at(step).is_none_or(|state| state.requires_grad)
     }
 
+    pub fn is_always_frozen(&self) -> bool {
+        let is_trainable = |described: &Described| self.is_trainable_at(described.step);
+        !(self.descriptions.is_empty()
+            || self.descriptions.iter().any(is_trainable)
+            || self.grads.iter().any(Point::exists))
+    }
+
     /// Not a bias, a gain or a scalar, whose sizes say little.
     pub fn is_matrix(&self) -> bool {
         self.layout().map_or(!NameRole::Bias.is_suggested_by(&self.name), |layout| layout.shape.len() > 1)

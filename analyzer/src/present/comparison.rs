@@ -3,16 +3,16 @@
 use anstyle::{AnsiColor, Style};
 
 use super::plot::PlotFile;
-use super::table::table;
-use super::text::{BOLD, FAINT, GOOD, labelled, title, wrote_plots};
-use crate::diagnose::compare::{Cause, Change, Comparison, Contrast, Difference, SIDES, Why};
+use super::table::{labelled, table};
+use super::text::{BOLD, FAINT, GOOD, title, wrote_plots};
+use crate::diagnose::compare::{Cause, Change, Comparison, Contrast, Difference, EndReason, SIDES};
 use crate::model::Series;
 use crate::model::endings;
 use crate::model::summary::Summary;
 use crate::support::words::{Count, Num, counted, listed, module, printable, span};
 
 const DIFFERENT: Style = AnsiColor::Red.on_default().bold();
-const MOST_CHANGES: usize = 20;
+const MOST_CHANGES_SHOWN: usize = 20;
 /// Healthy runs under different seeds stay within this factor of each other.
 const STRIKING: f64 = 3.0;
 
@@ -28,7 +28,7 @@ fn times(contrast: &Contrast) -> String {
     }
 }
 
-/// Where a seed may be all that parted the runs, the answer lies in how they behave.
+/// If the runs may differ only by their seeds, what matters is whether they behave differently.
 fn beyond_the_seed(comparison: &Comparison, first: &Difference) -> String {
     if first.step != comparison.first_step && first.cause != Cause::Drift
         || !matches!(first.cause, Cause::InitialWeights | Cause::Data | Cause::Drift)
@@ -39,39 +39,40 @@ fn beyond_the_seed(comparison: &Comparison, first: &Difference) -> String {
     match (comparison.new_findings.first(), most.filter(|most| most.factor >= STRIKING)) {
         (Some(finding), _) => format!("; only BAD has {}[{}]", finding.severity, finding.rule),
         (None, Some(most)) => format!("; in BAD, the {} of {} is {}", most.quantity, module(&most.name), times(most)),
-        (None, None) => format!("; the runs behave alike, within a factor of {STRIKING}"),
+        (None, None) => format!("; otherwise the runs behave the same, within a factor of {STRIKING}"),
     }
 }
 
 fn opening(comparison: &Comparison) -> Vec<String> {
-    let (parting, steps) = (&comparison.parting, span(comparison.first_step, comparison.last_step));
+    let (differences, steps) = (&comparison.differences, span(comparison.first_step, comparison.last_step));
     let indented = |line: &String| format!("  {}", printable(line));
-    let tolerance = Num(parting.tolerance);
-    let Some(first) = &parting.first_difference else {
+    let tolerance = Num(differences.tolerance);
+    let Some(first) = &differences.first_difference else {
         let peak = |distances: &Series| distances.peak().map_or(0.0, |(_, distance)| distance);
-        let (tensors, loss) = (peak(&parting.distances), peak(&parting.loss_distances));
+        let (tensors, loss) = (peak(&differences.distances), peak(&differences.loss_distances));
         let how = match tensors {
             0.0 => "exactly".into(),
-            _ if parting.allows_for_growth => "but for rounding".into(),
-            _ => format!("within {tolerance}"),
+            _ if differences.allows_for_growth => "except for rounding errors".into(),
+            _ => format!("within a tolerance of {tolerance}"),
         };
         let detail =
-            format!("  the loss differs by at most {} of its size, and a tensor by {}", Num(loss), Num(tensors));
-        let compared = parting.distances.len() as u64;
+            format!("  the largest relative difference is {} in the loss, and {} in a tensor", Num(loss), Num(tensors));
+        let compared = differences.distances.len() as u64;
         let is_sparse = compared < comparison.last_step - comparison.first_step;
-        let some = if is_sparse { format!("the {} that both have of ", Count(compared)) } else { String::new() };
+        let some =
+            if is_sparse { format!(" (only {} of them in both traces)", Count(compared)) } else { String::new() };
         let agreement = match compared {
-            0 => "the runs have no step to compare".into(),
-            _ => format!("the runs agree {how} over {some}{steps}"),
+            0 => "the runs have no steps to compare".into(),
+            _ => format!("the runs agree {how} over {steps}{some}"),
         };
         let verdict = match comparison.ended_early.as_ref().map(|end| (end.reason, printable(&end.message))) {
-            Some((Why::Crashed, crash)) => {
-                vec![format!("{DIFFERENT}{crash}{DIFFERENT:#}"), format!("  up to there, {agreement}")]
+            Some((EndReason::Crashed, crash)) => {
+                vec![format!("{DIFFERENT}{crash}{DIFFERENT:#}"), format!("  until then, {agreement}")]
             }
-            Some((Why::Finished | Why::Unfinished, shorter)) => {
+            Some((EndReason::Finished | EndReason::Unfinished, shorter)) => {
                 vec![format!("{GOOD}{agreement}{GOOD:#}"), format!("  {shorter}")]
             }
-            Some((Why::Stopped, stop)) => vec![format!("{BOLD}{agreement}, but {stop}{BOLD:#}")],
+            Some((EndReason::Stopped, stop)) => vec![format!("{BOLD}{agreement}, but {stop}{BOLD:#}")],
             None => vec![format!("{GOOD}{agreement}{GOOD:#}")],
         };
         return verdict.into_iter().chain((tensors > 0.0).then_some(detail)).collect();
@@ -79,22 +80,23 @@ fn opening(comparison: &Comparison) -> Vec<String> {
     let headline = printable(&(first.message[0].clone() + &beyond_the_seed(comparison, first)));
     let mut lines = vec![format!("{DIFFERENT}{headline}{DIFFERENT:#}")];
     lines.extend(first.message[1..].iter().map(indented));
-    lines.extend(parting.first_within_tolerance.iter().map(|slight| {
+    lines.extend(differences.first_within_tolerance.iter().map(|slight| {
         let by =
-            slight.distance.filter(|by| *by >= f64::EPSILON).map(|by| format!(" by {}", Num(by))).unwrap_or_default();
+            slight.distance.filter(|by| *by >= f64::EPSILON).map(|by| format!(" of {}", Num(by))).unwrap_or_default();
         format!(
-            "  they first differ at step {}{by}, within the tolerance of {tolerance}; --tolerance sets another",
+            "  a smaller difference{by} at step {} is within the tolerance of {tolerance}; --tolerance changes that",
             slight.step
         )
     }));
     let is_from_the_start = first.step == comparison.first_step && first.cause == Cause::Computation;
-    let is_slight = parting.tolerance == 0.0 && first.distance.is_some_and(|distance| distance < 1e-2);
+    let is_slight = differences.tolerance == 0.0 && first.distance.is_some_and(|distance| distance < 1e-2);
     if is_from_the_start && is_slight && !comparison.changes.iter().any(Change::alters_updates) {
-        lines
-            .push("  other hardware or a lower precision can differ by as much; --tolerance 1e-2 looks past it".into());
+        lines.push(
+            "  other hardware or a lower precision can cause this much; use --tolerance 1e-2 to ignore it".into(),
+        );
     }
-    for other in &parting.other_differences {
-        lines.push(format!("{BOLD}also{BOLD:#}, {}", printable(&other.message[0])));
+    for other in &differences.other_differences {
+        lines.push(format!("{BOLD}{}{BOLD:#}", printable(&other.message[0])));
         lines.extend(other.message[1..].iter().map(indented));
     }
     lines.extend(comparison.ended_early.iter().map(|end| format!("{BOLD}also{BOLD:#}, {}", printable(&end.message))));
@@ -111,7 +113,7 @@ fn run_line(run: &Summary) -> String {
     steps + &endings::all(&run.endings) + &losses.collect::<String>()
 }
 
-fn change_line(change: &Change) -> String {
+fn change_line(change: &Change) -> (&'static str, String) {
     let places = listed(change.places.iter().map(|place| module(place)));
     let line = match (&change.good, &change.bad) {
         (Some(value), None) | (None, Some(value)) => {
@@ -131,7 +133,7 @@ fn change_line(change: &Change) -> String {
             )
         }
     };
-    labelled(change.topic.into(), &line)
+    (change.topic.into(), line)
 }
 
 fn contrast_row(contrast: &Contrast) -> Vec<String> {
@@ -142,29 +144,38 @@ fn contrast_row(contrast: &Contrast) -> Vec<String> {
     [module(&contrast.name), contrast.quantity.into(), times(contrast), steps].into_iter().chain(levels).collect()
 }
 
+/// The two runs, and how their setups differ.
+fn summary(comparison: &Comparison) -> Vec<(&'static str, String)> {
+    let mut rows = Vec::new();
+    for (side, run) in SIDES.into_iter().zip([&comparison.good, &comparison.bad]) {
+        rows.push((side, run_line(run)));
+        rows.extend(run.skipped.iter().map(|part| ("  skipped", part.local.clone())));
+    }
+    rows.extend(comparison.changes.iter().take(MOST_CHANGES_SHOWN).map(change_line));
+    match comparison.changes.len() {
+        0 => rows.push(("setup", "the same structure, settings and versions".into())),
+        1..=MOST_CHANGES_SHOWN => {}
+        all => {
+            let more = Count((all - MOST_CHANGES_SHOWN) as u64);
+            rows.push(("", format!("and {more} more; --format json lists them all")));
+        }
+    }
+    rows
+}
+
 pub fn comparison(comparison: &Comparison, plots: &[PlotFile]) -> String {
     let mut lines = opening(comparison);
     lines.push(String::new());
-    for (side, run) in SIDES.iter().zip([&comparison.good, &comparison.bad]) {
-        lines.push(labelled(side, &run_line(run)));
-        lines.extend(run.skipped.iter().map(|part| labelled("  skipped", &part.local)));
-    }
-    lines.extend(comparison.changes.iter().take(MOST_CHANGES).map(change_line));
-    match comparison.changes.len() {
-        0 => lines.push(labelled("set-up", "the same structure, settings and versions")),
-        1..=MOST_CHANGES => {}
-        all => lines
-            .push(labelled("", &format!("and {} more; --format json lists all", Count((all - MOST_CHANGES) as u64)))),
-    }
+    lines.extend(labelled(&summary(comparison)));
     if !comparison.new_findings.is_empty() {
         lines.push(format!("\n{FAINT}found only in BAD:{FAINT:#}"));
         lines.extend(comparison.new_findings.iter().map(|finding| format!("  {}", title(finding))));
     }
     if !comparison.most_different.is_empty() {
         let rows: Vec<_> = comparison.most_different.iter().map(contrast_row).collect();
-        lines.push(format!("\n{FAINT}most different:{FAINT:#}"));
+        lines.push(format!("\n{FAINT}largest differences:{FAINT:#}"));
         lines.extend(
-            table(&["name", "median", "in BAD", "over", SIDES[0], SIDES[1]], &rows, 4)
+            table(&["name", "median of", "in BAD", "over", SIDES[0], SIDES[1]], &rows, 4)
                 .iter()
                 .map(|line| format!("  {line}")),
         );

@@ -12,7 +12,7 @@ fn sections(rule: &Rule) -> [(&'static str, &'static str); 3] {
     [
         ("What it means", rule.about.meaning),
         ("How it is decided", rule.about.method),
-        ("When it stays quiet", rule.about.quiet),
+        ("When it is not reported", rule.about.quiet),
     ]
 }
 
@@ -29,7 +29,7 @@ pub fn text(rule: Option<&Rule>) -> String {
     let Some(rule) = rule else {
         let line = |rule: &Rule| wrapped(rule.about.meaning, &format!("{:21}", rule.id), &" ".repeat(21)) + "\n";
         return by_name().into_iter().map(line).collect::<String>()
-            + "\nFor more on one, run `analyze explain RULE`.\n";
+            + "\nFor details on a rule, run `analyze explain RULE`.\n";
     };
     let sections = sections(rule).map(|(heading, text)| format!("{heading}\n{}\n\n", wrapped(text, "  ", "  ")));
     let remedies: String = rule.about.remedies.iter().map(|remedy| wrapped(remedy, "  - ", "    ") + "\n").collect();
@@ -57,9 +57,9 @@ pub fn markdown(rule: Option<&Rule>) -> String {
     };
     let (rows, sections): (String, Vec<_>) = by_name().into_iter().map(|rule| (row(rule), section(rule))).unzip();
     format!(
-        "# Rules\n\n<!-- Written by `analyze explain --format markdown`; the text is in analyzer/src/rules. -->\n\n\
-         The table says which front end records what each rule needs. A rule that lacks its signal is listed\n\
-         as not checked, with how to get it.\n\n| Rule | PyTorch | tch |\n|---|---|---|\n{rows}\n{}",
+        "# Rules\n\n<!-- Written by `analyze explain --format markdown`; the text is in analyzer/src/diagnose/rules. -->\n\n\
+         The table shows whether each front end records what a rule needs. If a trace lacks that, the report\n\
+         lists the rule as not checked, and says how to record it.\n\n| Rule | PyTorch | tch |\n|---|---|---|\n{rows}\n{}",
         sections.join("\n")
     )
 }

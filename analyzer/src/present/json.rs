@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::plot::{self, PlotFile};
-use crate::diagnose::compare::{Change, Comparison, Contrast, EarlyEnd, Parting};
+use crate::diagnose::compare::{Change, Comparison, Contrast, Differences, EarlyEnd};
 use crate::diagnose::finding::{Finding, NotChecked};
 use crate::diagnose::report::Report;
 use crate::model::summary::Summary;
@@ -29,7 +29,7 @@ struct ReportJson<'a> {
 #[derive(Serialize)]
 struct ComparisonJson<'a> {
     #[serde(flatten)]
-    parting: &'a Parting,
+    differences: &'a Differences,
     first_step: u64,
     last_step: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,7 +71,7 @@ pub fn report(report: &Report, plots: &[PlotFile]) -> serde_json::Result<String>
 
 pub fn comparison(comparison: &Comparison, plots: &[PlotFile]) -> serde_json::Result<String> {
     pretty(&ComparisonJson {
-        parting: &comparison.parting,
+        differences: &comparison.differences,
         first_step: comparison.first_step,
         last_step: comparison.last_step,
         ended_early: comparison.ended_early.as_ref(),

@@ -8,7 +8,7 @@ use crate::diagnose::finding::Finding;
 use crate::model::facts::Flow;
 use crate::model::{Parameter, Point, Run, Series, Site, parent};
 
-/// Sizes are medians over this last share of the finite steps.
+/// Sizes are medians over this last fraction of the finite steps.
 const LATE: f64 = 0.1;
 
 pub struct Layer<'a> {

@@ -8,7 +8,7 @@ use crate::model::show::Entry;
 use crate::support::words::{Count, Num, label, printable, shape};
 
 const TEXT_HEADINGS: [&str; 13] =
-    ["kind", "name", "of", "shape", "dtype", "value", "norm", "mean", "std", "min", "max", "NaN", "Inf"];
+    ["kind", "name", "context", "shape", "dtype", "value", "norm", "mean", "std", "min", "max", "NaN", "Inf"];
 const CSV_HEADINGS: &str = "step,rank,pass,phase,optimizer,kind,name,call,index,shape,dtype,device,\
                             l2,mean,std,min,max,numel,nan_count,inf_count,zero_count,value";
 
@@ -18,8 +18,8 @@ fn statistics(row: &Row) -> [Option<f64>; 5] {
     all.map(|value| Some(value).filter(|value| !value.is_nan()))
 }
 
-/// What tells a row from its namesakes.
-fn whose(row: &Row, first_pass: Option<u64>) -> String {
+/// What tells a row from others of the same kind and name.
+fn context(row: &Row, first_pass: Option<u64>) -> String {
     let later =
         |what: &str, number: Option<u64>| number.filter(|number| *number > 0).map(|number| format!("{what} {number}"));
     let parts = [
@@ -32,7 +32,7 @@ fn whose(row: &Row, first_pass: Option<u64>) -> String {
 }
 
 fn text_row(Entry { row, layout, .. }: &Entry, first_pass: Option<u64>) -> Vec<String> {
-    let mut cells = vec![<&str>::from(row.kind).into(), label(&row.name).into(), whose(row, first_pass)];
+    let mut cells = vec![<&str>::from(row.kind).into(), label(&row.name).into(), context(row, first_pass)];
     cells.extend(layout.as_ref().map(|layout| [shape(&layout.shape), layout.dtype.to_string()]).unwrap_or_default());
     let number = |value: Option<f64>| value.map_or("-".into(), |value| Num(value).to_string());
     match (row.value, row.stats) {

@@ -12,6 +12,30 @@ fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))
 }
 
+/// As in "56 trainable, all with a gradient, 50 updated; 39 frozen".
+fn parameters(run: &Summary) -> String {
+    let trainable = run.parameters - run.parameters_frozen;
+    let how_many = |count: usize| match count {
+        0 => "none".into(),
+        _ if count == trainable => "all".into(),
+        _ => Count(count as u64).to_string(),
+    };
+    let mut text = format!("{} trainable", Count(trainable as u64));
+    if trainable > 0 {
+        text += &format!(", {} with a gradient", how_many(run.parameters_with_gradient));
+        text.extend(run.parameters_updated.map(|count| format!(", {} updated", how_many(count))));
+    }
+    text.extend((run.parameters_frozen > 0).then(|| format!("; {} frozen", Count(run.parameters_frozen as u64))));
+    text
+}
+
+fn thinned(Thinned { samples, tensors, batches, scalars }: Thinned) -> Option<String> {
+    let kinds = [("samples", samples), ("tensors", tensors), ("batches", batches), ("scalars", scalars)];
+    let kinds: Vec<_> =
+        kinds.into_iter().filter_map(|(rows, step)| Some(format!("{rows} (from step {})", step?))).collect();
+    (!kinds.is_empty()).then(|| format!("to stay within max_size, only some steps have their {}", listed(kinds)))
+}
+
 /// `wording` picks the words for the user's terminal, or those that name no file.
 pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static str, String)> {
     let from = if run.first_step > 0 { format!(", from step {}", run.first_step) } else { String::new() };
@@ -21,14 +45,12 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
     }
     lines.extend((!run.gaps.is_empty()).then(|| ("missing", spans(&run.gaps))));
     if run.ranks != [0] {
-        let pooled = if run.ranks.len() > 1 { "; the loss is their mean" } else { "" };
+        let pooled = if run.ranks.len() > 1 { "; the loss is the mean over the ranks" } else { "" };
         lines.push(("ranks", listed(run.ranks.iter().map(u32::to_string)) + pooled));
     }
     for loss in &run.losses {
-        lines.push((
-            "loss",
-            ends(&loss.ends) + &loss.optimizer.as_ref().map(|name| format!(" ({name})")).unwrap_or_default(),
-        ));
+        let optimizer = loss.optimizer.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        lines.push(("loss", ends(&loss.ends) + &optimizer));
     }
     if let Some(norm) = &run.gradient_norm {
         let largest: Vec<_> =
@@ -36,36 +58,26 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
         let largest = if largest.is_empty() { String::new() } else { format!("; largest in {}", largest.join(", ")) };
         lines.push(("gradient norm", ends(norm) + &largest));
     }
-    let of_all = |count: usize| format!("{} of {}", Count(count as u64), Count(run.parameters as u64));
-    let updated = run.parameters_updated.map(|count| format!(", {} updated", of_all(count))).unwrap_or_default();
-    lines.push(("parameters", format!("{} with a gradient{updated}", of_all(run.parameters_with_gradient))));
+    lines.push(("parameters", parameters(run)));
     if let (Some(largest), Some(mean)) = (&run.largest_change, run.mean_change) {
-        lines.push(("change a step", format!("largest {} ({}), mean {}", Num(largest.value), largest.name, Num(mean))));
+        let update = format!("{} on average, and at most {} (in {})", Num(mean), Num(largest.value), largest.name);
+        lines.push(("weight update per step", update));
     }
     if run.batches > 0 {
-        lines.push((
-            "batches",
-            format!("{} distinct of {}", Count(run.distinct_batches as u64), Count(run.batches as u64)),
-        ));
+        let (all, distinct) = (Count(run.batches as u64), Count(run.distinct_batches as u64));
+        lines.push(("batches", format!("{all} in total, {distinct} distinct")));
     }
-    lines.extend((run.every > 1).then(|| ("measured", format!("tensors at one in {} steps", Count(run.every)))));
-    let Thinned { samples, tensors, batches, scalars } = run.thinned;
-    let thinned = [("samples", samples), ("tensors", tensors), ("batches", batches), ("scalars", scalars)];
-    let thinned = thinned.into_iter().filter_map(|(rows, step)| Some(format!("{rows} from step {} on", step?)));
-    let thinned = Some(thinned.collect::<Vec<_>>().join(", ")).filter(|thinned| !thinned.is_empty());
-    lines.extend(
-        thinned.map(|thinned| ("thinned", format!("to stay within max_size, ever fewer steps have {thinned}"))),
-    );
+    lines.extend((run.every > 1).then(|| ("tensors", format!("measured every {} steps", Count(run.every)))));
+    lines.extend(thinned(run.thinned).map(|thinned| ("thinned", thinned)));
     let label = |signal: &str| if signal == LEFT_OUT { LEFT_OUT } else { "not observed" };
     lines.extend(run.unseen.iter().map(|unseen| (label(&unseen.signal), unseen.reason.clone())));
     lines.extend(run.skipped.iter().map(|part| ("skipped", wording(part).clone())));
-    if run.dropped_rows > 0 {
-        lines.push((
-            "lost",
-            format!("{} that the disk or the device did not deliver", counted(run.dropped_rows as usize, "row")),
-        ));
-    }
+    lines.extend((run.dropped_rows > 0).then(|| ("lost", dropped_rows(run.dropped_rows))));
     lines
+}
+
+pub fn dropped_rows(count: u64) -> String {
+    format!("{} that could not be written to the disk or read from the device", counted(count as usize, "row"))
 }
 
 /// What recorded the run and what read it, for readers who have neither at hand.

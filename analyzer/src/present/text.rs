@@ -6,6 +6,7 @@ use anstyle::{AnsiColor, Style};
 
 use super::overview::overview;
 use super::plot::{self, PlotFile};
+use super::table::labelled;
 use super::verdict::Verdict;
 use crate::diagnose::finding::{Finding, Severity};
 use crate::diagnose::report::Report;
@@ -33,11 +34,6 @@ fn first_line(report: &Report) -> String {
     }
 }
 
-/// A line of a summary.
-pub fn labelled(label: &str, value: &str) -> String {
-    format!("  {FAINT}{label:15}{FAINT:#}{}", printable(value))
-}
-
 pub fn wrote(what: &str, path: &Path) -> String {
     format!("wrote {what} to {}\n", printable(&path.display().to_string()))
 }
@@ -60,7 +56,7 @@ fn finding_lines(finding: &Finding, plot: Option<&Path>) -> Vec<String> {
 
 pub fn text(report: &Report, plots: &[PlotFile]) -> String {
     let mut lines = vec![first_line(report), String::new()];
-    lines.extend(overview(&report.run, |remark| &remark.local).iter().map(|(label, value)| labelled(label, value)));
+    lines.extend(labelled(&overview(&report.run, |remark| &remark.local)));
     for (position, finding) in report.findings.iter().enumerate() {
         lines.extend(finding_lines(finding, plot::file_of(position, plots)));
     }

@@ -25,10 +25,13 @@ fn crash(all: &[Ending]) -> Option<String> {
 fn stop(endings: &[Ending]) -> Option<String> {
     let first = endings.first()?;
     let who = if endings.len() > 1 { endings::ranks(first) } else { "the run".into() };
+    let was = if endings.len() > 1 && first.ranks.len() > 1 { "were" } else { "was" };
     let Some(end) = &first.end else {
-        return Some(if endings.len() > 1 { who + " did not end" } else { who + " was killed, or is still going" });
+        return Some(if endings.len() > 1 { who + " did not finish" } else { who + " was killed or is still running" });
     };
-    endings::cause(end).filter(|_| is_failure(end) && !is_interrupt(end)).map(|cause| format!("{who} ended by {cause}"))
+    endings::cause(end)
+        .filter(|_| is_failure(end) && !is_interrupt(end))
+        .map(|cause| format!("{who} {was} ended by {cause}"))
 }
 
 /// What may hide a fault.
@@ -36,9 +39,9 @@ fn hole(run: &Summary) -> Option<String> {
     if run.is_damaged {
         Some("parts of the trace are damaged".into())
     } else if !run.gaps.is_empty() {
-        Some(format!("the trace lacks {}", spans(&run.gaps)))
+        Some(format!("the trace has no rows for {}", spans(&run.gaps)))
     } else {
-        (run.dropped_rows > 0).then(|| format!("the trace lacks {}", counted(run.dropped_rows as usize, "row")))
+        (run.dropped_rows > 0).then(|| format!("the trace is missing {}", counted(run.dropped_rows as usize, "row")))
     }
 }
 
@@ -54,7 +57,7 @@ impl<'a> Verdict<'a> {
         let doubts: Vec<_> = [hole(run), stop(&run.endings)].into_iter().flatten().collect();
         let further: String = doubts.iter().map(|doubt| format!(", and {doubt}")).collect();
         if run.steps == 0 {
-            Self::Unsure("nothing to judge", format!(": the trace holds no training step{further}"))
+            Self::Unsure("nothing to analyze", format!(": the trace has no training steps{further}"))
         } else if report.not_checked.len() * 2 > report.rules.len() {
             Self::Unsure("no fault found", format!(", but most rules could not be checked{further}"))
         } else if doubts.is_empty() {

@@ -43,7 +43,7 @@ impl Display for Count {
     }
 }
 
-/// A share of 1, in per cent.
+/// A fraction, shown as a percentage.
 #[derive(Clone, Copy)]
 pub struct Percent(pub f64);
 

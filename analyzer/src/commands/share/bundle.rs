@@ -21,7 +21,7 @@ use crate::present::plot::{self, Picture, Plot};
 use crate::trace::Traces;
 use crate::trace::write::{Draft, TraceCopy, damage};
 
-const NO_SCRATCH: &str = "cannot write to the temporary folder; point TMPDIR to one with room";
+const NO_SCRATCH: &str = "cannot write to the temporary folder; set TMPDIR to a folder with free space";
 
 /// The traces as they go into the zip, in a temporary folder. Their names are never the originals'.
 pub struct Copies {

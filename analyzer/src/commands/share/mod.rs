@@ -28,7 +28,7 @@ use thinning::{Plan, SPREADS, Spread, Survey};
 const MOST_SHRINKING: u64 = 4;
 /// Roughly what the report and its plots take.
 const REPORT_BYTES: u64 = 600_000;
-/// Each try reads the whole run, so a bundle that fills this share of its room is good enough.
+/// Each try reads the whole run, so a bundle that fills this fraction of its size limit is good enough.
 const FULL_ENOUGH: f64 = 0.75;
 const MOST_TRIES: usize = 8;
 
@@ -147,8 +147,8 @@ impl Packer<'_> {
         let Some(best) = best else {
             let (limit, least) = (Bytes(self.request.max_size), Bytes(self.least_size));
             bail!(
-                "the run does not fit in {limit}: its scalars, its ends and its report take about {least}; raise \
-                 --max-size"
+                "the run does not fit in {limit}: its scalars, its first and last steps and its report alone take about \
+                 {least}; raise --max-size"
             );
         };
         Ok(best)

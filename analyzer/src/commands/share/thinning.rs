@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use anyhow::Result;
 use traintape_schemas::{Kind, Role, Row, Text};
 
-use crate::support::words::{Count, counted};
+use crate::support::words::some_of;
 use crate::trace::Traces;
 
 /// An estimate, which the size of each try corrects.
@@ -15,7 +15,7 @@ const ESSENTIAL: usize = 2;
 /// Further findings' steps get no room of their own.
 const MOST_ANCHORS: usize = 16;
 /// The rules on data need every batch, and the others cope with few tensors. So each class may take
-/// this share of the room that those before it left.
+/// this fraction of the room that those before it left.
 const FIRST_CLAIM: f64 = 0.6;
 
 /// What can be left out of a step, in the order of its claim to the room.
@@ -37,7 +37,7 @@ fn class_of(kind: Kind) -> Option<Class> {
     }
 }
 
-/// The shares of the kept steps.
+/// How the kept steps are divided, as fractions.
 #[derive(Clone, Copy)]
 pub struct Spread {
     each_end: f64,
@@ -121,9 +121,8 @@ impl Plan {
         let line = |&(class, what): &(Class, &str)| {
             let kept = self.kept[class as usize].as_ref()?;
             Some(format!(
-                "{what} of all but {} of {}, to fit the bundle",
-                Count(kept.steps.len() as u64),
-                counted(kept.all, "step")
+                "{what} of {}, to keep the bundle within its size limit",
+                some_of(kept.all - kept.steps.len(), kept.all, "step")
             ))
         };
         CLASSES.iter().rev().filter_map(line).collect()
@@ -236,7 +235,10 @@ mod tests {
             let plan = survey([300, 10_000]).plan(10_000_000, &[4321], spread);
             assert!((9_900_000..=10_000_000).contains(&plan.bytes()));
             assert!([0, 1, 4319, 4321, 4323, 9998, 9999].iter().all(|step| plan.takes(*step, Kind::Grad)));
-            assert_eq!(plan.left_out(), ["the tensors of all but 700 of 10,000 steps, to fit the bundle"]);
+            assert_eq!(
+                plan.left_out(),
+                ["the tensors of 9,300 of 10,000 steps, to keep the bundle within its size limit"]
+            );
         }
     }
 

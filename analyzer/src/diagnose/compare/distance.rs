@@ -1,4 +1,4 @@
-//! How far two observations are apart, as a share of their size.
+//! How far two observations are apart, relative to their size.
 
 use crate::model::Point;
 
@@ -34,9 +34,9 @@ pub fn of_tensors(points: [&Point; 2], least_norm: f64) -> Gap {
     let points = points.map(|point| point.at(precision));
     let both = |statistic: fn(&Point) -> f64| points.each_ref().map(statistic);
     let counts = [
-        ("count of elements", both(|point| point.count() as f64)),
-        ("count of NaN", both(|point| point.nans as f64)),
-        ("count of Inf", both(|point| point.infs as f64)),
+        ("number of elements", both(|point| point.count() as f64)),
+        ("number of NaN", both(|point| point.nans as f64)),
+        ("number of Inf", both(|point| point.infs as f64)),
     ];
     if let Some((statistic, values)) = counts.into_iter().find(|(_, [left, right])| left != right) {
         return Gap { statistic, values, distance: f64::INFINITY };
@@ -88,6 +88,6 @@ mod tests {
         assert_eq!(of_numbers([f64::NAN; 2]).distance, 0.0);
         assert_eq!(of_numbers([1.0, f64::NAN]).distance, f64::INFINITY);
         assert_eq!(of_numbers([f64::MAX, f64::MIN]).distance, 2.0);
-        assert_eq!(of_tensors([&POINT, &Point { nans: 1, ..POINT }], 0.0).statistic, "count of NaN");
+        assert_eq!(of_tensors([&POINT, &Point { nans: 1, ..POINT }], 0.0).statistic, "number of NaN");
     }
 }

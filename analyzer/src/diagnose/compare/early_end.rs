@@ -11,11 +11,11 @@ use crate::support::words::counted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Why {
+pub enum EndReason {
     Crashed,
     /// By a signal or Ctrl-C.
     Stopped,
-    /// It has no end: it was killed, or is still going.
+    /// It has no end: it was killed, or is still running.
     Unfinished,
     /// It was meant to be shorter.
     Finished,
@@ -25,7 +25,7 @@ pub enum Why {
 pub struct EarlyEnd {
     /// `good` or `bad`.
     pub run: String,
-    pub reason: Why,
+    pub reason: EndReason,
     /// As in its summary, and in the other run's.
     pub steps: u64,
     pub other_steps: u64,
@@ -50,15 +50,15 @@ impl EarlyEnd {
         };
         let (name, taken) = (SIDES[side], counted(steps[side] as usize, "step"));
         let (reason, what) = match (crashes[side], reports[side].run.endings.first().map(|ending| &ending.end)) {
-            (Some(crash), _) => (Why::Crashed, crash.into()),
+            (Some(crash), _) => (EndReason::Crashed, crash.into()),
             (_, Some(None)) => {
-                (Why::Unfinished, format!("ends early, after {taken}: it was killed, or is still going"))
+                (EndReason::Unfinished, format!("ends early, after {taken}: it was killed or is still running"))
             }
             (_, Some(Some(end))) if is_failure(end) => (
-                Why::Stopped,
+                EndReason::Stopped,
                 format!("was stopped early by {}, after {taken}", endings::cause(end).unwrap_or_default()),
             ),
-            _ => (Why::Finished, format!("finished earlier, after {taken}")),
+            _ => (EndReason::Finished, format!("finished earlier, after {taken}")),
         };
         let message = format!("{name} {what}");
         Some(Self { run: name.to_lowercase(), reason, steps: steps[side], other_steps: steps[1 - side], message })

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use traintape_schemas::{Kind, Phase, name};
 
-use super::pairs::{Pair, Values, differ, share_fingerprints, share_samples};
+use super::pairs::{Pair, Values, can_compare_fingerprints, can_compare_samples, differ};
 use super::{Cause, SIDES};
 use crate::model::{BatchTensor, Parameter, Pass, Run};
 use crate::support::words::{Num, Percent, counted, module, shape, told_apart};
@@ -37,9 +37,9 @@ fn subject(pair: &Pair) -> String {
         Kind::Buffer => format!("the buffer {name}"),
         Kind::Batch => format!("the batch's {name}"),
         Kind::Criterion => format!("the result of {name}"),
-        Kind::Scalar if pair.cause == Cause::Rate => "the learning rate".into(),
+        Kind::Scalar if pair.cause == Cause::LearningRate => "the learning rate".into(),
         Kind::Scalar if name == name::LOSS => "the loss".into(),
-        Kind::Scalar => format!("the loss's term {name}"),
+        Kind::Scalar => format!("the loss term {name}"),
         _ => name.into(),
     }
 }
@@ -48,30 +48,32 @@ fn parameter<'a>(run: &'a Run, name: &str) -> Option<&'a Parameter> {
     run.parameters.iter().find(|parameter| parameter.name == name)
 }
 
-fn headline(pair: &Pair) -> String {
+fn headline(pair: &Pair, is_first: bool) -> String {
     let (subject, step) = (subject(pair), pair.step);
-    let within = if pair.is_evaluation { "an evaluation's" } else { "the" };
+    let (first_or_also, also) = if is_first { ("first", "") } else { ("also", "also ") };
+    let during = if pair.is_evaluation { " during an evaluation" } else { "" };
+    let runs_differ = format!("the runs {first_or_also} differ at step {step}{during}");
     match (pair.cause, pair.values) {
-        (Cause::Structure, Values::OnlyIn(side)) => format!("the models differ: only {} has {subject}", SIDES[side]),
+        (Cause::Structure, Values::OnlyIn(side)) => {
+            format!("the models {also}differ: only {} has {subject}", SIDES[side])
+        }
         (Cause::Structure, _) => {
             let shapes = pair.runs.map(|run| Some(shape(&parameter(run, pair.name)?.layout()?.shape)));
-            format!(
-                "the models differ: {subject} is {}",
-                in_each(shapes.map(|shape| shape.unwrap_or("of another size".into())))
-            )
+            let shapes = in_each(shapes.map(|shape| shape.unwrap_or("of a different size".into())));
+            format!("the models {also}differ: {subject} is {shapes}")
         }
-        (Cause::InitialWeights, _) => format!("the initial weights differ, before step {step}, first in {subject}"),
-        (Cause::Data, _) => format!("{within} data parts at step {step}, in {subject}"),
-        (Cause::Rate, _) => {
-            format!("the learning rate parts at step {step}: it is {}", in_each(told_apart(pair.gap.values)))
+        (Cause::InitialWeights, _) => {
+            format!("the initial weights {also}differ before step {step}, starting with {subject}")
+        }
+        (Cause::Data, _) => format!("{runs_differ}, in the data: {subject}"),
+        (Cause::LearningRate, _) => {
+            format!("{runs_differ}, in the learning rate: it is {}", in_each(told_apart(pair.gap.values)))
         }
         (Cause::Drift, _) => {
-            format!("the runs drift apart by rounding errors, which show in the loss from step {step} on")
+            format!("the runs drift apart because of rounding errors, which show in the loss from step {step} on")
         }
-        (_, Values::OnlyIn(side)) => {
-            format!("{within} computation parts at step {step}: {subject} is missing in {}", SIDES[1 - side])
-        }
-        _ => format!("{within} computation parts at step {step}, in {subject}"),
+        (_, Values::OnlyIn(side)) => format!("{runs_differ}: {subject} is missing in {}", SIDES[1 - side]),
+        _ => format!("{runs_differ}, in {subject}"),
     }
 }
 
@@ -79,12 +81,12 @@ fn measurement(pair: &Pair) -> Option<String> {
     let (gap, is_plain) = (
         pair.gap,
         matches!(pair.values, Values::OnlyIn(_))
-            || matches!(pair.cause, Cause::Rate | Cause::Structure | Cause::InitialWeights),
+            || matches!(pair.cause, Cause::LearningRate | Cause::Structure | Cause::InitialWeights),
     );
     let size = match gap.distance {
         distance if !distance.is_finite() || distance < f64::EPSILON => String::new(),
-        distance @ 1e-3.. => format!(", {} of its size apart", Percent(distance)),
-        distance => format!(", {} of its size apart", Num(distance)),
+        distance @ 1e-3.. => format!(", a relative difference of {}", Percent(distance)),
+        distance => format!(", a relative difference of {}", Num(distance)),
     };
     (gap.distance > 0.0 && !is_plain)
         .then(|| format!("its {} is {}{size}", gap.statistic, in_each(told_apart(gap.values))))
@@ -100,15 +102,15 @@ fn about_initial_weights([good, bad]: [&Run; 2]) -> String {
     let count = format!("{} of {} differ", differing.len(), counted(both.count(), "parameter"));
     match rescaled {
         _ if good.first_step() != bad.first_step() => {
-            "the run that begins later did not resume with the other's weights".into()
+            "the run that starts later did not resume with the weights that the other run had at that step".into()
         }
         Some((name, good, bad)) => {
             format!(
-                "{count}, and by more than a seed explains: the typical element of {name} is {}",
+                "{count}, by more than a different seed explains: the RMS of {name} is {}",
                 in_each([good, bad].map(|point| Num(point.rms())))
             )
         }
-        None => format!("{count}, at the same scale, as under another seed"),
+        None => format!("{count} but have the same scale, which a different seed would explain"),
     }
 }
 
@@ -117,15 +119,15 @@ fn about_batch(pair: &Pair, both: [&BatchTensor; 2]) -> Option<String> {
     if own.sample_count != theirs.sample_count && own.is_keyed == theirs.is_keyed {
         return Some(format!("it has {}", in_each(both.map(|tensor| counted(tensor.sample_count, "sample")))));
     }
-    if !share_samples(pair.runs, both) {
+    if !can_compare_samples(pair.runs, both) {
         return None;
     }
     if pair.name == name::TARGETS {
-        let how = if is_permuted(both) { "the same targets in another order" } else { "other targets" };
-        return Some(format!("the inputs agree, and BAD gives them {how}"));
+        let how = if is_permuted(both) { "the same targets in a different order" } else { "different targets" };
+        return Some(format!("the inputs are the same, but BAD gives them {how}"));
     }
     if is_permuted(both) {
-        return Some("both batches hold the same samples, in another order".into());
+        return Some("both batches have the same samples, in a different order".into());
     }
     let twin = |pass: &'_ Pass| pass.inputs.iter().position(|tensor| tensor.index == own.index);
     let seen = || pair.runs[0].passes.iter().filter_map(|pass| Some((pass.step, &pass.inputs[twin(pass)?])));
@@ -142,9 +144,11 @@ fn about_batch(pair: &Pair, both: [&BatchTensor; 2]) -> Option<String> {
             format!("it differs in {changed} of its {}", counted(own.samples.len(), "sample"))
         }
         (0, all) => {
-            format!("GOOD never has any of BAD's {all}: they are other samples, or prepared or augmented otherwise")
+            format!("none of BAD's {all} appears in GOOD: the data, its preprocessing or its augmentation differs")
         }
-        (known, all) => format!("GOOD has {known} of BAD's {all} in other batches: the data comes in another order"),
+        (known, all) => {
+            format!("GOOD has {known} of BAD's {all} in other batches: the data comes in a different order")
+        }
     })
 }
 
@@ -160,10 +164,10 @@ fn last_agreement(pair: &Pair) -> Option<String> {
     let (_, site) = points.filter(|(order, _)| *order < pair.order).max_by_key(|(order, _)| *order)?;
     Some(match (site.kind, pair.kind) {
         (Kind::Input, Kind::Output) if site.module == pair.name => {
-            "its input agrees: look at its code and its arguments".into()
+            "its input is the same in both runs: look at its code and its arguments".into()
         }
         (kind, _) => format!(
-            "the {} of {} still agrees: look at the code between the two",
+            "the {} of {} is still the same in both runs: look at the code between the two",
             <&str>::from(kind),
             module(&site.module)
         ),
@@ -183,8 +187,8 @@ fn about_forward(pair: &Pair) -> Vec<String> {
     if pair.kind == Kind::Output && modes[0] != modes[1] {
         return vec![format!("it runs {}", in_each(modes))];
     }
-    let line = "the random generators' states differ as the pass begins, so dropout and noise would too";
-    let reseeded = (are_reseeded && share_fingerprints(pair.runs)).then(|| line.into());
+    let line = "the random generators' states differ at the start of the pass, so dropout and noise differ too";
+    let reseeded = (are_reseeded && can_compare_fingerprints(pair.runs)).then(|| line.into());
     last_agreement(pair).into_iter().chain(reseeded).collect()
 }
 
@@ -192,22 +196,23 @@ fn about_computation(pair: &Pair) -> Vec<String> {
     let has_tensors = pair.runs.iter().all(|run| run.parameters.iter().any(|own| own.weight_at(pair.step).is_some()));
     let line = match pair.kind {
         Kind::Input | Kind::Output => return about_forward(pair),
-        _ if !has_tensors => "one of the traces has no tensors for this step, so the change may lie before",
+        _ if !has_tensors => "one of the traces has no tensors for this step, so the difference may have begun earlier",
         Kind::Criterion | Kind::Scalar => {
-            "the model's outputs agree: look at the loss's targets, arguments, terms and weights"
+            "the model's outputs are the same: look at the loss's targets, arguments, terms and weights"
         }
         Kind::GradOutput if matches!(pair.values, Values::OnlyIn(_)) => {
-            "the forward pass agrees: look for a detach or a no_grad just before or after it, or for frozen layers"
+            "the forward pass is the same: look for a detach or a no_grad just before or after it, or for frozen layers"
         }
         Kind::GradInput | Kind::GradOutput => {
-            "the forward pass agrees: look at how the loss is scaled, and at hooks, detach and custom backward \
+            "the forward pass is the same: look at how the loss is scaled, and at hooks, detach and custom backward \
              functions"
         }
         Kind::Grad => {
-            "the passes agree: look at clipping, zero_grad, accumulation, freezing, penalties and the other ranks"
+            "the forward and backward passes are the same: look at gradient clipping, zero_grad, gradient \
+             accumulation, frozen layers, penalties and the other ranks"
         }
         Kind::Weight | Kind::Update => {
-            "the gradients agree: look at the optimizer's settings and state, and at what else changes the weights"
+            "the gradients are the same: look at the optimizer's settings and state, and at what else changes the weights"
         }
         _ => return Vec::new(),
     };
@@ -223,23 +228,23 @@ fn doubt_about_the_data(pair: &Pair) -> Option<String> {
         let how = if both.iter().any(|own| own.point.is_withheld()) {
             "could not be compared"
         } else {
-            "agree in their statistics"
+            "have the same statistics"
         };
-        format!("the batches {how}; to rule the data out, compare the traces beside their .private files")
+        format!("the batches {how}; to rule out the data, keep each trace beside its .private file")
     })
 }
 
 /// A headline, and then the evidence.
-pub fn message(pair: &Pair, has_ranks: bool) -> Vec<String> {
+pub fn message(pair: &Pair, has_ranks: bool, is_first: bool) -> Vec<String> {
     let rank = if has_ranks { format!(", on rank {}", pair.runs[0].rank) } else { String::new() };
     let reasons = match (pair.cause, pair.values) {
         (Cause::InitialWeights, _) => vec![about_initial_weights(pair.runs)],
         (Cause::Data, Values::Batches(both)) => about_batch(pair, both).into_iter().collect(),
         (Cause::Computation, _) => about_computation(pair).into_iter().chain(doubt_about_the_data(pair)).collect(),
         (Cause::Drift, _) => {
-            vec!["the loss never leaps apart, as it would at all but a very slight change of the program".into()]
+            vec!["the losses separate gradually; all but a very small change to the program would cause a jump".into()]
         }
         _ => Vec::new(),
     };
-    [headline(pair) + &rank].into_iter().chain(measurement(pair)).chain(reasons).collect()
+    [headline(pair, is_first) + &rank].into_iter().chain(measurement(pair)).chain(reasons).collect()
 }

@@ -1,11 +1,11 @@
-//! Holds two runs against each other: where they part, and how they differ.
+//! Compares two runs: where they first differ, and how they differ.
 
 mod behaviour;
+mod differences;
 mod distance;
 mod early_end;
 mod evidence;
 mod pairs;
-mod parting;
 mod rounding;
 mod setup;
 
@@ -15,8 +15,8 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 
 pub use behaviour::Contrast;
-pub use early_end::{EarlyEnd, Why};
-pub use parting::{Difference, Parting};
+pub use differences::{Difference, Differences};
+pub use early_end::{EarlyEnd, EndReason};
 pub use setup::Change;
 
 use crate::diagnose::finding::Finding;
@@ -28,21 +28,22 @@ use crate::support::words::span;
 /// What the two runs are called, in the order of every pair of values here.
 pub const SIDES: [&str; 2] = ["GOOD", "BAD"];
 
-/// What parted.
+/// What kind of thing differs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     Structure,
     InitialWeights,
     Data,
-    Rate,
+    #[serde(rename = "rate")]
+    LearningRate,
     Computation,
     /// Rounding errors grew beyond the tolerance.
     Drift,
 }
 
 pub struct Comparison {
-    pub parting: Parting,
+    pub differences: Differences,
     /// The steps that both runs have.
     pub first_step: u64,
     pub last_step: u64,
@@ -67,11 +68,11 @@ fn paired_ranks([good, bad]: &[Job; 2]) -> Vec<[&Run; 2]> {
 fn ensure_steps_in_common(runs: [&Run; 2]) -> Result<()> {
     let [is_good_empty, is_bad_empty] = runs.map(|run| run.span.is_none());
     if is_good_empty != is_bad_empty {
-        bail!("{} holds no training step; `analyze` says how that run ended", SIDES[usize::from(is_bad_empty)]);
+        bail!("{} has no training steps; run `analyze` on it to see how it ended", SIDES[usize::from(is_bad_empty)]);
     }
     if runs[0].first_step().max(runs[1].first_step()) > runs[0].last_step().min(runs[1].last_step()) {
         let [good, bad] = runs.map(|run| span(run.first_step(), run.last_step()));
-        bail!("the runs have no step in common: GOOD has {good}, and BAD {bad}; give runs that overlap");
+        bail!("the runs have no steps in common: GOOD has {good}, and BAD has {bad}; give runs that overlap");
     }
     Ok(())
 }
@@ -83,8 +84,8 @@ fn ensure_names_match(runs: [&Run; 2]) -> Result<()> {
     });
     if runs.iter().any(|run| run.is_anonymized()) && good != bad {
         bail!(
-            "the runs have other layers or names, and anonymized names cannot be matched then; whoever has the \
-             original traces can compare those"
+            "the runs have different layers or names, so their anonymized names cannot be matched; compare the \
+             original traces instead"
         );
     }
     Ok(())
@@ -106,17 +107,21 @@ impl Comparison {
         let first_step = good.first_step().max(bad.first_step());
         let last_step = good.last_step().min(bad.last_step()).max(first_step);
         let changes = setup::changes(&jobs, ranks[0]);
-        let Some(mut parting) = Parting::of(&ranks, tolerance, &changes).or(has_crash.then(Parting::default)) else {
+        let Some(mut differences) =
+            Differences::of(&ranks, tolerance, &changes).or(has_crash.then(Differences::default))
+        else {
             bail!("the runs have no tensor, batch or loss in common; give two runs of one program");
         };
         // A long run is loaded with tensors for some steps only, and the first difference may lie between those.
-        if let Some((first, last)) = parting.unseen_steps().filter(|_| jobs.iter().any(|job| !job.skipped.is_empty())) {
-            parting.look_closer(&paired_ranks(&load(first, last)?));
+        if let Some((first, last)) =
+            differences.unseen_steps().filter(|_| jobs.iter().any(|job| !job.skipped.is_empty()))
+        {
+            differences.look_closer(&paired_ranks(&load(first, last)?));
         }
 
         let [(good, good_run), (bad, bad_run)] = jobs.map(|job| Report::of(job, None, |_| true));
         let runs = [good_run, bad_run];
-        let most_different = match parting.first_difference {
+        let most_different = match differences.first_difference {
             Some(_) => behaviour::most_different(&runs, first_step..=last_step),
             None => Vec::new(),
         };
@@ -126,13 +131,13 @@ impl Comparison {
             bad.findings.into_iter().filter(|finding| finding.is_alarm() && !is_known(finding.rule)).collect();
         let (good, bad) = (good.run, bad.run);
         let comparison =
-            Self { parting, first_step, last_step, ended_early, changes, most_different, new_findings, good, bad };
+            Self { differences, first_step, last_step, ended_early, changes, most_different, new_findings, good, bad };
         Ok((comparison, runs))
     }
 
     /// The crash of one run, which counts as a difference.
     pub fn crash(&self) -> Option<&EarlyEnd> {
-        self.ended_early.as_ref().filter(|end| end.reason == Why::Crashed)
+        self.ended_early.as_ref().filter(|end| end.reason == EndReason::Crashed)
     }
 }
 
@@ -164,7 +169,7 @@ mod tests {
     fn a_long_run_is_read_again_around_its_first_difference() {
         let sparse = jobs(0, 50, |step| step % 10 == 0);
         let (comparison, _) = Comparison::of(sparse, None, |first, last| Ok(jobs(first, last, |_| true))).unwrap();
-        let first = comparison.parting.first_difference.unwrap();
+        let first = comparison.differences.first_difference.unwrap();
         assert_eq!((first.step, first.kind, first.name.as_str()), (41, "update", "encoder.0.weight"));
     }
 }

@@ -9,12 +9,12 @@ use super::distance::{self, Gap};
 use super::setup::paired_optimizers;
 use crate::model::{BatchTensor, Parameter, Pass, Point, Run, Series, Site, within};
 
-/// A gradient is measured against at least this share of the step's whole gradient. One that should
+/// A gradient is measured against at least this fraction of the step's whole gradient. One that should
 /// be 0, as of a bias before a norm layer, is all rounding error.
 const LEAST_GRADIENT: f64 = 1e-2;
 /// An update is a difference of weights, and has their rounding errors.
 const LEAST_UPDATE: f64 = 1e-1;
-/// Below this share of the whole, a gradient is rounding error, which Adam makes a full-sized update of.
+/// Below this fraction of the whole, a gradient is rounding error, which Adam makes a full-sized update of.
 const NOISE_GRADIENT: f64 = 1e-6;
 
 #[derive(Clone, Copy)]
@@ -51,7 +51,7 @@ impl Pair<'_> {
             Kind::Batch => 1,
             Kind::Input | Kind::Output => 2,
             Kind::Criterion => 3,
-            Kind::Scalar if self.cause != Cause::Rate => 4 + u8::from(self.name == name::LOSS),
+            Kind::Scalar if self.cause != Cause::LearningRate => 4 + u8::from(self.name == name::LOSS),
             Kind::GradOutput | Kind::GradInput => 6,
             Kind::Grad => 7,
             Kind::Scalar => 8,
@@ -73,28 +73,28 @@ fn zipped<T>(lists: [&[T]; 2], step: fn(&T) -> u64) -> impl Iterator<Item = [&T;
     by_step(lists, step).flat_map(|[good, bad]| good.iter().zip(bad).map(Into::into))
 }
 
-/// Whether two batches' samples have fingerprints that can be held against each other.
-pub fn share_samples(runs: [&Run; 2], [good, bad]: [&BatchTensor; 2]) -> bool {
+/// Whether two batches' samples have fingerprints that can be compared.
+pub fn can_compare_samples(runs: [&Run; 2], [good, bad]: [&BatchTensor; 2]) -> bool {
     // Version 1 counts the padding of token ids, and takes each flattened target for a sample.
     let may_be_tokens = |own: &BatchTensor| {
         own.point.count() > own.sample_count as u64 && own.point.min.fract() == 0.0 && own.point.max.fract() == 0.0
     };
     let are_alike = good.is_keyed == bad.is_keyed
         || (good.sample_count == bad.sample_count && !may_be_tokens(good) && !may_be_tokens(bad));
-    share_fingerprints(runs) && are_alike && !good.samples.is_empty() && !bad.samples.is_empty()
+    can_compare_fingerprints(runs) && are_alike && !good.samples.is_empty() && !bad.samples.is_empty()
 }
 
 /// Whether two batches differ in any bit; `None` where only their statistics can tell.
 pub fn differ(runs: [&Run; 2], both @ [good, bad]: [&BatchTensor; 2]) -> Option<bool> {
-    if share_samples(runs, both) {
+    if can_compare_samples(runs, both) {
         return Some(good.samples != bad.samples);
     }
-    let are_plain = share_fingerprints(runs) && !good.is_keyed && !bad.is_keyed;
+    let are_plain = can_compare_fingerprints(runs) && !good.is_keyed && !bad.is_keyed;
     Some(good.fingerprint? != bad.fingerprint?).filter(|_| are_plain)
 }
 
 /// Anonymizing gives each bundle fingerprints of its own.
-pub fn share_fingerprints(runs: [&Run; 2]) -> bool {
+pub fn can_compare_fingerprints(runs: [&Run; 2]) -> bool {
     !runs.iter().any(|run| run.is_anonymized())
 }
 
@@ -312,12 +312,14 @@ impl<'a, F: FnMut(Pair<'a>)> Walk<'a, F> {
         let optimizers: HashMap<_, _> = paired_optimizers(self.runs).into_iter().map(Into::into).collect();
         for ((optimizer, group), own) in &good.rates {
             let twin = optimizers.get(optimizer.as_str()).copied().unwrap_or(optimizer);
-            all.extend(bad.rates.get(&(twin.into(), *group)).map(|theirs| (name::LR, Cause::Rate, [own, theirs])));
+            all.extend(
+                bad.rates.get(&(twin.into(), *group)).map(|theirs| (name::LR, Cause::LearningRate, [own, theirs])),
+            );
         }
         for (name, cause, both) in all {
             for [&(step, own), &(_, theirs)] in zipped(both.map(|series| &series.0[..]), |point| point.0) {
                 let order = match cause {
-                    Cause::Rate => self.update_starts.get(&step).copied().unwrap_or(u64::MAX),
+                    Cause::LearningRate => self.update_starts.get(&step).copied().unwrap_or(u64::MAX),
                     _ => self.forward_ends.get(&step).copied().unwrap_or(0),
                 };
                 let pair =

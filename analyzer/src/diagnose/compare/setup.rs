@@ -1,4 +1,4 @@
-//! How two runs were set up otherwise: their structure, settings and versions.
+//! How the setups of two runs differ: their structure, settings and versions.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -185,7 +185,7 @@ impl Changes {
     }
 }
 
-/// Whether a rate ever rose, as under the cyclic schedulers, which alone move the momentum.
+/// Whether a learning rate ever rose, as under the cyclic schedulers, which alone move the momentum.
 fn is_scheduled(runs: [&Run; 2]) -> bool {
     runs.iter().flat_map(|run| run.rates.values()).any(|rates| rates.0.windows(2).any(|two| two[0].1 < two[1].1))
 }

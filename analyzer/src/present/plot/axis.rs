@@ -67,13 +67,13 @@ impl Axis {
     }
 
     /// Where a value lies between the ends, from 0 to 1.
-    pub fn share(&self, value: f64) -> f64 {
+    pub fn fraction(&self, value: f64) -> f64 {
         let value = if self.is_log() { value.max(0.0).log10() } else { value };
         ((value - self.low) / (self.high - self.low)).clamp(0.0, 1.0)
     }
 
     pub fn pixel(&self, value: f64) -> i32 {
-        self.from + (self.share(value) * f64::from(self.to - self.from)).round() as i32
+        self.from + (self.fraction(value) * f64::from(self.to - self.from)).round() as i32
     }
 
     /// Labelled positions, at least `spacing` pixels apart.
@@ -97,7 +97,7 @@ impl Axis {
         };
         values
             .into_iter()
-            .filter(|&value| self.share(value) > 0.0 && self.share(value) < 1.0)
+            .filter(|&value| self.fraction(value) > 0.0 && self.fraction(value) < 1.0)
             .map(|value| (self.pixel(value), label(value)))
             .collect()
     }

@@ -13,8 +13,8 @@ use crate::model::Run;
 use crate::support::words::Count;
 
 pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
-    let subtitle = "Up: the step at which each batch was first seen. A diagonal is fresh data, a saw is epochs, a \
-                    flat line is one batch over and over.";
+    let subtitle = "The step at which each step's batch was first seen. A diagonal means new data, a sawtooth means \
+                    epochs, and a flat line means one repeated batch.";
     canvas::title(canvas, "Repeated batches", subtitle)?;
     let timeline = Timeline::of(run);
     let origins = Axis::steps(run.first_step(), run.last_step(), (timeline.bottom - 6, timeline.top + 6));

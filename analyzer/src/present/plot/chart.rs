@@ -13,7 +13,7 @@ pub fn draw(run: &Run, finding: &Finding, marks: &Marks, canvas: &Canvas) -> Res
     let Some(chart) = &finding.chart else { return Ok(()) };
     let (timeline, curves) = (Timeline::of(run), || chart.curves.iter().zip(PALETTE));
     let axis = Axis::fitting(curves().flat_map(|((_, curve), _)| curve.values()).chain([0.0]), timeline.height());
-    let scale = if axis.is_log() { ", on a log scale; zero lies on the bottom edge" } else { "" };
+    let scale = if axis.is_log() { ", on a log scale with zero at the bottom edge" } else { "" };
     canvas::title(canvas, &chart.title, &format!("The evidence for {}{scale}", finding.rule))?;
     canvas::legend(canvas, curves().map(|((name, _), colour)| (short_name(name), colour)).chain(marks.legend()))?;
     marks.shade(canvas, &timeline)?;

@@ -42,7 +42,7 @@ impl Rows {
         if names.iter().any(|name| marks.names(name)) {
             LABEL.coloured(ALARM).right().write(
                 canvas,
-                &format!("in red: named by {}", marks.rules()),
+                &format!("in red: the location of {}", marks.rules()),
                 (WIDTH - MARGIN, 24),
             )?;
         }
@@ -160,24 +160,24 @@ pub fn gradients(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     canvas::title(
         canvas,
         "Gradient norm by depth",
-        "The input's end is at the top. A steady slope is a gradient that vanishes or explodes.",
+        "Layers run from the input (top) to the output (bottom). A steady slope means vanishing or exploding gradients.",
     )?;
     let layers = gradient_norms(run);
     if layers.is_empty() {
         return canvas::say_empty(canvas, "The trace has no gradients.");
     }
-    profile(canvas, marks, &layers, "the gradient's L2 norm", "no finite gradient")
+    profile(canvas, marks, &layers, "L2 norm of the gradient", "no finite gradient")
 }
 
 pub fn activations(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     canvas::title(
         canvas,
         "Activation scale by depth",
-        "The input's end is at the top. Healthy layers stay within a decade or so of 1.",
+        "Layers run from the input (top) to the output (bottom). Healthy activations are roughly between 0.1 and 10.",
     )?;
     let layers = output_scales(run);
     if layers.is_empty() {
         return canvas::say_empty(canvas, "The trace has no activations.");
     }
-    profile(canvas, marks, &layers, "the output's root mean square", "no finite output")
+    profile(canvas, marks, &layers, "root mean square of the output", "no finite output")
 }

@@ -18,8 +18,8 @@ const MISSING: RGBColor = RGBColor(215, 215, 215);
 const RAMP: [[f64; 3]; 5] =
     [[68.0, 1.0, 84.0], [59.0, 82.0, 139.0], [33.0, 145.0, 140.0], [94.0, 201.0, 98.0], [253.0, 231.0, 37.0]];
 
-fn ramp(share: f64) -> RGBColor {
-    let position = share * (RAMP.len() - 1) as f64;
+fn ramp(fraction: f64) -> RGBColor {
+    let position = fraction * (RAMP.len() - 1) as f64;
     let stop = (position as usize).min(RAMP.len() - 2);
     let [red, green, blue] = [0, 1, 2]
         .map(|part| (RAMP[stop][part] + (RAMP[stop + 1][part] - RAMP[stop][part]) * (position - stop as f64)) as u8);
@@ -35,7 +35,7 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     canvas::title(
         canvas,
         "Gradient norm by layer and step",
-        "The input's end is at the top. Where steps or layers share a pixel, it shows the largest.",
+        "Layers run from the input (top) to the output (bottom). A pixel that covers several values shows the largest.",
     )?;
     let layers = shown_parameters(run);
     if layers.is_empty() {
@@ -65,7 +65,8 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
         for ((&left, &height), right) in cells.iter().zip(cells.keys().copied().skip(1).chain(end)) {
             let special = [height < 0.0, height == 0.0, height.is_infinite()].iter().position(|&applies| applies);
             specials.extend(special);
-            let colour = special.map_or_else(|| ramp(scale.share(height)), |special| [MISSING, BLACK, ALARM][special]);
+            let colour =
+                special.map_or_else(|| ramp(scale.fraction(height)), |special| [MISSING, BLACK, ALARM][special]);
             canvas.draw(&Rectangle::new([(left, top), (right, bottom)], colour.filled()))?;
         }
     }

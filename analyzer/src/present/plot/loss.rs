@@ -28,7 +28,7 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     let losses = Axis::fitting(curves.iter().flat_map(|(_, series)| series.values()), upper.height());
     let scale = if losses.is_log() { ", on a log scale" } else { "" };
     let terms = if run.components.is_empty() { "" } else { " and its weighted terms" };
-    canvas::title(canvas, "Loss", &format!("Each step's loss{terms}{scale}"))?;
+    canvas::title(canvas, "Loss", &format!("The loss{terms} at each step{scale}"))?;
     if curves.is_empty() {
         return canvas::say_empty(canvas, "The trace has no loss.");
     }
@@ -51,7 +51,7 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
         let rates = Axis::fitting(run.rates.values().flat_map(Series::values), lower.height());
         LABEL.coloured(MUTED).write(
             canvas,
-            if run.rates.len() > 1 { "learning rate of each group" } else { "learning rate" },
+            if run.rates.len() > 1 { "learning rate of each parameter group" } else { "learning rate" },
             (lower.steps.from, lower.top - 12),
         )?;
         lower.grid(canvas, &rates)?;

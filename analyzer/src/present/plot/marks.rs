@@ -38,11 +38,11 @@ impl<'a> Marks<'a> {
         }
     }
 
-    /// Those of the second of two runs, with the step and the name at which it parts from the first.
-    pub fn of_parting(run: &Run, parting: Option<(u64, &'a str)>) -> Self {
+    /// Those of the second of two runs, with the step and the name at which it first differs from the other.
+    pub fn of_difference(run: &Run, difference: Option<(u64, &'a str)>) -> Self {
         Self {
-            flags: parting.map(|(step, _)| ("the first difference".into(), step)).into_iter().collect(),
-            places: parting.map(|(_, name)| name).into_iter().collect(),
+            flags: difference.map(|(step, _)| ("the first difference".into(), step)).into_iter().collect(),
+            places: difference.map(|(_, name)| name).into_iter().collect(),
             ..Self::new(run, [])
         }
     }

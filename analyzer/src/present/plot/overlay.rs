@@ -19,16 +19,19 @@ type ByLayer = fn(&Run) -> Vec<(&str, Series)>;
 
 /// Each with its file's name, its title and what it shows.
 const OVER_STEPS: [(&str, &str, &str, OfTrack); 4] = [
-    ("loss", "Loss", "Each step's loss", |track| &track.loss),
+    ("loss", "Loss", "The loss at each step", |track| &track.loss),
     ("gradient-norm", "Gradient norm", "The norm of all gradients together", |track| &track.gradient_norm),
-    ("update-ratio", "Update-to-weight ratio", "The median layer's update over its weight", |track| {
-        &track.update_ratio
-    }),
-    ("learning-rate", "Learning rate", "The highest of the groups' rates", |track| &track.rate),
+    (
+        "update-ratio",
+        "Update-to-weight ratio",
+        "The weight update per step relative to the weight, as the median over layers",
+        |track| &track.update_ratio,
+    ),
+    ("learning-rate", "Learning rate", "The highest learning rate of any parameter group", |track| &track.rate),
 ];
 const BY_DEPTH: [(&str, &str, &str, ByLayer); 2] = [
-    ("gradient-by-depth", "Gradient norm by depth", "the gradient's L2 norm", depth::gradient_norms),
-    ("activation-by-depth", "Activation scale by depth", "the output's root mean square", depth::output_scales),
+    ("gradient-by-depth", "Gradient norm by depth", "L2 norm of the gradient", depth::gradient_norms),
+    ("activation-by-depth", "Activation scale by depth", "root mean square of the output", depth::output_scales),
 ];
 
 fn timeline([good, bad]: &[Run; 2]) -> Timeline {
@@ -46,7 +49,7 @@ fn over_steps(
     let axis = Axis::fitting(all().flat_map(|series| series.values()), timeline.height());
     canvas::title(canvas, words[0], &format!("{}{}", words[1], if axis.is_log() { ", on a log scale" } else { "" }))?;
     if all().all(|series| series.is_empty()) {
-        return canvas::say_empty(canvas, "Neither trace has it.");
+        return canvas::say_empty(canvas, "Neither trace has data for this plot.");
     }
     canvas::legend(canvas, SIDES.map(String::from).into_iter().zip(PALETTE).chain(marks.legend()))?;
     marks.shade(canvas, &timeline)?;
@@ -67,12 +70,15 @@ fn by_depth(
     canvas: &Canvas,
 ) -> Result<()> {
     // From the first difference on, since the steps before it would only dilute it.
-    let first = comparison.parting.first_difference.as_ref().map_or(comparison.first_step, |first| first.step);
+    let first = comparison.differences.first_difference.as_ref().map_or(comparison.first_step, |first| first.step);
     let steps = first..=comparison.last_step;
     canvas::title(
         canvas,
         words[0],
-        &format!("The input's end is at the top. Medians over {}.", span(first, comparison.last_step)),
+        &format!(
+            "Layers run from the input (top) to the output (bottom). Values are medians over {}.",
+            span(first, comparison.last_step)
+        ),
     )?;
     let mut seen = HashSet::new();
     let longer_first = if layers[1].len() > layers[0].len() { [1, 0] } else { [0, 1] };
@@ -83,7 +89,7 @@ fn by_depth(
         .filter(|name| seen.insert(*name))
         .collect();
     if names.is_empty() {
-        return canvas::say_empty(canvas, "Neither trace has it.");
+        return canvas::say_empty(canvas, "Neither trace has data for this plot.");
     }
     let line = |(side, layers): (&str, &Vec<(&str, Series)>)| {
         let levels: HashMap<_, _> =
@@ -96,25 +102,29 @@ fn by_depth(
         &names,
         SIDES.into_iter().zip(&layers).map(line).collect(),
         words[1],
-        "absent or not finite in BAD",
+        "missing or not finite in BAD",
     )
 }
 
 fn distance(runs: &[Run; 2], comparison: &Comparison, marks: &Marks, canvas: &Canvas) -> Result<()> {
     /// Nearer than this is the same for any float, and further is another tensor altogether.
     const SHOWN: (f64, f64) = (1e-16, 2.0);
-    let subtitle = "Each step's difference, as a share of the size, on a log scale; zero lies on the bottom edge";
-    canvas::title(canvas, "Distance between the runs", subtitle)?;
-    let (parting, timeline) = (&comparison.parting, timeline(runs));
+    let subtitle = "The relative difference at each step, on a log scale with zero at the bottom edge";
+    canvas::title(canvas, "Difference between the runs", subtitle)?;
+    let (differences, timeline) = (&comparison.differences, timeline(runs));
     let shown = |distance: f64| if distance < SHOWN.0 { 0.0 } else { distance.min(SHOWN.1) };
-    let curves = [("the furthest tensor", &parting.distances, PALETTE[5]), ("the loss", &parting.loss_distances, INK)]
-        .map(|(name, all, colour)| (name, Series::from_iter(all.iter().map(|(step, own)| (step, shown(own)))), colour));
+    let curves = [
+        ("the tensor that differs most", &differences.distances, PALETTE[5]),
+        ("the loss", &differences.loss_distances, INK),
+    ]
+    .map(|(name, all, colour)| (name, Series::from_iter(all.iter().map(|(step, own)| (step, shown(own)))), colour));
     let values = curves.iter().flat_map(|(_, distances, _)| distances.values());
-    let axis = Axis::log(values.chain([parting.tolerance, 1e-7, 1.0]), timeline.height());
+    let axis = Axis::log(values.chain([differences.tolerance, 1e-7, 1.0]), timeline.height());
     timeline.grid(canvas, &axis)?;
-    let limit = (parting.tolerance > 0.0).then(|| (format!("tolerance: {}", Num(parting.tolerance)), PALETTE[2]));
+    let limit =
+        (differences.tolerance > 0.0).then(|| (format!("tolerance: {}", Num(differences.tolerance)), PALETTE[2]));
     if let Some((_, colour)) = limit {
-        let y = axis.pixel(parting.tolerance);
+        let y = axis.pixel(differences.tolerance);
         canvas::line(canvas, vec![(timeline.steps.from, y), (timeline.steps.to, y)], colour, 2)?;
     }
     canvas::legend(canvas, curves.iter().map(|(name, _, colour)| (name.to_string(), *colour)).chain(limit))?;
@@ -124,8 +134,8 @@ fn distance(runs: &[Run; 2], comparison: &Comparison, marks: &Marks, canvas: &Ca
 }
 
 pub fn draw_both(runs: &[Run; 2], comparison: &Comparison) -> Result<Vec<Picture>> {
-    let first = comparison.parting.first_difference.as_ref();
-    let marks = &Marks::of_parting(&runs[1], first.map(|first| (first.step, first.name.as_str())));
+    let first = comparison.differences.first_difference.as_ref();
+    let marks = &Marks::of_difference(&runs[1], first.map(|first| (first.step, first.name.as_str())));
     let tracks = &runs.each_ref().map(Track::all);
     let mut sketches = vec![Sketch::new("distance", |canvas| distance(runs, comparison, marks, canvas))];
     for (name, title, what, series) in OVER_STEPS {

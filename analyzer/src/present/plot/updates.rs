@@ -1,4 +1,4 @@
-//! How much of its own size each layer changes by in a step.
+//! How much each layer changes per step, relative to its size.
 
 use anyhow::Result;
 use plotters::prelude::*;
@@ -22,7 +22,7 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     canvas::title(
         canvas,
         "Update-to-weight ratio",
-        "The norm of each step's update over the norm of the weight, on a log scale; zero lies on the bottom edge",
+        "The norm of the weight update per step, divided by the norm of the weight, on a log scale with zero at the bottom edge",
     )?;
     let ratios = shown_parameters(run)
         .into_iter()
@@ -54,14 +54,14 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
         });
         named.push((format!("median of {}", counted(layers.len(), "layer")), typical, INK));
         for (which, (name, ratios), colour) in
-            [("fastest", &layers[layers.len() - 1], PALETTE[1]), ("slowest", &layers[0], PALETTE[0])]
+            [("largest", &layers[layers.len() - 1], PALETTE[1]), ("smallest", &layers[0], PALETTE[0])]
         {
             named.push((format!("{which}: {}", short_name(name)), ratios.clone(), colour));
         }
     }
     named.iter().try_for_each(|(_, ratios, colour)| timeline.series(canvas, &axis, ratios, *colour, 1))?;
     let entries = named.into_iter().map(|(name, _, colour)| (name, colour));
-    canvas::legend(canvas, [("usual range".into(), USUAL_WASH)].into_iter().chain(entries).chain(marks.legend()))?;
+    canvas::legend(canvas, [("typical range".into(), USUAL_WASH)].into_iter().chain(entries).chain(marks.legend()))?;
     marks.flag(canvas, &timeline, true)?;
     timeline.label_steps(canvas)
 }

@@ -1,4 +1,4 @@
-//! Puts right, or explains, a command's name that stands where a trace's path is expected.
+//! Corrects or explains a command's name that was typed where a trace's path is expected.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -19,7 +19,7 @@ pub struct Difference {
     pub name: String,
     pub cause: Cause,
     pub rank: u32,
-    /// As a share of the tensor's size; `None` for a difference that has no degree.
+    /// Relative to the tensor's size; `None` for a difference that has no degree.
     pub distance: Option<f64>,
     /// A headline, and then a line for each piece of evidence.
     #[serde(serialize_with = "one_per_line")]
@@ -27,7 +27,7 @@ pub struct Difference {
 }
 
 impl Difference {
-    fn of(pair: &Pair, has_ranks: bool) -> Self {
+    fn of(pair: &Pair, has_ranks: bool, is_first: bool) -> Self {
         Self {
             step: pair.step,
             kind: pair.kind.into(),
@@ -35,7 +35,7 @@ impl Difference {
             cause: pair.cause,
             rank: pair.runs[0].rank,
             distance: Some(pair.gap.distance).filter(|distance| distance.is_finite() && *distance > 0.0),
-            message: evidence::message(pair, has_ranks),
+            message: evidence::message(pair, has_ranks, is_first),
         }
     }
 }
@@ -118,7 +118,7 @@ impl<'a> Scan<'a> {
 }
 
 #[derive(Default, Serialize)]
-pub struct Parting {
+pub struct Differences {
     pub first_difference: Option<Difference>,
     /// Later ones that do not follow from it.
     pub other_differences: Vec<Difference>,
@@ -137,7 +137,7 @@ pub struct Parting {
     steps_with_tensors: BTreeSet<u64>,
 }
 
-impl Parting {
+impl Differences {
     /// `None` if the runs have nothing in common.
     pub fn of(ranks: &[[&Run; 2]], given: Option<f64>, changes: &[Change]) -> Option<Self> {
         let exact = Scan::of(ranks, |_| 0.0);
@@ -165,11 +165,11 @@ impl Parting {
         let is_tolerated = |pair: &Pair| {
             pair.gap.distance <= tolerance && found.first().is_none_or(|first| pair.when() < first.when())
         };
-        let described = |pair: &Pair| Difference::of(pair, ranks.len() > 1);
+        let first = |pair: &Pair| Difference::of(pair, ranks.len() > 1, true);
         Some(Self {
-            first_difference: found.first().map(described),
-            other_differences: found.iter().skip(1).map(described).collect(),
-            first_within_tolerance: first_inexact.filter(is_tolerated).as_ref().map(described),
+            first_difference: found.first().map(first),
+            other_differences: found.iter().skip(1).map(|pair| Difference::of(pair, ranks.len() > 1, false)).collect(),
+            first_within_tolerance: first_inexact.filter(is_tolerated).as_ref().map(first),
             tolerance,
             allows_for_growth: growth.is_some(),
             distances: scan.distances.into_iter().collect(),
@@ -192,7 +192,7 @@ impl Parting {
     /// Takes the first difference from those steps, loaded whole.
     pub fn look_closer(&mut self, ranks: &[[&Run; 2]]) {
         if let Some(pair) = Scan::of(ranks, |_| self.tolerance).differences().first() {
-            self.first_difference = Some(Difference::of(pair, ranks.len() > 1));
+            self.first_difference = Some(Difference::of(pair, ranks.len() > 1, true));
         }
     }
 }
