@@ -16,11 +16,11 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::support::guard::{self, COULD_NOT};
 use output::print_to_stderr;
 
 /// There is a finding, or a difference.
 const FOUND: u8 = 1;
-pub(crate) const COULD_NOT: u8 = 2;
 
 /// Reports what went wrong in a recorded training run, starting with the most likely cause.
 #[derive(Parser)]
@@ -69,7 +69,7 @@ pub fn main() -> ExitCode {
             }
         }
     };
-    let done = match command {
+    let done = guard::limited(|| match command {
         None => misplaced::ensure_no_command(&report.traces, &Cli::command()).and_then(|()| report.run()),
         Some(Command::Show(arguments)) => arguments.run(),
         Some(Command::Compare(arguments)) => arguments.run(),
@@ -77,6 +77,6 @@ pub fn main() -> ExitCode {
         Some(Command::Recover(arguments)) => arguments.run(),
         Some(Command::Explain(arguments)) => arguments.run(),
         Some(Command::Completions(arguments)) => arguments.run(Cli::command()),
-    };
+    });
     done.unwrap_or_else(could_not)
 }

@@ -1,17 +1,17 @@
 //! A bar on a terminal, once the work has taken a second.
 
 use std::io::{self, IsTerminal};
-use std::sync::LazyLock;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-const TICK: Duration = Duration::from_millis(100);
+use super::guard;
 
-/// A second after the first bar was made, so that the stages of a long job follow on at once.
-static SHOWN_FROM: LazyLock<Instant> = LazyLock::new(|| Instant::now() + Duration::from_secs(1));
+const TICK: Duration = Duration::from_millis(100);
+/// It counts from the start of the analysis, so that the stages of a long one follow on at once.
+const DELAY: Duration = Duration::from_secs(1);
 
 /// It clears itself when dropped.
 pub struct Progress {
@@ -26,7 +26,8 @@ impl Progress {
         let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::hidden())
             .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
             .with_message(stage);
-        let (shown_from, painted, (sender, dropped)) = (*SHOWN_FROM, bar.clone(), mpsc::channel());
+        let shown_from = guard::began().unwrap_or_else(Instant::now) + DELAY;
+        let (painted, (sender, dropped)) = (bar.clone(), mpsc::channel());
         let paint = move || {
             let lasts = |time| dropped.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
             if lasts(shown_from.saturating_duration_since(Instant::now())) {
