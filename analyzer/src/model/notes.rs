@@ -1,63 +1,10 @@
-//! What a bundle holds in place of the private file: counts that follow from the samples, and the verdicts of
-//! rules that need exact numbers.
-//!
-//! They are noted down whenever a run is judged with all its numbers, and looked up when it is judged without.
-
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+//! One run's view of its trace's [`Notebook`].
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
-use traintape_schemas::detail::{Counts, Found, Verdict};
-use traintape_schemas::{Kind, Row, name};
+use traintape_schemas::detail::Found;
 
-/// A rank, the first and the last step of its run, and what was counted or which rule judged.
-type Subject = (u32, (u64, u64), String);
-
-#[derive(Debug, Default)]
-struct Entries {
-    counts: BTreeMap<Subject, Value>,
-    /// Each with whether the rounded numbers lead to another, so that it must be stored.
-    verdicts: BTreeMap<Subject, (Vec<Found>, bool)>,
-}
-
-/// The notes on the runs that end with one trace. There are several where it has ranks, or was rolled back.
-#[derive(Clone, Debug, Default)]
-pub struct Notebook(Arc<Mutex<Entries>>);
-
-impl Notebook {
-    fn entries(&self) -> MutexGuard<'_, Entries> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn holds(kind: Kind, name: &str) -> bool {
-        kind == Kind::Run && [name::COUNTS, name::VERDICT].contains(&name)
-    }
-
-    /// Takes in a row that it [holds](Self::holds).
-    pub fn read(&self, rank: u32, name: &str, detail: &str) {
-        if name == name::COUNTS {
-            let stored = serde_json::from_str(detail).ok();
-            self.entries().counts.extend(stored.map(|Counts { of, steps, counts }| ((rank, steps, of), counts)));
-        } else if let Ok(Verdict { rule, steps, findings }) = serde_json::from_str(detail) {
-            self.entries().verdicts.insert((rank, steps, rule), (findings, true));
-        }
-    }
-
-    /// The rows for a bundle, each with its rank.
-    pub fn rows(&self) -> Vec<(u32, Row)> {
-        let entries = self.entries();
-        let counts = entries.counts.clone().into_iter().map(|((rank, steps, of), counts)| {
-            (rank, Row::new(Kind::Run, name::COUNTS).with_detail(&Counts { of, steps, counts }))
-        });
-        let verdicts = entries.verdicts.clone().into_iter().filter(|(_, (_, is_needed))| *is_needed);
-        let verdicts = verdicts.map(|((rank, steps, rule), (findings, _))| {
-            (rank, Row::new(Kind::Run, name::VERDICT).with_detail(&Verdict { rule, steps, findings }))
-        });
-        counts.chain(verdicts).collect()
-    }
-}
+use crate::trace::{Notebook, Subject};
 
 /// The notes on one run.
 #[derive(Clone, Debug, Default)]
@@ -79,29 +26,17 @@ impl Notes {
     /// What `count` finds in the samples' fingerprints; or without those, what it found where they were.
     pub fn counted<T: Serialize + DeserializeOwned>(&self, of: &str, count: impl FnOnce() -> T) -> Option<T> {
         if !self.has_samples {
-            return serde_json::from_value(self.notebook.entries().counts.get(&self.subject(of))?.clone()).ok();
+            return serde_json::from_value(self.notebook.counts(&self.subject(of))?).ok();
         }
         let counts = count();
-        self.notebook.entries().counts.extend(serde_json::to_value(&counts).map(|value| (self.subject(of), value)));
+        if let Ok(value) = serde_json::to_value(&counts) {
+            self.notebook.note_counts(self.subject(of), value);
+        }
         Some(counts)
     }
 
     /// Takes what a rule has `found`. Returns what it found with all numbers, if that is something else.
     pub fn overruling(&self, rule: &str, found: Vec<Found>) -> Option<Vec<Found>> {
-        let gist = |found: &[Found]| {
-            Vec::from_iter(found.iter().map(|own| (own.severity.clone(), own.places.first().cloned())))
-        };
-        let mut entries = self.notebook.entries();
-        match entries.verdicts.get_mut(&self.subject(rule)) {
-            Some((known, is_needed)) if self.is_posted || *is_needed => {
-                let differs = gist(known) != gist(&found);
-                *is_needed |= differs;
-                differs.then(|| known.clone())
-            }
-            _ => {
-                entries.verdicts.insert(self.subject(rule), (found, false));
-                None
-            }
-        }
+        self.notebook.overruling(self.subject(rule), found, self.is_posted)
     }
 }

@@ -40,7 +40,7 @@ impl Signals {
     }
 
     /// Restores the execution order, after measurements were added in another.
-    pub fn sort(&mut self) {
+    pub(super) fn sort(&mut self) {
         self.0.values_mut().for_each(|measurements| measurements.sort_by_key(|own| (own.step, own.order)));
     }
 

@@ -52,7 +52,7 @@ fn copy(archive: &mut Archive, index: usize, into: &mut impl Write) -> Result<()
             Ok(0) if copied == size => return Ok(()),
             Ok(0) | Err(_) => return Err(Problem::damaged("it fails the zip's checksum")),
             Ok(count) => {
-                into.write_all(&buffer[..count]).map_err(Problem::NoRoom)?;
+                into.write_all(&buffer[..count]).map_err(|error| Problem::NoRoom(error.into()))?;
                 copied += count as u64;
             }
         }

@@ -58,6 +58,8 @@ impl RankOutline {
 pub struct Outline {
     pub run: Option<String>,
     pub ranks: BTreeMap<u32, RankOutline>,
+    /// How many of a file's rows have been looked at.
+    position: u64,
 }
 
 impl Outline {
@@ -87,17 +89,6 @@ impl Outline {
         outline
     }
 
-    pub fn of(trace: &Trace, progress: &Progress) -> Result<Self, Error> {
-        use column::*;
-        let mut outline = Self::default();
-        let add = |part: Self| {
-            outline.merge(part);
-            limits::RANKS.check(outline.ranks.len()).map_err(|problem| trace.error(problem))
-        };
-        trace.scan(&[RUN, RANK, STEP, ORDER, KIND, NAME, DETAIL], None, progress, Self::of_table, add)?;
-        Ok(outline)
-    }
-
     pub fn first_step(&self) -> u64 {
         self.ranks.values().map(|own| own.first_step).min().unwrap_or(0)
     }
@@ -112,5 +103,29 @@ impl Outline {
         self.time().is_some()
             && self.ranks.keys().eq(other.ranks.keys())
             && self.ranks.values().zip(other.ranks.values()).all(|(own, theirs)| own.starts == theirs.starts)
+    }
+}
+
+impl Trace {
+    pub(super) fn rows_to_outline(&self) -> u64 {
+        self.rows - self.outline.position
+    }
+
+    /// Adds the rows that its outline does not cover yet.
+    pub(super) fn extend_outline(&mut self, progress: &Progress) -> Result<(), Error> {
+        use column::*;
+        let mut outline = std::mem::take(&mut self.outline);
+        let from = std::mem::replace(&mut outline.position, self.rows);
+        let add = |part: Outline| {
+            outline.merge(part);
+            limits::RANKS.check(outline.ranks.len()).map_err(|problem| self.error(problem))
+        };
+        self.scan(&[RUN, RANK, STEP, ORDER, KIND, NAME, DETAIL], from, progress, Outline::of_table, add)?;
+        if self.is_from_the_recorder() {
+            // They serve only to join part files, and each poll would copy them.
+            outline.ranks.values_mut().for_each(|own| own.loss_steps = Vec::new());
+        }
+        self.outline = outline;
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::BufReader;
+use std::ops::Range;
 use std::sync::Arc;
 
 use traintape_schemas::journal::{self, Frames};
@@ -63,12 +64,14 @@ impl Lost {
     }
 }
 
+#[derive(Clone)]
 pub enum Contents {
     Group(Arc<Parquet>, usize),
     /// Opened only when it is read, as the footers of all frames would take much memory.
     Frame(Store),
 }
 
+#[derive(Clone)]
 pub struct Part {
     pub contents: Contents,
     /// The rows before it, and its own.
@@ -77,7 +80,16 @@ pub struct Part {
     pub bytes: u64,
 }
 
-#[derive(Default)]
+/// A journal's last sound frame, after which a later reading goes on.
+#[derive(Clone)]
+struct LastFrame {
+    bytes: Range<u64>,
+    /// It has the hash of the frame's contents.
+    header: Vec<u8>,
+    damaged_bytes_before: u64,
+}
+
+#[derive(Clone, Default)]
 pub struct Parts {
     pub sound: Vec<Part>,
     /// Those of damaged row groups too.
@@ -88,6 +100,7 @@ pub struct Parts {
     pub partition: Partition,
     /// If so, it holds one recording, and no other file has rows of that.
     pub is_from_the_recorder: bool,
+    last_frame: Option<LastFrame>,
 }
 
 impl Parts {
@@ -127,25 +140,32 @@ impl Parts {
         Ok(parts)
     }
 
-    pub fn of_journal(store: Store) -> Result<Self, Problem> {
-        let store = store.part(journal::MAGIC.len() as u64..store.size())?;
-        let (mut parts, mut frames) =
-            (Self { is_from_the_recorder: true, ..Self::default() }, Frames::new(BufReader::new(store.clone())));
-        while let (start, Some(frame)) = (frames.offset(), frames.next()) {
-            let end = frames.offset();
+    /// Whether these are a journal's frames, and `store` still holds the last of them in the same place.
+    pub fn are_still_in(&self, store: &Store) -> bool {
+        self.last_frame.as_ref().is_some_and(|LastFrame { bytes, header, .. }| {
+            let found = store.bytes(bytes.start..bytes.start + header.len() as u64);
+            bytes.end <= store.size() && found.is_ok_and(|found| found == *header)
+        })
+    }
+
+    /// Takes over the `earlier` frames if the journal has only grown since, and reads the bytes after them.
+    pub fn of_journal(store: Store, earlier: Option<&Self>) -> Result<Self, Problem> {
+        let earlier = earlier.filter(|earlier| earlier.are_still_in(&store)).cloned();
+        let mut parts = earlier.unwrap_or(Self { is_from_the_recorder: true, ..Self::default() });
+        for part in &mut parts.sound {
+            if let Contents::Frame(frame) = &mut part.contents {
+                *frame = frame.within(&store);
+            }
+        }
+        // What followed the last sound frame is read again, since the recorder may have completed or removed it.
+        let last = parts.last_frame.as_ref().map(|last| (last.bytes.end, last.damaged_bytes_before));
+        let (offset, damaged_bytes) = last.unwrap_or((journal::MAGIC.len() as u64, 0));
+        parts.lost = Lost { damaged_bytes, ..Lost::default() };
+        let mut frames = Frames::new(BufReader::new(store.part(offset..store.size())?));
+        while let (start, Some(frame)) = (offset + frames.offset(), frames.next()) {
+            let end = offset + frames.offset();
             match frame {
-                Ok(payload) => {
-                    let frame = store.part(end - payload.len() as u64..end)?;
-                    match Parquet::open(frame.clone(), None) {
-                        Ok(file) => {
-                            parts.columns.extend(file.columns());
-                            let rows = (0..file.groups()).map(|group| file.rows(group)).sum();
-                            parts.push(Contents::Frame(frame), rows, end - start);
-                        }
-                        Err(Problem::Damaged(_) | Problem::CutOff(_)) => parts.lost.damaged_bytes += end - start,
-                        Err(problem) => return Err(problem),
-                    }
-                }
+                Ok(payload) => parts.add_frame(&store, start..end, payload.len() as u64)?,
                 Err(journal::Error::CutOff) => parts.lost.cut_bytes = end - start,
                 Err(journal::Error::DamagedHeader | journal::Error::DamagedPayload) => {
                     parts.lost.damaged_bytes += end - start
@@ -154,5 +174,21 @@ impl Parts {
             }
         }
         Ok(parts)
+    }
+
+    fn add_frame(&mut self, journal: &Store, bytes: Range<u64>, payload_size: u64) -> Result<(), Problem> {
+        let (size, payload_start) = (bytes.end - bytes.start, bytes.end - payload_size);
+        let payload = journal.part(payload_start..bytes.end)?;
+        match Parquet::open(payload.clone(), None) {
+            Ok(file) => {
+                self.columns.extend(file.columns());
+                self.push(Contents::Frame(payload), (0..file.groups()).map(|group| file.rows(group)).sum(), size);
+                let header = journal.bytes(bytes.start..payload_start)?;
+                self.last_frame = Some(LastFrame { bytes, header, damaged_bytes_before: self.lost.damaged_bytes });
+            }
+            Err(Problem::Damaged(_) | Problem::CutOff(_)) => self.lost.damaged_bytes += size,
+            Err(problem) => return Err(problem),
+        }
+        Ok(())
     }
 }

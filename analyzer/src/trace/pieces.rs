@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Trace;
-use crate::model::widened;
+use super::{Trace, widened};
 use crate::support::remark::Remark;
 use crate::support::words::{listed, span};
 
@@ -49,8 +48,13 @@ pub fn attempts(traces: &[Trace]) -> Vec<&[Trace]> {
     attempts
 }
 
-/// Ends each piece where a later one begins.
+/// Numbers each rank's pieces, and ends each piece where a later one begins.
 pub fn hand_over(traces: &mut [Trace]) {
+    let mut counts = BTreeMap::<u32, u64>::new();
+    for trace in traces.iter_mut() {
+        let numbered = |&rank: &u32| (rank, *counts.entry(rank).and_modify(|number| *number += 1).or_default());
+        trace.piece_numbers = trace.outline.ranks.keys().map(numbered).collect();
+    }
     let mut next_starts = BTreeMap::<u32, u64>::new();
     for trace in traces.iter_mut().rev() {
         trace.ends.clear();

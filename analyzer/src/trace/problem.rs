@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use traintape_schemas::FORMAT_VERSION;
 
@@ -9,14 +10,14 @@ use super::limits::Limit;
 
 pub const RECORD_ONE: &str = "give the file that the recorder named when training ended";
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Problem {
     #[error("no such file; {RECORD_ONE}")]
     Missing,
     #[error("this is an address, and analyze reads only local files; download the trace, and give that file's path")]
     Address,
     #[error("cannot be read ({0}); check the path and its permissions")]
-    Unreadable(io::Error),
+    Unreadable(Arc<io::Error>),
     #[error("the file is empty; if it was copied or downloaded, fetch it again, or else record the run again")]
     Empty,
     #[error("this is {what}, not a trace; {remedy}")]
@@ -47,7 +48,7 @@ pub enum Problem {
     #[error("it is encrypted, or packed by a method other than Deflate; unpack the zip first")]
     Packed,
     #[error("it cannot be unpacked into a temporary file ({0}); set TMPDIR to a folder with room, or unpack the zip")]
-    NoRoom(io::Error),
+    NoRoom(Arc<io::Error>),
     #[error("it has no step in that range; its steps are {0} to {1}")]
     NoSuchSteps(u64, u64),
 }
@@ -63,12 +64,12 @@ impl From<io::Error> for Problem {
         match error.kind() {
             io::ErrorKind::NotFound => Self::Missing,
             io::ErrorKind::UnexpectedEof => Self::damaged("it ends too early"),
-            _ => Self::Unreadable(error),
+            _ => Self::Unreadable(error.into()),
         }
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
 pub struct Error {
     path: PathBuf,
@@ -84,7 +85,7 @@ impl Error {
     pub(super) fn without_path(&self) -> String {
         match &self.problem {
             // The system's words may name the temporary folder.
-            Problem::NoRoom(error) => format!("a file: {}", Problem::NoRoom(error.kind().into())),
+            Problem::NoRoom(error) => format!("a file: {}", Problem::NoRoom(Arc::new(error.kind().into()))),
             problem => format!("a file: {problem}"),
         }
     }

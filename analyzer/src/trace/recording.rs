@@ -1,26 +1,25 @@
 //! One recording of a rank or of several, whatever files hold it.
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use traintape_schemas::{Kind, Row, column};
+use traintape_schemas::column;
 
 use super::outline::Outline;
-use super::parts::{Lost, Part};
-use super::privacy::{Lens, Redactors};
-use super::scan::{Choice, Request, Scan};
+use super::privacy::Redactors;
+use super::scan::{Request, Scan};
 use super::source::Source;
 use super::table::Table;
 use super::untangle::Owners;
-use super::{Error, Problem};
-use crate::model::Notebook;
-use crate::support::parallel;
-use crate::support::progress::Progress;
+use super::{Error, Notebook, Problem};
 
 #[derive(Clone)]
 pub struct Trace {
+    pub(super) id: u64,
     /// For messages. In a zip, it is the zip's path and then the entry's name.
     pub path: PathBuf,
     /// The file on the disk, or the folder of its parts.
@@ -32,6 +31,8 @@ pub struct Trace {
     pub(super) modified: Option<SystemTime>,
     /// For each rank in it, the step at which a later piece takes over.
     pub(super) ends: BTreeMap<u32, u64>,
+    /// For each rank in it, the number of earlier pieces.
+    pub(super) piece_numbers: BTreeMap<u32, u64>,
     /// Empty for a file of the recorder's that is read alone.
     pub(super) outline: Outline,
     /// The files of its table.
@@ -41,11 +42,6 @@ pub struct Trace {
     /// If it is read as it may be posted. They have surveyed all its rows.
     pub(super) redactors: Option<Arc<Redactors>>,
     pub notebook: Notebook,
-}
-
-enum Outcome<T> {
-    Read { digest: T, rows: u64 },
-    Failed { source: usize, problem: Problem, rows: u64, bytes: u64 },
 }
 
 /// Sorts `part-9` before `part-10`, which keeps the rows of a table without `order` in their order.
@@ -65,17 +61,27 @@ fn origin_of_parts(source: &Source) -> PathBuf {
     source.zip.clone().unwrap_or(if root.file_name().is_some() { root } else { root.join("trace") })
 }
 
+/// The id of a trace that is made of others.
+fn derived_id(origin: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    origin.hash(&mut hasher);
+    hasher.finish()
+}
+
 impl Trace {
     pub(super) fn of(source: Source, modified: Option<SystemTime>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let own = || source.zip.as_ref().unwrap_or(&source.path).clone();
         Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
             path: source.path.clone(),
             origin: if source.looks_like_a_part() { origin_of_parts(&source) } else { own() },
             is_journal: source.is_journal,
             rows: source.parts.rows,
-            size: source.size,
+            size: source.store.size(),
             modified,
             ends: BTreeMap::new(),
+            piece_numbers: BTreeMap::new(),
             outline: Outline::default(),
             sources: [Arc::new(source)].into(),
             piece: None,
@@ -84,12 +90,62 @@ impl Trace {
         }
     }
 
+    /// Takes over the id and the outline of the `earlier` trace at its path, if it begins with all the rows of that one.
+    pub(super) fn following(self, earlier: Option<&Self>) -> Self {
+        match earlier.filter(|earlier| self.begins_with(earlier)) {
+            Some(earlier) => Self { id: earlier.id, outline: earlier.outline.clone(), ..self },
+            None => self,
+        }
+    }
+
+    /// A journal grows, and the recorder replaces it with a compacted one or with the final file. Those have the same
+    /// rows in the same places, unless a write has failed. So it is enough to compare the first and the last row.
+    fn begins_with(&self, earlier: &Self) -> bool {
+        let (own, old) = (&self.sources[0], &earlier.sources[0]);
+        if self.is_journal && old.parts.are_still_in(&own.store) {
+            return true;
+        }
+        let is_sound = own.parts.lost.damaged_bytes == 0 && old.parts.lost.damaged_bytes == 0;
+        let is_same =
+            |position| earlier.printed_row(position).is_some_and(|row| self.printed_row(position) == Some(row));
+        is_sound && old.parts.are_still_in(&old.store) && [0, earlier.rows.saturating_sub(1)].into_iter().all(is_same)
+    }
+
+    /// A row of its one file as text, so that NaN equals NaN.
+    fn printed_row(&self, position: u64) -> Option<String> {
+        let source = &self.sources[0];
+        let part = source.parts.sound.iter().find(|part| position < part.position + part.rows)?;
+        let (scan, mut printed) = (Scan::new(source, 0, Request { from: position, ..Request::of(&column::ALL) }), None);
+        let print_first = |table: Table, _| {
+            let print =
+                |(row, step, kind)| format!("{:?}", (table.run(row), table.rank(row), table.row(row, step, kind)));
+            printed = table.keys().next().map(print);
+            printed.is_none()
+        };
+        scan.read(part, print_first).ok().and(printed)
+    }
+
+    /// It stays the same for as long as rows are only added to the trace, in whatever file.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Whether it is the `earlier` trace with no other change than more rows.
+    pub(super) fn continues(&self, earlier: &Self) -> bool {
+        let redactors = |trace: &Self| trace.redactors.as_ref().map(Arc::as_ptr);
+        let mut ranks = earlier.piece_numbers.keys().chain(self.piece_numbers.keys());
+        (self.id, &self.ends, redactors(self)) == (earlier.id, &earlier.ends, redactors(earlier))
+            && self.rows >= earlier.rows
+            && ranks.all(|rank| self.piece_number(*rank) == earlier.piece_number(*rank))
+    }
+
     /// The table that some files are the parts of.
     pub(super) fn joined(mut parts: Vec<Self>) -> Option<Self> {
         parts.sort_by_cached_key(|part| natural_order(&part.path));
         let sources: Arc<[_]> = parts.iter().flat_map(|part| part.sources.iter().cloned()).collect();
         let mut whole = parts.into_iter().reduce(|mut whole, part| {
             (whole.rows, whole.size) = (whole.rows + part.rows, whole.size + part.size);
+            whole.id = derived_id((whole.id, part.id));
             whole.modified = whole.modified.max(part.modified);
             whole.outline.merge(part.outline);
             whole
@@ -107,7 +163,8 @@ impl Trace {
         (0..count).map(move |piece| {
             let rows = owners.iter().filter(|owner| **owner == piece).count() as u64;
             let size = (self.size as f64 * rows as f64 / self.rows as f64) as u64;
-            Self { rows, size, piece: Some((owners.clone(), piece)), notebook: Notebook::default(), ..self.clone() }
+            let (id, (outline, notebook)) = (derived_id((self.id, piece)), Default::default());
+            Self { id, rows, size, piece: Some((owners.clone(), piece)), outline, notebook, ..self.clone() }
         })
     }
 
@@ -127,8 +184,23 @@ impl Trace {
         name_of(&self.path)
     }
 
-    pub(super) fn error(&self, problem: Problem) -> Error {
+    pub fn error(&self, problem: Problem) -> Error {
         Error::new(&self.path, problem)
+    }
+
+    /// The number of a rank's pieces that came before this one.
+    pub fn piece_number(&self, rank: u32) -> u64 {
+        self.piece_numbers.get(&rank).copied().unwrap_or(0)
+    }
+
+    /// Whether a later piece of a resumed run continues a rank.
+    pub fn is_continued(&self, rank: u32) -> bool {
+        self.ends.contains_key(&rank)
+    }
+
+    /// Whether no later piece continues any of its ranks.
+    pub fn is_last_piece(&self) -> bool {
+        self.ends.is_empty()
     }
 
     /// Whether a later piece of a resumed run began at that step or before it.
@@ -138,96 +210,5 @@ impl Trace {
 
     pub fn has_column(&self, name: &str) -> bool {
         self.sources.iter().any(|source| source.parts.columns.contains(name))
-    }
-
-    /// Decodes some columns on several threads, where `digest` gets each table, and visits what it
-    /// makes of them in the file's order. Parts that are damaged are skipped, unless all are.
-    pub(super) fn scan<T: Send, E: From<Error>>(
-        &self,
-        columns: &[&str],
-        choice: Option<Choice>,
-        progress: &Progress,
-        digest: impl Fn(Table) -> T + Sync,
-        visit: impl FnMut(T) -> Result<(), E>,
-    ) -> Result<Lost, E> {
-        let piece = self.piece.as_ref().map(|(owners, piece)| (owners.as_slice(), *piece));
-        self.read(Request { columns, choice, piece, with_other_columns: false }, progress, digest, visit)
-    }
-
-    pub(super) fn read<T: Send, E: From<Error>>(
-        &self,
-        request: Request,
-        progress: &Progress,
-        digest: impl Fn(Table) -> T + Sync,
-        mut visit: impl FnMut(T) -> Result<(), E>,
-    ) -> Result<Lost, E> {
-        let (mut scans, mut parts, mut all_rows) = (Vec::new(), Vec::new(), 0);
-        for (at, source) in self.sources.iter().enumerate() {
-            scans.push(Scan::new(source, all_rows, request));
-            parts.extend(source.parts.sound.iter().map(|part| (at, part)));
-            all_rows += source.parts.rows;
-        }
-        let work = |&(source, part): &(usize, &Part), emit: &mut dyn FnMut(Outcome<T>) -> bool| {
-            let mut rows_left = part.rows;
-            let read = scans[source].read(part, |table, rows| {
-                rows_left = rows_left.saturating_sub(rows);
-                emit(Outcome::Read { digest: digest(table), rows })
-            });
-            if let Err(problem) = read {
-                emit(Outcome::Failed { source, problem, rows: rows_left, bytes: part.bytes });
-            }
-        };
-        let mut lost = Lost::default();
-        self.sources.iter().for_each(|source| lost.add(&source.parts.lost));
-        parallel::in_order(&parts, work, |outcome| match outcome {
-            Outcome::Read { digest, rows } => {
-                progress.advance(rows);
-                visit(digest)
-            }
-            Outcome::Failed { problem: Problem::Damaged(_), rows, bytes, .. }
-                if lost.damaged_rows + rows < all_rows =>
-            {
-                lost.damaged_rows += rows;
-                lost.damaged_bytes += bytes;
-                Ok(())
-            }
-            Outcome::Failed { source, problem, .. } => Err(Error::new(&scans[source].source.path, problem).into()),
-        })?;
-        Ok(lost.described(&self.file_name(), all_rows))
-    }
-
-    /// Visits the rows that are wanted, each with its run and rank, in the file's order: with what its private file
-    /// has of them, or as they may be [posted](super::Traces::posted).
-    pub fn rows<E: From<Error>>(
-        &self,
-        is_wanted: impl Fn(u64, Kind) -> bool + Sync,
-        mut visit: impl FnMut(&str, u32, Row) -> Result<(), E>,
-    ) -> Result<Lost, E> {
-        let mut lens = Lens::of(self, None);
-        let adjusted = |run: &str, rank, mut row: Row| {
-            if lens.concerns(rank, row.kind, &row.name, row.order) {
-                lens.apply(Some(run).filter(|run| !run.is_empty()), rank, &mut row);
-            }
-            if is_wanted(row.step, row.kind) { visit(run, rank, row) } else { Ok(()) }
-        };
-        // The start row tells which private file is its own.
-        self.stored_rows(|step, kind| kind == Kind::Run || is_wanted(step, kind), adjusted)
-    }
-
-    pub(super) fn stored_rows<E: From<Error>>(
-        &self,
-        is_wanted: impl Fn(u64, Kind) -> bool + Sync,
-        mut visit: impl FnMut(&str, u32, Row) -> Result<(), E>,
-    ) -> Result<Lost, E> {
-        // The start row is decoded in any case, for the format's version.
-        let choice = |step, kind| kind == Kind::Run || is_wanted(step, kind);
-        let visit_all = |table: Table| {
-            table.keys().filter(|&(_, step, kind)| kind != Kind::Run || is_wanted(step, kind)).try_for_each(
-                |(row, step, kind)| {
-                    visit(table.run(row).unwrap_or_default(), table.rank(row), table.row(row, step, kind))
-                },
-            )
-        };
-        self.scan(&column::ALL, Some(&choice), &Progress::new("reading", self.rows), |table| table, visit_all)
     }
 }

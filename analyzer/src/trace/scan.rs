@@ -19,10 +19,19 @@ pub type Choice<'a> = &'a (dyn Fn(u64, Kind) -> bool + Sync);
 pub struct Request<'a> {
     pub columns: &'a [&'a str],
     pub choice: Option<Choice<'a>>,
+    /// The position of the first row that is wanted.
+    pub from: u64,
     /// The piece of each row of the table, and the piece that is wanted.
     pub piece: Option<(&'a [u16], u16)>,
     /// Whether to decode the columns that are not the format's too. It cannot go with a choice of rows.
     pub with_other_columns: bool,
+}
+
+impl<'a> Request<'a> {
+    /// For some columns of all rows.
+    pub fn of(columns: &'a [&'a str]) -> Self {
+        Self { columns, choice: None, from: 0, piece: None, with_other_columns: false }
+    }
 }
 
 pub struct Scan<'a> {
@@ -42,17 +51,18 @@ impl<'a> Scan<'a> {
         self.source.expansion.bytes.check(self.decoded_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes)
     }
 
-    /// Which of some rows of the table are of the piece that is wanted.
-    fn owned(&self, rows: Range<u64>) -> Option<Bitmap> {
-        let (owners, piece) = self.request.piece?;
-        Some(rows.map(|row| owners.get(row as usize) == Some(&piece)).collect())
+    /// Which of some rows of the table are wanted, by their position and their piece; `None` if all are.
+    fn wanted(&self, rows: Range<u64>) -> Option<Bitmap> {
+        let Request { from, piece, .. } = self.request;
+        let is_owned = |row: u64| piece.is_none_or(|(owners, piece)| owners.get(row as usize) == Some(&piece));
+        (piece.is_some() || rows.start < from).then(|| rows.map(|row| row >= from && is_owned(row)).collect())
     }
 
     /// Hands a part's tables to `emit`, each with the number of rows that it was chosen from.
     pub fn read(&self, part: &Part, mut emit: impl FnMut(Table, u64) -> bool) -> Result<(), Problem> {
         let Request { columns, choice, with_other_columns, .. } = self.request;
         let mut position = self.offset + part.position;
-        if self.owned(position..position + part.rows).is_some_and(|owned| owned.set_bits() == 0) {
+        if self.wanted(position..position + part.rows).is_some_and(|wanted| wanted.set_bits() == 0) {
             return Ok(());
         }
         let frame;
@@ -75,7 +85,7 @@ impl<'a> Scan<'a> {
                         .map(|row| keys.key(row).is_some_and(|(step, kind)| choice(step, kind)))
                         .collect())
                 };
-                let masks = [choice.map(chosen).transpose()?, self.owned(position..position + slice.len() as u64)];
+                let masks = [choice.map(chosen).transpose()?, self.wanted(position..position + slice.len() as u64)];
                 let mask = masks.into_iter().flatten().reduce(|left, right| &left & &right);
                 let mut table = match mask.filter(|mask| mask.unset_bits() > 0) {
                     Some(mask) if mask.set_bits() == 0 => Table::new(&[], position)?,

@@ -21,19 +21,19 @@ pub struct Source {
     pub path: PathBuf,
     pub zip: Option<PathBuf>,
     pub is_journal: bool,
-    pub size: u64,
+    pub store: Store,
     pub parts: Parts,
     pub expansion: Expansion,
 }
 
 impl Source {
-    pub fn open(location: Location, store: Store, expansion: Expansion) -> Result<Self, Error> {
-        let size = store.size();
+    /// `earlier` is the same file as it was last opened.
+    pub fn open(location: Location, store: Store, expansion: Expansion, earlier: Option<&Self>) -> Result<Self, Error> {
         let open = || {
             let format = sniff::format(&store)?;
             let parts = match format {
-                Format::Parquet => Parts::of_parquet(store, &location)?,
-                Format::Journal => Parts::of_journal(store)?,
+                Format::Parquet => Parts::of_parquet(store.clone(), &location)?,
+                Format::Journal => Parts::of_journal(store.clone(), earlier.map(|earlier| &earlier.parts))?,
                 Format::Zip => {
                     return Err(Problem::Foreign { what: "a zip within a zip", remedy: "unpack the outer one" });
                 }
@@ -46,7 +46,7 @@ impl Source {
             }
         };
         let (parts, is_journal) = open().map_err(|problem| Error::new(&location.path, problem))?;
-        Ok(Self { path: location.path, zip: location.zip.map(Into::into), is_journal, size, parts, expansion })
+        Ok(Self { path: location.path, zip: location.zip.map(Into::into), is_journal, store, parts, expansion })
     }
 
     /// The folder of the table that it may be a part of.

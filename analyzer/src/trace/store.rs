@@ -36,6 +36,11 @@ impl Store {
         Ok(Self { medium: self.medium.clone(), start: self.start + range.start, size, position: 0 })
     }
 
+    /// The same stretch of the file that `reopened` reads.
+    pub fn within(&self, reopened: &Self) -> Self {
+        Self { medium: reopened.medium.clone(), ..*self }
+    }
+
     pub fn bytes(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
         let mut part = self.part(range)?;
         let mut bytes = vec![0; usize::try_from(part.size).map_err(io::Error::other)?];

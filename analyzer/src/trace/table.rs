@@ -2,14 +2,14 @@
 
 use polars::prelude::{DataType, NamedFrom, PolarsResult, Series};
 use polars_arrow::array::{Array, BinaryViewArray, PrimitiveArray, StaticArray, Utf8ViewArray};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use traintape_schemas::privacy::Precision;
 use traintape_schemas::{FORMAT_VERSION, Kind, Phase, Role, Row, Stats, column, name};
 
 use super::parquet::decoded;
 use super::verbatim::OtherColumn;
-use super::{Problem, limits};
-use crate::model::Point;
+use super::{Point, Problem, limits};
 
 /// Larger counts are no tensor's, and would overflow in sums.
 const LARGEST_COUNT: u64 = 1 << 53;
@@ -53,6 +53,11 @@ impl Samples<'_> {
 }
 
 impl<'a> Record<'a> {
+    /// Its `detail`, or the default if that is missing or malformed.
+    pub fn parsed_detail<T: DeserializeOwned + Default>(&self) -> T {
+        self.detail.and_then(|detail| serde_json::from_str(detail).ok()).unwrap_or_default()
+    }
+
     /// With the numbers that its `row` has been given since.
     pub fn adjusted_to(self, row: &'a Row) -> Self {
         let point = Point { precision: row.precision, ..self.point };
@@ -71,6 +76,7 @@ impl<'a> Record<'a> {
 }
 
 /// `None` where the table lacks it, or it is null throughout.
+#[derive(Clone)]
 struct Column<A>(Option<A>);
 
 impl<A: StaticArray> Column<A> {
@@ -123,6 +129,7 @@ impl Texts {
 /// Declares the table's columns, and how each is filled.
 macro_rules! table {
     ($($type:ident, $dtype:ident: $($field:ident = $column:ident),*;)*) => {
+        #[derive(Clone)]
         pub struct Table {
             /// Where its first row is in its file, which is the order of rows that have no other.
             position: u64,
@@ -253,6 +260,10 @@ impl Table {
     #[inline]
     pub fn order(&self, row: usize) -> u64 {
         self.order.count(row).unwrap_or(self.position(row))
+    }
+
+    pub fn last_order(&self) -> Option<u64> {
+        (0..self.len()).map(|row| self.order(row)).max()
     }
 
     /// The time that a `start` or an `end` row gives.

@@ -4,10 +4,12 @@ use std::io::{Cursor, Write};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use traintape_schemas::{Row, Stats, TraceWriter, journal, name};
+use traintape_schemas::{Kind, Row, Stats, journal, name};
 use zip::write::SimpleFileOptions;
 
 use super::parts::{Lost, Parts};
+use super::source::Location;
+use super::test_files::{closed, journal};
 use super::*;
 
 fn rows(steps: std::ops::Range<u64>) -> Vec<Row> {
@@ -28,21 +30,6 @@ fn rows(steps: std::ops::Range<u64>) -> Vec<Row> {
     steps.map(row).collect()
 }
 
-fn closed(rows: &[Row]) -> Vec<u8> {
-    let mut writer = TraceWriter::new(Cursor::new(Vec::new())).unwrap();
-    writer.write("run", 0, rows).unwrap();
-    writer.finish().unwrap();
-    writer.file().get_ref().clone()
-}
-
-/// With where each frame ends.
-fn journal(frames: &[Vec<Row>]) -> (Vec<u8>, Vec<usize>) {
-    let mut bytes = journal::MAGIC.to_vec();
-    let append = |rows: &Vec<Row>| journal::write_frame(&mut bytes, &closed(rows)).map(|()| bytes.len()).unwrap();
-    let ends = frames.iter().map(append).collect();
-    (bytes, ends)
-}
-
 fn zipped(trace: &[u8]) -> Vec<u8> {
     let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
     zip.start_file("trace.parquet", SimpleFileOptions::default()).unwrap();
@@ -53,7 +40,9 @@ fn zipped(trace: &[u8]) -> Vec<u8> {
 fn read(bytes: &[u8]) -> Result<(Vec<Row>, Lost), Error> {
     let path = std::path::Path::new("trace.parquet");
     let store = store::Store::new(Cursor::new(bytes.to_vec())).unwrap();
-    let trace = files::in_store(path, path, store, None).map_err(|problem| Error::new(path, problem))?.remove(0)?;
+    let trace = reader::traces_in(Location { path: path.into(), given: path, zip: None }, store, None, None)
+        .map_err(|problem| Error::new(path, problem))?
+        .remove(0)?;
     let mut rows = Vec::new();
     let keep = |_: &str, _, row| {
         rows.push(row);
@@ -98,7 +87,7 @@ fn no_changed_byte_of_a_closed_trace_or_a_zip_changes_a_value() {
 
 /// The rows in a journal's sound frames, and its bytes that are cut off and damaged.
 fn counts(journal: &[u8]) -> (u64, usize, usize) {
-    let parts = Parts::of_journal(store::Store::new(Cursor::new(journal.to_vec())).unwrap()).unwrap();
+    let parts = Parts::of_journal(store::Store::new(Cursor::new(journal.to_vec())).unwrap(), None).unwrap();
     (parts.rows, parts.lost.cut_bytes as usize, parts.lost.damaged_bytes as usize)
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use traintape_schemas::{Kind, column, name};
 
-use super::outline::{Outline, Start};
+use super::outline::Start;
 use super::table::Table;
 use super::{Error, Trace, limits};
 use crate::support::progress::Progress;
@@ -120,7 +120,7 @@ pub fn pieces(trace: Trace, progress: &Progress, remarks: &mut Vec<Remark>) -> R
         keys.into_iter().for_each(|(rank, key)| ranks.entry(rank).or_default().push(key));
         Ok::<_, Error>(())
     };
-    trace.scan(&[RANK, STEP, ORDER, KIND, NAME, DETAIL], None, progress, keys, add)?;
+    trace.scan(&[RANK, STEP, ORDER, KIND, NAME, DETAIL], 0, progress, keys, add)?;
     let mut owners = vec![NO_OWNER; trace.rows as usize];
     let guessed = ranks.into_values().filter_map(|keys| assign(keys, &mut owners)).min();
     remarks.extend(guessed.map(|step| {
@@ -129,9 +129,6 @@ pub fn pieces(trace: Trace, progress: &Progress, remarks: &mut Vec<Remark>) -> R
              saved together and reordered, so the report may mix them; analyze the original files"
         ))
     }));
-    let outlined = |mut piece: Trace| {
-        piece.outline = Outline::of(&piece, progress)?;
-        Ok(piece)
-    };
+    let outlined = |mut piece: Trace| piece.extend_outline(progress).map(|()| piece);
     trace.divided(owners, count as u16).map(outlined).collect()
 }

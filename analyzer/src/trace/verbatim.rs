@@ -62,6 +62,7 @@ impl OtherField {
 }
 
 /// The values of such a column.
+#[derive(Clone)]
 pub struct OtherColumn {
     pub name: String,
     /// `None` if they cannot be decoded.
@@ -124,10 +125,12 @@ impl Traces {
 
     /// Visits every sound row, in the order in which they are stored.
     pub fn read_verbatim<E: From<Error>>(&self, mut visit: impl FnMut(Table) -> Result<(), E>) -> Result<Lost, E> {
-        let request = Request { columns: &column::ALL, choice: None, piece: None, with_other_columns: true };
+        let request = Request { with_other_columns: true, ..Request::of(&column::ALL) };
         let (mut lost, progress) = (Lost::default(), Progress::new("reading", self.rows()));
         for trace in self.tables() {
-            lost.add(&trace.read(request, &progress, |table| table, &mut visit)?);
+            let mut undecodable = Lost::default();
+            trace.read(request, &mut undecodable, &progress, |table| table, &mut visit)?;
+            lost.add(&trace.lost(undecodable));
         }
         Ok(lost)
     }

@@ -161,7 +161,7 @@ mod tests {
             "drift/norm null null null null null null",
         ];
         assert_eq!(signals_in(File::open(&path).unwrap()), expected);
-        let kept_at_home = Reader::find(&path, |_| true).unwrap().rows().filter_map(|exact| exact.value);
-        assert_eq!(Vec::from_iter(kept_at_home), [3.0, 6.0]);
+        let mut private_file = Reader::find(&path, |_| true).unwrap();
+        assert_eq!(Vec::from_iter(private_file.rows().filter_map(|exact| exact.value)), [3.0, 6.0]);
     }
 }

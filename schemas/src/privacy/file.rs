@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Key, Precision};
 use crate::Row;
-use crate::journal::Frames;
+use crate::journal::{self, Frames};
 use crate::row::as_stored;
 
 /// The first bytes of a private file.
@@ -120,7 +120,9 @@ pub struct Reader {
     pub path: PathBuf,
     /// Its first frame.
     pub header: Header,
-    frames: Frames<BufReader<File>>,
+    file: BufReader<File>,
+    /// Where the last sound frame that was read ends.
+    offset: u64,
 }
 
 impl Reader {
@@ -128,8 +130,8 @@ impl Reader {
     fn open(path: PathBuf) -> Option<Self> {
         let (mut file, mut magic) = (BufReader::new(path.is_file().then(|| File::open(&path).ok())??), [0; 8]);
         file.read_exact(&mut magic).ok().filter(|()| magic == *MAGIC)?;
-        let mut frames = Frames::new(file);
-        Some(Self { path, header: decode(&frames.next()?.ok()?)?, frames })
+        let first = Frames::new(&mut file).next()?.ok()?;
+        Some(Self { path, header: decode(&first)?, file, offset: MAGIC.len() as u64 + journal::frame_size(&first) })
     }
 
     /// The private file in a trace's folder that is `wanted`: under the usual name, or else under any.
@@ -140,9 +142,21 @@ impl Reader {
         [beside(trace)].into_iter().chain(others).filter_map(Self::open).find(|found| wanted(&found.header))
     }
 
-    /// The rows of its sound frames. Without the others, the trace's own numbers stand.
-    pub fn rows(self) -> impl Iterator<Item = Exact> {
-        let frames = self.frames.flatten().filter_map(|payload| decode::<Frame>(&payload));
-        frames.flat_map(|frame| frame.rows).map(Exact::mended)
+    /// Where the last sound frame that was read ends. A later reader of the growing file can [`seek`](Self::seek) there.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// Goes on from an earlier reader's [`offset`](Self::offset).
+    pub fn seek(&mut self, offset: u64) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(offset)).map(|offset| self.offset = offset)
+    }
+
+    /// The rows of the remaining sound frames. Without the others, the trace's own numbers stand.
+    pub fn rows(&mut self) -> impl Iterator<Item = Exact> {
+        let (start, offset, mut frames) = (self.offset, &mut self.offset, Frames::new(&mut self.file));
+        let payloads =
+            std::iter::from_fn(move || frames.find_map(Result::ok).inspect(|_| *offset = start + frames.offset()));
+        payloads.filter_map(|payload| decode::<Frame>(&payload)).flat_map(|frame| frame.rows).map(Exact::mended)
     }
 }

@@ -148,8 +148,8 @@ fn train(path: &Path, device: Device, link: Option<Arc<LateLink>>) -> Recorder {
 
 /// Each row's step, kind, name and samples' fingerprints, and its norm.
 fn norms(path: &Path) -> Vec<(String, f64)> {
-    let private = traintape_schemas::privacy::file::Reader::find(path, |_| true).unwrap().rows();
-    let samples: HashMap<_, _> = private.map(|exact| (exact.order.to_string(), exact.samples)).collect();
+    let mut private = traintape_schemas::privacy::file::Reader::find(path, |_| true).unwrap();
+    let samples: HashMap<_, _> = private.rows().map(|exact| (exact.order.to_string(), exact.samples)).collect();
     let rows = SerializedFileReader::new(File::open(path).unwrap()).unwrap().into_iter();
     rows.filter_map(|row| {
         let row: HashMap<_, _> = row.unwrap().into_columns().into_iter().collect();

@@ -1,32 +1,28 @@
-//! Which steps of a long run keep their tensor rows, so that time and memory stay bounded.
+//! A first reading of a long run, which finds the steps whose tensors matter most.
 //!
-//! Scalars, batches and events are always loaded. Rules cope with gaps, as under `every=N`.
+//! As a run grows, a step that was once left out is hardly ever chosen again. So a loader that follows the run can
+//! drop tensors, and seldom has to read any a second time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
 
-use polars::prelude::PlHashSet;
 use traintape_schemas::{Kind, Role, column, name, signals};
 
-use super::table::{Record, Table};
-use super::{Error, Traces};
 use crate::model::{Series, median};
-use crate::support::progress::Progress;
-use crate::support::words::Count;
+use crate::trace::{Record, Table};
 
-/// A rank with more tensor rows than this is thinned to about as many.
-const ROWS_OF_A_RANK: u64 = 2_000_000;
-/// And so are all ranks together.
-const ROWS_OF_ALL: u64 = 16_000_000;
+/// The steps at each end of the run that are kept, however many rows they have.
+const LEAST_AT_AN_END: usize = 4;
+/// Likewise for the evenly spaced steps.
+const LEAST_REGULAR: f64 = 20.0;
 /// The first steps with a NaN or Inf, of each kind of row, that are kept.
-const SPOILT_STEPS: usize = 3;
+const NON_FINITE_STEPS: usize = 3;
 /// A loss or a gradient this many times its neighbours' is a spike.
 const SPIKE: f64 = 2.0;
 /// The first and the last steps at which more gradients or updates vanish, that are kept.
 const ONSETS: usize = 4;
 
 /// What the first reading needs.
-const COLUMNS: [&str; 10] = [
+pub const COLUMNS: [&str; 10] = [
     column::RANK,
     column::STEP,
     column::KIND,
@@ -39,57 +35,6 @@ const COLUMNS: [&str; 10] = [
     column::VALUE,
 ];
 
-fn budget(ranks: u64) -> u64 {
-    (ROWS_OF_A_RANK * ranks.max(1)).min(ROWS_OF_ALL)
-}
-
-pub struct Selection {
-    kept: PlHashSet<u64>,
-    /// Of the steps that were asked for, how many keep their tensor rows, and how many have any.
-    counts: (usize, usize),
-}
-
-impl Selection {
-    /// Reads a long run's cheap columns, to choose; a short run needs no choice.
-    /// The steps that are asked for get room of their own, apart from those before them.
-    pub fn of(traces: &Traces, steps: &RangeInclusive<u64>) -> Result<Option<Self>, Error> {
-        // A file that a later one continues is a further piece of its rank.
-        let ranks = traces.files.iter().filter(|trace| trace.ends.is_empty()).count() as u64;
-        if traces.rows() <= budget(ranks) {
-            return Ok(None);
-        }
-        let (mut surveys, progress) = (<[Survey; 2]>::default(), Progress::new("surveying", traces.rows()));
-        for trace in &traces.files {
-            let survey = |table: Table| {
-                let mut surveys = <[Survey; 2]>::default();
-                for (row, step, kind) in table.keys() {
-                    if step <= *steps.end() && !trace.is_superseded(table.rank(row), step) {
-                        surveys[usize::from(step >= *steps.start())].add(&table, row, step, kind);
-                    }
-                }
-                surveys
-            };
-            let merge = |parts: [Survey; 2]| {
-                surveys.iter_mut().zip(parts).for_each(|(survey, part)| survey.merge(part));
-                Ok::<_, Error>(())
-            };
-            trace.scan(&COLUMNS, None, &progress, survey, merge)?;
-        }
-        let [(before, _), (kept, all)] = surveys.map(Survey::select);
-        Ok(Some(Self { counts: (kept.len(), all), kept: before.into_iter().chain(kept).collect() }))
-    }
-
-    pub fn has(&self, step: u64) -> bool {
-        self.kept.contains(&step)
-    }
-
-    pub fn remark(&self) -> Option<String> {
-        let (kept, all) = (Count(self.counts.0 as u64), Count(self.counts.1 as u64));
-        (kept.0 < all.0)
-            .then(|| format!("the tensors of all but {kept} of {all} steps, for speed; --steps A..B looks closer"))
-    }
-}
-
 /// A step's tensor rows, over all ranks.
 #[derive(Clone, Copy, Default)]
 struct Tally {
@@ -99,22 +44,22 @@ struct Tally {
 }
 
 /// What a first reading finds out.
-#[derive(Default)]
-struct Survey {
+#[derive(Clone, Default)]
+pub struct Survey {
     tallies: BTreeMap<u64, Tally>,
     /// The step and tally of the latest rows, which spares most rows the map.
     latest: (u64, Tally),
     ranks: BTreeSet<u32>,
-    spoilt: BTreeMap<Kind, BTreeSet<u64>>,
+    non_finite: BTreeMap<Kind, BTreeSet<u64>>,
     skipped: BTreeSet<u64>,
     /// The largest loss, and the largest gradient norm, by step.
     peaks: [BTreeMap<u64, f64>; 2],
 }
 
 impl Survey {
-    fn add(&mut self, table: &Table, row: usize, step: u64, kind: Kind) {
+    pub fn add(&mut self, table: &Table, row: usize, step: u64, kind: Kind) {
         if !table.is_finite(row) {
-            self.spoilt.entry(kind).or_default().insert(step);
+            self.non_finite.entry(kind).or_default().insert(step);
         }
         if !kind.is_of_a_tensor() {
             return self.add_event(&table.record(row, step, kind));
@@ -149,12 +94,12 @@ impl Survey {
         }
     }
 
-    fn merge(&mut self, other: Self) {
+    pub fn merge(&mut self, other: Self) {
         other.tallies.into_iter().chain([other.latest]).for_each(|tally| self.count(tally));
         self.ranks.extend(other.ranks);
         self.skipped.extend(other.skipped);
-        for (kind, steps) in other.spoilt {
-            self.spoilt.entry(kind).or_default().extend(steps);
+        for (kind, steps) in other.non_finite {
+            self.non_finite.entry(kind).or_default().extend(steps);
         }
         for (which, peaks) in other.peaks.into_iter().enumerate() {
             peaks.into_iter().for_each(|peak| self.raise_peak(which, peak));
@@ -187,31 +132,55 @@ impl Survey {
         spikes.into_iter().map(|(_, step)| step).collect()
     }
 
-    /// The steps to keep, and how many had tensor rows.
-    fn select(self) -> (BTreeSet<u64>, usize) {
-        let rows: u64 = self.tallies.values().map(|tally| tally.rows).sum();
-        let budget = budget(self.ranks.len() as u64);
+    pub fn rank_count(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// The steps that have tensor rows.
+    pub fn steps(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.tallies.keys().copied()
+    }
+
+    /// The steps of the first `groups` that fit in `room` rows, and of at least `least` groups.
+    fn fitting<'a>(&self, groups: impl Iterator<Item = &'a [u64]>, room: u64, least: usize) -> Vec<u64> {
+        let mut rows = 0;
+        let fits = |(count, group): &(usize, &[u64])| {
+            rows += group.iter().map(|step| self.tallies[step].rows).sum::<u64>();
+            *count < least || rows <= room
+        };
+        groups.enumerate().take_while(fits).flat_map(|(_, group)| group).copied().collect()
+    }
+
+    /// The steps to keep. Each end and the spikes get an eighth of `budget` rows, and evenly spaced steps get the rest.
+    pub fn select(&self, budget: u64) -> BTreeSet<u64> {
+        let (steps, rows) = (Vec::from_iter(self.steps()), self.tallies.values().map(|tally| tally.rows).sum::<u64>());
         if rows <= budget {
-            return (self.tallies.keys().copied().collect(), self.tallies.len());
+            return steps.into_iter().collect();
         }
-        let steps: Vec<u64> = self.tallies.keys().copied().collect();
-        let room = ((steps.len() as f64 * budget as f64 / rows as f64) as usize).max(32);
         let around = |step: u64| {
             let at = steps.partition_point(|own| *own < step);
             &steps[at.saturating_sub(1)..steps.len().min(at + 2)]
         };
-        let ends = steps.iter().take(room / 8).chain(steps.iter().rev().take(room / 8));
-        // In pairs, so that optimizers that take turns are both seen.
-        let regular = steps.chunks(2).step_by(steps.len().div_ceil(room * 5 / 8)).flatten();
-        let spoilt = self.spoilt.values().flat_map(|steps| steps.difference(&self.skipped).take(SPOILT_STEPS)).copied();
-        let events = spoilt.chain(self.onsets()).chain(self.spikes().into_iter().take(room / 24)).flat_map(around);
-        (ends.chain(regular).chain(events).copied().collect(), steps.len())
+        let first = self.fitting(steps.chunks(1), budget / 8, LEAST_AT_AN_END);
+        let last = self.fitting(steps.rchunks(1), budget / 8, LEAST_AT_AN_END);
+        let spikes = self.fitting(self.spikes().into_iter().map(around), budget / 8, 1);
+        // With their bits reversed, the numbers below any bound are evenly spread, and a lower bound picks among them.
+        // Steps are taken in pairs, so that optimizers that take turns are both seen.
+        let fraction = (0.625 * budget as f64 / rows as f64).max(LEAST_REGULAR / steps.len() as f64);
+        let is_regular = |pair: u32| f64::from(pair.reverse_bits()) < fraction * f64::from(u32::MAX);
+        let regular = steps.chunks(2).zip(0..).filter(|(_, pair)| is_regular(*pair)).flat_map(|(pair, _)| pair);
+        let non_finite =
+            self.non_finite.values().flat_map(|steps| steps.difference(&self.skipped).take(NON_FINITE_STEPS)).copied();
+        let events = non_finite.chain(self.onsets()).flat_map(around);
+        regular.chain(events).copied().chain(first).chain(last).chain(spikes).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const BUDGET: u64 = 2_000_000;
 
     fn survey(steps: u64, rows_of_a_step: u64) -> Survey {
         let losses = (0..steps).map(|step| (step, if step == 4321 { 9.0 } else { 1.0 })).collect();
@@ -225,15 +194,24 @@ mod tests {
     #[test]
     fn a_long_run_keeps_its_ends_its_spike_and_its_first_nan_within_the_budget() {
         let mut survey = survey(70_000, 1500);
-        survey.spoilt.insert(Kind::Grad, (0..5).chain(60_001..70_000).collect());
+        survey.non_finite.insert(Kind::Grad, (0..5).chain(60_001..70_000).collect());
         survey.skipped.extend(0..5);
-        let (kept, all) = survey.select();
+        let (kept, all) = (survey.select(BUDGET), survey.steps().len());
         assert!([0, 1, 4320, 4321, 4322, 60_000, 60_001, 69_999].iter().all(|step| kept.contains(step)));
-        assert!(all == 70_000 && (1000..=ROWS_OF_A_RANK / 1500).contains(&(kept.len() as u64)));
+        assert!(all == 70_000 && (1000..=BUDGET / 1500).contains(&(kept.len() as u64)));
+    }
+
+    #[test]
+    fn a_step_that_was_left_out_stays_out_as_the_run_grows() {
+        let lengths = [1400, 1401, 2000, 4400, 4401, 9000];
+        let kept = lengths.map(|length| survey(length, 1500).select(BUDGET));
+        for (length, pair) in lengths.into_iter().zip(kept.windows(2)) {
+            assert!(pair[0].len() < length as usize && pair[1].range(..length).all(|step| pair[0].contains(step)));
+        }
     }
 
     #[test]
     fn a_run_that_fits_is_kept_whole() {
-        assert_eq!(survey(1000, 1500).select().0.len(), 1000);
+        assert_eq!(survey(1000, 1500).select(BUDGET).len(), 1000);
     }
 }
