@@ -16,14 +16,15 @@ from traintape._runtime import open_tapes
 
 
 class Report(list[dict[str, Any]]):
-    """The findings, the most likely cause first, each a dict as in `analyze --format json`.
+    """The result of `traintape.analyze`: a list of findings, with the most likely cause first.
 
-    It prints as `analyze` does, and a notebook shows it with the plots.
+    Each finding is a dict, as in `analyze --format json`. Printing the report gives the same text as the
+    command `analyze`, and a notebook also shows the plots.
 
     Attributes:
-        run: The run's summary.
-        not_checked: The rules that lacked evidence, each with its reason.
-        plots: The PNG files.
+        run: A summary of the run.
+        not_checked: The rules that could not be checked, each with the reason.
+        plots: The paths of the PNG files.
     """
 
     __module__ = "traintape"
@@ -65,21 +66,26 @@ def _run(*arguments: str) -> str:
     complaint = done.stderr.strip().removeprefix("analyze: ")
     if done.returncode not in (0, 1):
         raise ValueError(complaint)
-    if complaint:  # As of plots that could not be written.
+    if complaint:  # For example, that the plots could not be written.
         warnings.warn(complaint, stacklevel=3)
     return done.stdout
 
 
 def analyze(path: str | os.PathLike[str] = _tape.DEFAULT_PATH, *, plots: bool = True) -> Report:
-    """Analyzes a trace, a folder of rank files, or a zip of them. It may still be being recorded.
+    """Analyzes a trace and returns the findings. The trace may still be recording.
 
     Args:
-        path: The trace.
-        plots: Whether to draw the plots, into a folder beside the trace.
+        path: A trace, a folder with the traces of several ranks, or a zip file of them.
+        plots: Whether to draw the plots. They go into a folder beside the trace.
 
     Raises:
         FileNotFoundError: There is nothing at the path.
         ValueError: The file is not a trace.
+
+    Example:
+        >>> report = traintape.analyze("trace.parquet")
+        >>> [finding["rule"] for finding in report]
+        ['non-finite']
     """
     trace = Path(path).expanduser()
     if not trace.exists():

@@ -2,6 +2,6 @@
 
 
 class NonFiniteError(FloatingPointError):
-    """A NaN or Inf has done harm in a run that was recorded with `on_non_finite="stop"`."""
+    """Raised under `on_non_finite="stop"` when a NaN or Inf reaches the loss, a gradient, a weight or a buffer."""
 
     __module__ = "traintape"

@@ -1,4 +1,4 @@
-"""The public face of a recording. PyTorch is imported only when one starts."""
+"""The public API of a recording. PyTorch is imported only when one starts."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _started: dict[threading.Thread, Tape] = {}
 
 
 class Tape:
-    """A recording in progress, from `record` or `start`. Once closed, it ignores what it is told."""
+    """A recording in progress, as `record` and `start` return it. After it is closed, its methods do nothing.
+
+    Most training loops need none of these methods.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -44,25 +47,51 @@ class Tape:
 
     @property
     def path(self) -> Path:
-        """Where the trace is: a numbered name, if another run holds the one asked for."""
+        """The path of the trace. It has a number added if another run is still writing to the path that was given."""
         return self._session.path
 
     @property
     def run_id(self) -> str:
-        """The run's id. Give it to the recording that continues this one."""
+        """The run's id. Pass it as `run_id` to a recording that continues this run."""
         return self._session.run_id
 
     def log(self, **scalars: float | Tensor) -> None:
-        """Records numbers at the current step. A tensor stays on its device until the step ends."""
+        """Records scalars at the current step.
+
+        Args:
+            **scalars: Numbers or tensors, by name. A tensor on a GPU causes no synchronization.
+
+        Example:
+            >>> tape.log(reward=episode_reward, kl=kl.mean())
+        """
         self._session.log(scalars)
 
     def batch(self, inputs: Any, targets: Any = None) -> None:
-        """Says what the next forward pass's batch is, where the recorder would not find it."""
+        """Declares the batch of the next forward pass. Use it if the recorder does not find the right batch itself.
+
+        After the first call, only declared batches are recorded.
+
+        Args:
+            inputs: Tensors or arrays, alone or in lists, tuples or dicts.
+            targets: The same for the targets, if there are any.
+
+        Example:
+            >>> tape.batch(observations, actions)
+            >>> loss = policy_loss(model, observations, actions)
+        """
         self._session.declare_batch(inputs, targets)
 
     @contextlib.contextmanager
     def eval(self, name: str = "eval") -> Iterator[None]:
-        """Marks the passes within as an evaluation of this name."""
+        """Marks the forward passes inside a `with` block as an evaluation.
+
+        Args:
+            name: The evaluation's name in the report, such as "val" or "test".
+
+        Example:
+            >>> with tape.eval("val"), torch.no_grad():
+            ...     loss = criterion(model(inputs), targets)
+        """
         outer = self._session.mark_evaluation(str(name))
         try:
             yield
@@ -70,11 +99,18 @@ class Tape:
             self._session.mark_evaluation(outer)
 
     def step(self) -> None:
-        """Ends a step where no optimizer does. Call it after the weights have changed."""
+        """Ends a training step in a loop without an optimizer. Call it after the weights have changed.
+
+        Example:
+            >>> loss.backward()
+            >>> with torch.no_grad():
+            ...     weight -= learning_rate * weight.grad
+            >>> tape.step()
+        """
         self._session.end_step()
 
     def close(self) -> None:
-        """Ends the recording, undoes every hook and finishes the file."""
+        """Ends the recording, removes all hooks and finishes the file. Leaving the `with` block does the same."""
         error = sys.exc_info()[1]  # As in a `finally` block.
         self._close(None if id(error) == self._handled_at_start else error)
 
@@ -100,24 +136,34 @@ def record(
     path: str | os.PathLike[str] = DEFAULT_PATH,
     **options: Unpack[OptionValues],
 ) -> Tape:
-    """Records training until the `with` block ends.
+    """Records training until the `with` block ends. The training loop needs no change.
 
     Args:
-        model: A module, a list of them, or a dict that names them.
-        optimizer: Likewise, or None. Any other optimizer that steps these models is found too.
-        path: Where to write. An earlier trace there is moved to a numbered name.
-        every: Take tensor statistics at each Nth step only. Losses, rates and batches are always taken.
-        include: Globs of the modules and parameters to record; a module covers all within it.
-        exclude: Globs of those to leave out.
-        updates: False keeps no copy of the weights, and so measures no updates.
-        strict: Raise on an error inside the recorder, rather than warn once and go on.
-        max_size: As the trace nears this size, in bytes or as in "2GB", tensor rows are kept for ever fewer steps.
-        probe: Run the active checks on the first batch, and store their results.
-        logger: Called as `logger(values, step)` with each finished step's scalars and norms.
-        on_non_finite: At the first NaN or Inf that does harm, "stop" raises `NonFiniteError`, and
-            "dump" saves that step's batches and the generators' state beside the trace.
-        run_id: The run's id, which the pieces of a resumed run share.
-        start_step: The number of the first step. Above 0, and without `run_id`, it continues the run at `path`.
+        model: A module, a list of modules, or a dict of modules by name.
+        optimizer: An optimizer, a list or dict of them, or None. Any other optimizer that updates these models
+            is found and recorded too.
+        path: Where to write the trace. An earlier trace at this path is renamed, with a number added.
+        every: Record tensor statistics only at every Nth step. Losses, learning rates and batches are always recorded.
+        include: Glob patterns for the modules and parameters to record. A module includes everything inside it.
+        exclude: Glob patterns for the modules and parameters not to record.
+        updates: If False, weight updates are not measured, which saves the memory for a copy of the weights.
+        strict: If True, an error inside the recorder is raised. Otherwise it gives one warning, and training continues.
+        max_size: The most disk space to use, in bytes or as a string such as "2GB". As the trace gets close to
+            it, fewer steps are kept.
+        probe: If True, the model is run again on the first batch, for the same checks as the `check_*` functions.
+        logger: A function that is called as `logger(values, step)` with the scalars and norms of each finished step.
+        on_non_finite: What to do at the first NaN or Inf that harms training. "stop" raises `NonFiniteError`.
+            "dump" saves that step's batches and the state of the random generators beside the trace.
+        run_id: The run's id. Give a resumed job the id of the run that it continues.
+        start_step: The number of the first step. If it is above 0 and there is no `run_id`, the recording continues
+            the run at `path`.
+
+    Example:
+        >>> with traintape.record(model, optimizer, "trace.parquet"):
+        ...     for inputs, targets in loader:
+        ...         optimizer.zero_grad()
+        ...         criterion(model(inputs), targets).backward()
+        ...         optimizer.step()
     """
     from traintape._runtime.session import Session
 
@@ -130,14 +176,22 @@ def start(
     path: str | os.PathLike[str] = DEFAULT_PATH,
     **options: Unpack[OptionValues],
 ) -> Tape:
-    """Like `record`, until `stop`, this thread's next `start` or the program's end."""
+    """Starts a recording without a `with` block, as a notebook needs. It takes the arguments of `record`.
+
+    The recording ends at `stop`, at the next `start` on this thread, or when the program ends.
+
+    Example:
+        >>> traintape.start(model, optimizer)
+        >>> train(model, optimizer)
+        >>> traintape.stop()
+    """
     _stop([thread for thread in list(_started) if thread is threading.current_thread() or not thread.is_alive()])
     tape = _started[threading.current_thread()] = record(model, optimizer, path, **options)
     return tape
 
 
 def stop() -> None:
-    """Ends the recording that `start` began on this thread, or else the one that this thread may work for."""
+    """Ends the recording that `start` began on this thread. On a helper thread, it ends that of the thread it helps."""
     if (thread := threading.current_thread()) in _started:
         _stop([thread])
     else:
@@ -151,7 +205,14 @@ def _stop(threads: list[threading.Thread]) -> None:
 
 
 def log(**scalars: float | Tensor) -> None:
-    """Records numbers in whatever this thread's work is recorded in, and does nothing otherwise."""
+    """Records scalars at the current step of this thread's recording. It does nothing if there is no recording.
+
+    Args:
+        **scalars: Numbers or tensors, by name. A tensor on a GPU causes no synchronization.
+
+    Example:
+        >>> traintape.log(reward=episode_reward)
+    """
     for tape in open_tapes.tapes[:]:
         if tape._session.may_be_helped_here():
             tape.log(**scalars)

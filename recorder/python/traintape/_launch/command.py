@@ -15,29 +15,43 @@ from traintape._runtime.options import Options
 from traintape._runtime.paths import trace_path
 from traintape._tape import DEFAULT_PATH
 
+_DESCRIPTION = """\
+Runs a PyTorch training script without any change to it, and records the training in a trace.
+Python processes that the script starts are recorded too, if they train."""
+_EXAMPLES = """\
+examples:
+  python -m traintape train.py --epochs 3
+      Record train.py to trace.parquet. Then run `analyze trace.parquet`.
+  python -m traintape -o runs/a.parquet --every 10 train.py
+      Choose the path, and record tensor statistics at every 10th step only.
+  python -m traintape --on-non-finite stop -m package.train
+      Run a module, and stop at the first NaN or Inf.
+  torchrun --nproc-per-node 2 -m traintape train.py
+      Record each rank, to trace.rank0.parquet and trace.rank1.parquet."""
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m traintape",
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]",
-        description="Runs a training script as it is, and records it. Python children that train are recorded too.",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("-o", "--output", default=DEFAULT_PATH, metavar="PATH", help="where to write the trace (default: %(default)s)")
-    add("--every", type=int, metavar="N", help="take tensor statistics at each Nth step only")
-    add("--probe", action="store_true", help="run the active checks on the first batch")
-    add("--eager", action="store_true", help="switch torch.compile off, to see inside; bits may then differ")
+    add("--every", type=int, metavar="N", help="record tensor statistics only at every Nth step (default: 1)")
+    add("--probe", action="store_true", help="run the model again on the first batch, to check how it is wired")
+    add("--eager", action="store_true", help="turn torch.compile off, to record inside; results may differ slightly")
     add("--include", action="append", metavar="GLOB", help="record only these modules and parameters; may be repeated")
-    add("--exclude", action="append", metavar="GLOB", help="leave these out; may be repeated")
-    add(
-        "--no-updates", dest="updates", action="store_false", help="keep no copy of the weights, and measure no updates"
-    )
-    add("--max-size", metavar="SIZE", help="thin tensor rows as the trace nears this size (default: 2GB)")
-    add("--on-non-finite", choices=["stop", "dump"], help="at the first harmful NaN or Inf, raise or save the batch")
-    add("--strict", action="store_true", help="raise on an error inside the recorder")
-    add("--run-id", metavar="ID", help="the run's id, which the pieces of a resumed run share")
+    add("--exclude", action="append", metavar="GLOB", help="do not record these; may be repeated")
+    add("--no-updates", dest="updates", action="store_false", help="save memory by not measuring weight updates")
+    add("--max-size", metavar="SIZE", help="the most disk space to use; near it, fewer steps are kept (default: 2GB)")
+    add("--on-non-finite", choices=["stop", "dump"], help="at the first harmful NaN or Inf, stop or save the batch")
+    add("--strict", action="store_true", help="raise errors inside the recorder, instead of warning about them")
+    add("--run-id", metavar="ID", help="the run's id; give a resumed job the id of the run that it continues")
     add("--start-step", type=int, metavar="N", help="the first step's number; above 0, it continues the run at PATH")
     add("--version", action="version", version=f"traintape {VERSION}")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -73,7 +87,9 @@ def main() -> NoReturn:
     if module is None and not Path(command[0]).exists():
         parser.error(f"{command[0]} does not exist; name a Python script, or a module after -m")
     if sys.flags.ignore_environment or sys.flags.no_site:
-        parser.error("Python's flags -E, -I and -S keep the recorder out; leave them off, or use traintape.record()")
+        parser.error(
+            "Python's flags -E, -I and -S prevent the recorder from starting; remove them, or use traintape.record()"
+        )
     try:
         path, is_eager = trace_path(options.pop("output")).absolute(), options.pop("eager", False)
     except (ValueError, OSError) as error:
@@ -96,7 +112,10 @@ def main() -> NoReturn:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")]))
     os.environ[SETTINGS] = json.dumps(settings)
     if is_eager:
-        print("traintape: compilation is off, so the bits may differ from a compiled run's", file=sys.stderr)
+        print(
+            "traintape: torch.compile is off, so results may differ slightly from those of a compiled run",
+            file=sys.stderr,
+        )
     name = 1 if module is None else 2
     command = [sys.executable, *_interpreter_flags(), *command[:name], *for_script, *command[name:]]
     if os.name == "nt":

@@ -45,7 +45,7 @@ def _begin(settings: dict[str, Any]) -> None:
     try:
         record()
     except Exception as error:
-        endings.say(f"traintape: cannot record with this PyTorch ({error!r}); the script runs unrecorded")
+        endings.say(f"traintape: cannot record with this version of PyTorch ({error!r}); the script runs without it")
         return
     if hasattr(os, "register_at_fork"):
         # A forked child that trains gets a trace of its own.
@@ -67,5 +67,5 @@ def _say_if_nothing_trained(settings: dict[str, Any]) -> None:
         cause = (
             "ran no backward pass and no optimizer step" if "torch" in sys.modules else "trained nothing with PyTorch"
         )
-        stale = f"; {path.name} is of an earlier run" if path in traces else ""
+        stale = f"; {path.name} is from an earlier run" if path in traces else ""
         endings.say(f"traintape: nothing was recorded, because the script never trained: it {cause}{stale}")
