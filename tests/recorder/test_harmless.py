@@ -230,7 +230,7 @@ def test_a_deep_graph_is_freed_without_overflowing_the_stack():
 @pytest.mark.parametrize(
     ("given", "advice"),
     [
-        ("s3://bucket/trace.parquet", "it is an address (s3://)"),
+        ("s3://bucket/trace.parquet", "it is a URL (s3://)"),
         ("logs/", "name a file in that folder, such as logs/trace.parquet"),
         ("logs/.", "it is a folder"),
     ],

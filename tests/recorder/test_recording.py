@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import traintape
 from harness import SHOWS_KEYWORDS, Trace, batches, digits, fit, mlp, ordinary
+from traintape._runtime.options import Options
 
 
 def norm(tensor):
@@ -211,8 +213,9 @@ def test_a_loop_that_updates_by_hand_gets_steps(recorded, is_told):
         ((mlp(),), {"evry": 2}, "did you mean 'every'"),
         ((mlp(),), {"every": 0}, "at least 1"),
         ((mlp(),), {"max_size": "2 gigs"}, "such as '500MB'"),
+        ((mlp(),), {"max_size": -(10**9)}, "such as '500MB'"),
         ((mlp(),), {"max_size": 2}, "at least '100kB'"),
-        ((mlp(),), {"include": 3}, "not a name glob"),
+        ((mlp(),), {"include": 3}, "not a glob pattern"),
         ((mlp(), None, "no/such/trace.parquet"), {}, "create its folder first"),
     ],
 )
@@ -221,6 +224,14 @@ def test_a_bad_call_names_its_remedy_and_writes_nothing(arguments, options, mess
     with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
         traintape.record(*arguments, **options)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [("1.5MB", 1_500_000), (" 2 gib ", 2 << 30), ("300k", 300_000), (2e9, 2 * 10**9), (10**30, sys.maxsize)],
+)
+def test_a_size_is_a_number_or_a_text(given, size):
+    assert Options.checked({"max_size": given}).max_size == size
 
 
 def test_globs_that_match_nothing_get_a_warning(recorded):

@@ -81,8 +81,8 @@ fn version(tensor: &Bound<'_, PyAny>, requires_grad: bool) -> PyResult<Option<i6
     Ok(tensor.getattr(intern!(py, "_version")).and_then(|version| version.extract()).ok())
 }
 
-/// A tensor at a site.
-pub struct Sighting<'a, 'py> {
+/// An input or an output of a module call.
+pub struct TensorAtSite<'a, 'py> {
     pub tensor: &'a Bound<'py, PyAny>,
     pub site: Site,
     /// The axis that runs over units, where the module's class tells.
@@ -131,8 +131,8 @@ impl Activations {
         Ok(tap)
     }
 
-    pub fn record(&self, sighting: Sighting) -> PyResult<()> {
-        let Sighting { tensor, site, unit_axis, is_recomputed, known } = sighting;
+    pub fn record(&self, found: TensorAtSite) -> PyResult<()> {
+        let TensorAtSite { tensor, site, unit_axis, is_recomputed, known } = found;
         let (py, core, pass) = (tensor.py(), &self.core.get().0, site.pass.id());
         let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
         let (version, last) = (version(tensor, requires_grad)?, lock(&self.last).take());

@@ -9,7 +9,8 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 use traintape_core::Site;
 use traintape_schemas::{Kind, Text};
 
-use crate::activations::{Activations, Sighting};
+use crate::activations::{Activations, TensorAtSite};
+use crate::guard::any_holds;
 use crate::host::is_plain_tensor;
 use crate::measure::Reading;
 use crate::objects::attributes;
@@ -67,9 +68,11 @@ pub struct Calls {
     stacks: Py<PyDict>,
     /// By each module's address.
     layers: Py<PyDict>,
+    /// The subscribers to every call's return. While there are any, each call ends in Python.
+    return_subscribers: Py<PyList>,
     thread: Py<PyAny>,
-    /// Functions that all give something false while training runs in the ordinary way.
-    oddities: Vec<Py<PyAny>>,
+    /// Functions that all return something false unless tensors are traced, transformed or watched by a mode.
+    mode_checks: Vec<Py<PyAny>>,
     graph_task: Py<PyAny>,
 }
 
@@ -92,15 +95,10 @@ impl Calls {
     }
 
     fn is_ordinary(&self, py: Python<'_>) -> PyResult<bool> {
-        for oddity in &self.oddities {
-            if oddity.bind(py).call0()?.is_truthy()? {
-                return Ok(false);
-            }
-        }
-        Ok(self.graph_task.bind(py).call0()?.extract::<i64>()? == -1)
+        Ok(!any_holds(py, &self.mode_checks)? && self.graph_task.bind(py).call0()?.extract::<i64>()? == -1)
     }
 
-    fn sight(
+    fn record_tensor(
         &self,
         call: &Call,
         side: Kind,
@@ -117,7 +115,7 @@ impl Calls {
             index: index as u32,
         };
         let (unit_axis, is_recomputed, known) = (traits.unit_axis, call.is_recomputed, known.map(|known| known.0));
-        self.activations.get().record(Sighting { tensor, site, unit_axis, is_recomputed, known })
+        self.activations.get().record(TensorAtSite { tensor, site, unit_axis, is_recomputed, known })
     }
 }
 
@@ -128,15 +126,17 @@ impl Calls {
         activations: Py<Activations>,
         stacks: Py<PyDict>,
         layers: Py<PyDict>,
+        return_subscribers: Py<PyList>,
         thread: Py<PyAny>,
-        oddities: Vec<Py<PyAny>>,
+        mode_checks: Vec<Py<PyAny>>,
         graph_task: Py<PyAny>,
     ) -> Self {
-        Self { activations, stacks, layers, thread, oddities, graph_task }
+        Self { activations, stacks, layers, return_subscribers, thread, mode_checks, graph_task }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.activations).and(visit.call(&self.stacks)).and(visit.call(&self.layers))
+        visit.call(&self.activations)?;
+        visit.call(&self.stacks).and(visit.call(&self.layers)).and(visit.call(&self.return_subscribers))
     }
 
     /// Puts a call on this thread's stack, and records its inputs: now, since an in-place layer
@@ -181,13 +181,13 @@ impl Calls {
         inputs
             .iter()
             .enumerate()
-            .try_for_each(|(index, input)| self.sight(call.get(), Kind::Input, index, input, known.take()))
+            .try_for_each(|(index, input)| self.record_tensor(call.get(), Kind::Input, index, input, known.take()))
     }
 
     /// Records a call's outputs, or those of its inputs that came by keyword.
     fn record(&self, call: &Call, tensors: Vec<Bound<'_, PyAny>>, are_outputs: bool) -> PyResult<()> {
         let (side, first) = if are_outputs { (Kind::Output, 0) } else { (Kind::Input, call.inputs) };
-        tensors.iter().zip(first..).try_for_each(|(tensor, index)| self.sight(call, side, index, tensor, None))
+        tensors.iter().zip(first..).try_for_each(|(tensor, index)| self.record_tensor(call, side, index, tensor, None))
     }
 
     /// Begins an ordinary inner call. False for any other.
@@ -222,12 +222,13 @@ impl Calls {
         let call = call.get();
         if !call.module.is(module)
             || call.traits.get().is_compiled
+            || !self.return_subscribers.bind(module.py()).is_empty()
             || !is_plain_tensor(output)
             || keywords.is_truthy()?
         {
             return Ok(false);
         }
         stack.del_item(stack.len() - 1)?;
-        self.sight(call, Kind::Output, 0, output, None).map(|()| true)
+        self.record_tensor(call, Kind::Output, 0, output, None).map(|()| true)
     }
 }

@@ -37,6 +37,13 @@ pub fn is_plain_tensor(object: &Bound<'_, PyAny>) -> bool {
     Torch::get(object.py()).is_ok_and(|torch| torch.plain_types.iter().any(|plain| object.get_type().is(plain)))
 }
 
+/// Unlike `isinstance`, it never asks the object for its `__class__`.
+#[pyfunction]
+pub fn is_tensor(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let [tensor, _] = &Torch::get(object.py())?.plain_types;
+    object.get_type().is_subclass(tensor.bind(object.py()))
+}
+
 pub fn is_grad_enabled(py: Python<'_>) -> PyResult<bool> {
     Torch::get(py)?.is_grad_enabled.bind(py).call0()?.is_truthy()
 }

@@ -4,7 +4,9 @@
 
 mod activations;
 mod calls;
+mod events;
 mod graphs;
+mod guard;
 mod host;
 mod lifecycle;
 mod measure;
@@ -12,6 +14,7 @@ mod objects;
 mod outline;
 mod recorder;
 mod room;
+mod signals;
 
 use pyo3::prelude::*;
 
@@ -25,22 +28,30 @@ mod _native {
     #[pymodule_export]
     use super::calls::{Call, Calls, Traits};
     #[pymodule_export]
+    use super::events::Emitter;
+    #[pymodule_export]
     use super::graphs::free_graphs_in_a_loop;
     #[pymodule_export]
-    use super::lifecycle::{catch_signals, check_path, key_of, run_at};
+    use super::guard::{Guard, NativeHook};
+    #[pymodule_export]
+    use super::host::is_tensor;
+    #[pymodule_export]
+    use super::lifecycle::{bytes_in, catch_signals, check_path, key_of, run_at};
     #[pymodule_export]
     use super::measure::{
         Manifest, Reading, Samples, hash_states, read, read_all, read_classes, read_number, read_samples, read_units,
         read_updates,
     };
     #[pymodule_export]
-    use super::objects::instances;
+    use super::objects::{attributes_or_empty, instances};
     #[pymodule_export]
     use super::outline::outline;
     #[pymodule_export]
-    use super::recorder::{Pass, Recorder, Roster, Step};
+    use super::recorder::{ParameterTable, Pass, Recorder, Step};
     #[pymodule_export]
     use super::room::{free_host_bytes, needed_to_borrow, needed_to_keep};
+    #[pymodule_export]
+    use super::signals::{Signal, module_roles, optimizer_families};
 
     #[pymodule_export]
     const CHUNK: usize = device::CHUNK;

@@ -1,16 +1,31 @@
 //! Looks at the program's objects without running any of their code.
 
+use pyo3::exceptions::PyAttributeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyString, PyType};
 
-/// An object's `__dict__`, whatever its class does about attributes.
-pub fn attributes<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+fn own_dict<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     static GET: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
     let get = GET.get_or_try_init(py, || py.get_type::<PyAny>().getattr("__getattribute__").map(Bound::unbind))?;
-    Ok(get.bind(py).call1((object, intern!(py, "__dict__")))?.cast_into()?)
+    get.bind(py).call1((object, intern!(py, "__dict__")))
+}
+
+/// An object's `__dict__`, whatever its class does about attributes.
+pub fn attributes<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    Ok(own_dict(object)?.cast_into()?)
+}
+
+/// Like `attributes`, but an object without a `__dict__` gets an empty one.
+#[pyfunction(name = "attributes")]
+pub fn attributes_or_empty<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = object.py();
+    match own_dict(object) {
+        Err(error) if error.is_instance_of::<PyAttributeError>(py) => Ok(PyDict::new(py).into_any()),
+        found => found,
+    }
 }
 
 /// An entry that must be there.

@@ -11,17 +11,13 @@ use serde::de::DeserializeOwned;
 use traintape_core as core;
 use traintape_schemas::detail::{Criterion, Loader, ParameterState};
 use traintape_schemas::privacy::Key;
-use traintape_schemas::signals::Signal;
 use traintape_schemas::{Role, Text};
 
 use crate::measure::{Reading, Samples};
+use crate::signals::Signal;
 
 fn parse<T: DeserializeOwned>(json: &str) -> PyResult<T> {
     serde_json::from_str(json).map_err(|error| PyValueError::new_err(error.to_string()))
-}
-
-fn declared(signal: &str) -> PyResult<Signal> {
-    Signal::named(signal).ok_or_else(|| PyValueError::new_err(format!("no signal named {signal} is declared")))
 }
 
 fn inner(reading: Option<Reading>) -> Option<core::Reading> {
@@ -29,9 +25,9 @@ fn inner(reading: Option<Reading>) -> Option<core::Reading> {
 }
 
 /// `requires_grad`, the optimizer, the group and the shard.
-type Held = (bool, Option<String>, Option<u32>, Option<u32>);
+type StateFields = (bool, Option<String>, Option<u32>, Option<u32>);
 
-fn holding((requires_grad, optimizer, group, shard): Held) -> ParameterState {
+fn parameter_state((requires_grad, optimizer, group, shard): StateFields) -> ParameterState {
     ParameterState { requires_grad, optimizer, group, shard }
 }
 
@@ -79,15 +75,15 @@ impl Pass {
     }
 }
 
-/// Parameters' names, and how they are held.
+/// The names and states of the parameters that a step records.
 #[pyclass(frozen)]
-pub struct Roster(Vec<(Text, ParameterState)>);
+pub struct ParameterTable(Vec<(Text, ParameterState)>);
 
 #[pymethods]
-impl Roster {
+impl ParameterTable {
     #[new]
-    fn new(parameters: Vec<(String, Held)>) -> Self {
-        Self(parameters.into_iter().map(|(name, held)| (name.into(), holding(held))).collect())
+    fn new(parameters: Vec<(String, StateFields)>) -> Self {
+        Self(parameters.into_iter().map(|(name, state)| (name.into(), parameter_state(state))).collect())
     }
 }
 
@@ -100,7 +96,7 @@ fn ended() -> PyErr {
 }
 
 impl Step {
-    fn open(&mut self) -> PyResult<&mut core::Step> {
+    pub fn open(&mut self) -> PyResult<&mut core::Step> {
         self.0.as_mut().ok_or_else(ended)
     }
 }
@@ -120,13 +116,13 @@ impl Step {
     /// A gradient that is there and has no reading gets no row, since a missing one is a fault.
     fn gradients(
         &mut self,
-        roster: &Roster,
+        parameters: &ParameterTable,
         gradients: Vec<Bound<'_, PyAny>>,
         readings: Vec<Option<Reading>>,
         scale: Option<Reading>,
     ) -> PyResult<()> {
         let (step, scale) = (self.open()?, inner(scale));
-        for (((name, _), gradient), reading) in roster.0.iter().zip(gradients).zip(readings) {
+        for (((name, _), gradient), reading) in parameters.0.iter().zip(gradients).zip(readings) {
             if gradient.is_none() || reading.is_some() {
                 step.gradient(name, inner(reading), scale.clone());
             }
@@ -134,11 +130,15 @@ impl Step {
         Ok(())
     }
 
-    fn weights(&mut self, roster: &Roster, readings: Vec<(Option<Reading>, Option<Reading>)>) -> PyResult<()> {
+    fn weights(
+        &mut self,
+        parameters: &ParameterTable,
+        readings: Vec<(Option<Reading>, Option<Reading>)>,
+    ) -> PyResult<()> {
         let step = self.open()?;
-        for ((name, holding), (weight, update)) in roster.0.iter().zip(readings) {
+        for ((name, state), (weight, update)) in parameters.0.iter().zip(readings) {
             if let Some(weight) = weight {
-                step.weight(name, holding.clone(), weight.0, inner(update));
+                step.weight(name, state.clone(), weight.0, inner(update));
             }
         }
         Ok(())
@@ -152,7 +152,7 @@ impl Step {
         Ok(())
     }
 
-    fn rate(&mut self, group: u32, reading: Reading) -> PyResult<()> {
+    fn learning_rate(&mut self, group: u32, reading: Reading) -> PyResult<()> {
         self.open().map(|step| step.rate(group, reading.0))
     }
 
@@ -218,8 +218,8 @@ impl Recorder {
         parse(detail).map(|result| self.0.probe(check, &result))
     }
 
-    fn initial_weight(&self, name: &str, held: Held, reading: Reading) {
-        self.0.initial_weight(&name.into(), holding(held), reading.0);
+    fn initial_weight(&self, name: &str, state: StateFields, reading: Reading) {
+        self.0.initial_weight(&name.into(), parameter_state(state), reading.0);
     }
 
     fn enter(&self, module: &str, differentiable: bool, training: bool, chained: bool) -> (Pass, bool) {
@@ -252,21 +252,24 @@ impl Recorder {
         self.0.batch(&pass.0, part, tensors.into_iter().map(tensor).collect());
     }
 
-    fn signal(&self, pass: &Pass, name: &str, reading: Reading) -> PyResult<()> {
-        self.0.signal(declared(name)?, core::Place::Pass(&pass.0), reading.0).map_err(refusal)
-    }
-
-    fn step_signal(&self, step: &mut Step, name: &str, reading: Reading) -> PyResult<()> {
-        self.0.signal(declared(name)?, core::Place::Step(step.open()?), reading.0).map_err(refusal)
+    /// Records nothing without a reading.
+    #[pyo3(signature = (signal, event, reading, /, *, of = None))]
+    fn signal(
+        &self,
+        signal: &Signal,
+        event: &Bound<'_, PyAny>,
+        reading: Option<Reading>,
+        of: Option<&str>,
+    ) -> PyResult<()> {
+        reading.map_or(Ok(()), |reading| signal.record(&self.0, event, reading.0, of))
     }
 
     fn generator(&self, pass: Option<&Pass>, fingerprint: u64) {
         self.0.generator(pass.map(|pass| &pass.0), fingerprint);
     }
 
-    fn gradient_norm(&self, moment: &str, optimizer: &str, readings: Vec<Option<Reading>>) -> PyResult<()> {
-        let readings = readings.into_iter().filter_map(inner).collect();
-        declared(moment).map(|signal| self.0.gradient_norm(signal, &optimizer.into(), readings))
+    fn gradient_norm(&self, signal: &Signal, optimizer: &str, readings: Vec<Option<Reading>>) {
+        self.0.gradient_norm(signal.0, &optimizer.into(), readings.into_iter().filter_map(inner).collect());
     }
 
     fn criterion(

@@ -1,9 +1,11 @@
 """A flight recorder for neural network training.
 
-with traintape.record(model, optimizer, "trace.parquet"):
-    ...  # the training loop, unchanged
+Record a training loop, and then run `analyze trace.parquet` to see what went wrong:
 
-Then run `analyze trace.parquet`. To leave a script as it is, run `python -m traintape train.py`.
+    with traintape.record(model, optimizer, "trace.parquet"):
+        ...  # the training loop, unchanged
+
+To record a script without editing it, run `python -m traintape train.py`.
 """
 
 import importlib as _importlib
@@ -37,8 +39,8 @@ if _typing.TYPE_CHECKING:
     from traintape._checks.independence import check_batch_independence
     from traintape._checks.result import CheckResult
     from traintape._fingerprint import fingerprint
-    from traintape._integrations.callbacks import LightningCallback as LightningCallback
-    from traintape._integrations.callbacks import TrainerCallback as TrainerCallback
+    from traintape._integrations.lightning import LightningCallback as LightningCallback
+    from traintape._integrations.transformers import TrainerCallback as TrainerCallback
 else:
     # Loaded on first use, so that importing this package imports neither PyTorch nor a trainer.
     _MODULES = {
@@ -50,11 +52,12 @@ else:
         "check_gradient_flow": "_checks.flow",
         "fingerprint": "_fingerprint",
     }
-    _CALLBACKS = ("LightningCallback", "TrainerCallback")
 
     def __getattr__(name: str) -> object:
-        if name in _CALLBACKS:
-            return _importlib.import_module("traintape._integrations.callbacks").callback_class(name)
+        if name.endswith("Callback") and (
+            callback := _importlib.import_module("traintape._integrations._callback").callback_class(name)
+        ):
+            return callback
         if name in _MODULES:
             return getattr(_importlib.import_module(f"traintape.{_MODULES[name]}"), name)
         raise AttributeError(f"module 'traintape' has no attribute {name!r}")

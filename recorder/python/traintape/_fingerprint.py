@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from traintape._inspect.nested import tensors_in
+from traintape._inspect.nested import TARGET_KEYS, tensors_in
 from traintape._measure.meter import Meter
 from traintape._measure.padding import unpadded
-from traintape._signals.batches import TARGET_KEYS
 
 
 def _first_input(sample: Any) -> Tensor:
@@ -26,11 +25,21 @@ def _first_input(sample: Any) -> Tensor:
 
 
 def fingerprint(sample: Any) -> str:
-    """A sample's fingerprint, as a report prints it: 16 hex digits.
+    """Computes a sample's fingerprint, so that you can find the sample that a report names.
 
     Args:
-        sample: One sample, with the values and the dtype that it has in a batch: a tensor, an array, or
-            a data set's item, whose first input counts. Token ids may lack their padding.
+        sample: One sample, with the values and the dtype that it has in a batch. It may be a tensor, an array,
+            or an item of a data set. Of an item, the first input is used. Token ids need no padding.
+
+    Returns:
+        Sixteen hexadecimal digits, as a report prints them.
+
+    Raises:
+        TypeError: The sample holds no tensor or array.
+
+    Example:
+        >>> [index for index, item in enumerate(dataset) if traintape.fingerprint(item) == "3f9c01d2a47be815"]
+        [50]
     """
     try:
         tensor = _first_input(sample).detach().cpu()

@@ -1,4 +1,8 @@
-"""PyTorch's private names, each with what to do where a version lacks it."""
+"""The private parts of PyTorch that recording relies on, each with what to do where a version lacks it.
+
+Other modules use only the few private names that have not changed in years, such as a module's `_parameters` and
+a tensor's `_base`; `tests/recorder/test_layout.py` lists them. An integration or a check holds its own.
+"""
 
 import contextlib
 import functools
@@ -9,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def find(module: str, path: str) -> Any:
@@ -20,21 +24,21 @@ def find(module: str, path: str) -> Any:
         return None
 
 
-#: Each signal that this PyTorch cannot give, and why.
+#: What cannot be observed reliably in this version of PyTorch, and why.
 LACKING: list[tuple[str, str]] = []
 
 
 def _private(path: str, fallback: Any, signal: str) -> Any:
     found = find("torch", path)
     if found is None:
-        LACKING.append((signal, f"this PyTorch has no {path}, so {signal} may be misread"))
+        LACKING.append((signal, f"this version of PyTorch has no {path}, so {signal} may be recorded incorrectly"))
     return found or fallback
 
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
 _is_tracing = find("torch", "_C._is_tracing") or find("torch", "jit.is_tracing")
 _is_transforming = _private("_C._are_functorch_transforms_active", lambda: False, "torch.func transforms")
-graph_task_id = _private("_C._current_graph_task_id", lambda: -1, "checkpoint recomputations")
+graph_task_id: Callable[[], int] = _private("_C._current_graph_task_id", lambda: -1, "checkpoint recomputations")
 _without_modes = _private("utils._python_dispatch._disable_current_modes", contextlib.nullcontext, "dispatch modes")
 #: Switch the `__torch_function__` of subclasses and modes off, and on again. Even `tensor.shape` calls it.
 without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext, "tensor subclasses")
@@ -58,23 +62,58 @@ set_frame_callback: Callable[[Any], Any] = _private(
 )
 
 
-#: Each gives something false unless tensors are traced, transformed or watched by a mode.
-ODDITIES: list[Callable[[], object]] = [_is_tracing, _is_transforming, _count_dispatch_modes]
+#: Each returns something false unless tensors are traced, transformed or watched by a mode.
+MODE_CHECKS: list[Callable[[], object]] = [_is_tracing, _is_transforming, _count_dispatch_modes]
+_is_fx_tracing = functools.partial(getattr, _FX, "_is_fx_tracing_flag", False)
+#: Native functions, of which one returns something true whenever `is_symbolic` may.
+SYMBOLIC_HINTS = [_is_fx_tracing, *MODE_CHECKS]
+
+#: Base classes of layers. A missing one is an empty tuple, of which nothing is a subclass.
+DROPOUT = find("torch", "nn.modules.dropout._DropoutNd") or ()
+BATCH_NORM = find("torch", "nn.modules.batchnorm._BatchNorm") or ()
+#: Batch norm and instance norm, which can keep running statistics.
+RUNNING_NORM = find("torch", "nn.modules.batchnorm._NormBase") or ()
+ATTENTION_OUTPUT_PROJECTION = find("torch", "nn.modules.linear.NonDynamicallyQuantizableLinear") or ()
+
+#: The base class of a `DataLoader`'s iterators, or None.
+LOADER_ITERATOR = find("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+#: Gives the key-value store of the default process group. It may be None.
+get_default_store = find("torch.distributed.distributed_c10d", "_get_default_store")
+private_backend_name = find("torch", "_C._get_privateuse1_backend_name") or (lambda: "privateuseone")
+#: The ids of the global hooks that take keyword arguments.
+HOOKS_WITH_KEYWORDS = find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs")
+
+# The inner function, where there is one, also sees a program that imported the outer one by name.
+_INNER_CLIP = (nn.utils.clip_grad, "_clip_grads_with_norm_")
+#: The owner and the name of the function that clips gradients to a norm.
+CLIP_FUNCTION = _INNER_CLIP if hasattr(*_INNER_CLIP) else (nn.utils, "clip_grad_norm_")
+
+#: Attributes that are read with `stored`, which gives None for a missing one.
+SCALER_SCALE, SCALER_IS_ENABLED, ITERATOR_SAMPLER = "_scale", "_enabled", "_index_sampler"
+#: The functions that run a module's hooks and an optimizer's, for `is_reentered`.
+MODULE_CALL, OPTIMIZER_STEP = "_call_impl", "wrapper"
 
 
 def is_symbolic() -> bool:
     """Whether tensors are being traced or transformed, so that they are not the run's own."""
-    return bool(
-        getattr(_FX, "_is_fx_tracing_flag", False)
-        or _is_tracing()
-        or _is_transforming()
-        or (_count_dispatch_modes() and _dispatch_mode(_FAKE) is not None)
-    )
+    is_fake_mode = _count_dispatch_modes() and _dispatch_mode(_FAKE) is not None
+    return bool(_is_fx_tracing() or _is_tracing() or _is_transforming() or is_fake_mode)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it is one of the compiler's tensors without values."""
+    fake = sys.modules.get("torch._subclasses.fake_tensor")
+    return fake is not None and bool(fake.is_fake(tensor))
+
+
+def results_of(node: Any) -> Any:
+    """The shapes and types of the tensors that an autograd node's operation made. It may be empty."""
+    return getattr(node, "_input_metadata", ())
 
 
 def is_in_backward() -> bool:
     """A module that is called now is being recomputed for a checkpoint."""
-    return bool(graph_task_id() != -1)
+    return graph_task_id() != -1
 
 
 @contextlib.contextmanager

@@ -1,51 +1,50 @@
-"""Backward passes: their roots, which make the loss, and the scale that they carry."""
+"""The source of events for backward passes. Their roots make the loss, and may carry a loss scale."""
 
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from traintape import _torch
-from traintape._capture.extras import Extras
-from traintape._capture.steps import Steps
+from traintape._capture.passes import COMPILED, enter_pass
 from traintape._capture.taps import Taps
-from traintape._inspect.graph import broadcast_size, leaves_of, nodes_of
+from traintape._inspect.graph import leaves_of, nodes_of, scalings
 from traintape._inspect.nested import tensors_in
-from traintape._inspect.objects import stored
-from traintape._native import Pass, Reading, read_number
-from traintape._runtime.context import COMPILED, Context
+from traintape._inspect.objects import requires_grad, stored
+from traintape._native import Pass, Reading
+from traintape._runtime.context import Context
+from traintape._runtime.events import (
+    BackwardBegan,
+    BackwardEnded,
+    BackwardRequested,
+    ForwardEnded,
+    InputsSeen,
+    LossTerm,
+    ModelAboutToRun,
+)
+from traintape._runtime.observers import Observer
 from traintape._runtime.patches import Undo, wrap
-from traintape._signals.batches import Batches
-from traintape._signals.components import Components, Term, release, scalings
-from traintape._signals.parameters import Gradients
 
 _GRAD_PARAMETERS = ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph")
 
 
 @dataclass(slots=True)
-class _Scaled:
+class _ScaledLoss:
     """Left on the node of a loss that a scaler has multiplied."""
 
-    loss: Reading
+    unscaled: Reading
     scale: Reading
 
 
-@dataclass(slots=True)
-class _Running:
-    scale: Reading | None
-    terms: list[Term]
-
-
-class Backward:
-    def __init__(
-        self, context: Context, taps: Taps, batches: Batches, components: Components, steps: Steps, extras: Extras
-    ) -> None:
-        self._context, self._taps, self._batches = context, taps, batches
-        self._components, self._steps, self._extras = components, steps, extras
-        self._key = f"traintape scale {id(self)}"
+class Backward(Observer):
+    def __init__(self, context: Context, taps: Taps, is_repeating: Callable[[], bool]) -> None:
+        """`is_repeating` tells whether an optimizer is calling its closure again."""
+        super().__init__(context)
+        self._taps, self._is_repeating = taps, is_repeating
+        self._metadata_key = f"traintape scale {id(self)}"
         self._running_threads: set[int] = set()
         self._has_run = self._has_scaled = False
 
@@ -58,20 +57,20 @@ class Backward:
 
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
-        if scaled is not outputs and self._context.threads.has_current():
-            self._context.guard.run(self._mark_scaled, scaler, outputs, scaled)
+        if scaled is not outputs and self.threads.has_current():
+            self.guard.run(self._mark_scaled, scaler, outputs, scaled)
         return scaled
 
     def _mark_scaled(self, scaler: Any, losses: Any, scaled: Any) -> None:
-        meter, self._has_scaled = self._context.meter, True
-        factor = stored(scaler, "_scale")
+        meter, self._has_scaled = self.meter, True
+        factor = stored(scaler, _torch.SCALER_SCALE)
         if factor is None:
-            self._context.guard.unseen("loss scale", "this PyTorch's GradScaler hides its scale")
+            self.guard.unseen("loss scale", "the GradScaler of this version of PyTorch does not show its scale")
             return
         for before, after in zip(tensors_in(losses), tensors_in(scaled), strict=False):
             if after.grad_fn is not None and (loss := meter.tensor(before)) and (scale := meter.tensor(factor)):
                 metadata: Any = after.grad_fn.metadata
-                metadata[self._key] = _Scaled(loss, scale)
+                metadata[self._metadata_key] = _ScaledLoss(loss, scale)
 
     def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._run(backward, args, kwargs, args[0] if args else kwargs.get("tensors"), None)
@@ -83,16 +82,16 @@ class Backward:
         elif issubclass(type(kwargs.get("inputs")), Iterator):
             kwargs["inputs"] = tuple(kwargs["inputs"])
         named = dict(zip(_GRAD_PARAMETERS, args, strict=False)) | kwargs
-        if self._context.guard.run(self._is_for_training, named):
+        if self.guard.run(self._is_for_training, named):
             return self._run(grad, args, kwargs, named.get("outputs"), tensors_in(named["inputs"]))
         return grad(*args, **kwargs)
 
     def _is_for_training(self, named: dict[str, Any]) -> bool:
-        """Not so the gradients at inputs, nor those that a penalty or an inner loop builds on."""
+        """False for gradients of the inputs, and for those that a gradient penalty or an inner loop builds on."""
         if named.get("create_graph") or named.get("retain_graph"):
             return False
         wanted = {id(tensor) for tensor in tensors_in(named.get("inputs"))}
-        return not wanted.isdisjoint(self._context.models.parameter_ids()) and self._context.threads.join()
+        return not wanted.isdisjoint(self.models.parameter_ids()) and self.threads.join()
 
     def _run(
         self,
@@ -102,10 +101,10 @@ class Backward:
         roots: Any,
         inputs: list[Tensor] | None,
     ) -> Any:
-        guard, thread = self._context.guard, threading.get_ident()
+        thread = get_ident()
         # Reentrant checkpoints run a backward pass within the program's own.
-        running = None if thread in self._running_threads else guard.run(self._begin, roots)
-        if running is None:
+        begun = None if thread in self._running_threads else self.guard.run(self._begin, roots)
+        if begun is None:
             return engine(*args, **kwargs)
         result = None
         self._running_threads.add(thread)
@@ -116,70 +115,63 @@ class Backward:
         finally:
             self._running_threads.discard(thread)
             self._taps.activations.listen(False)
-            guard.run(self._end, running, inputs, result)
+            self.guard.run(self._end, *begun, inputs, result)
 
-    def _begin(self, given: Any) -> _Running | None:
-        context, roots = self._context, tensors_in(given)
-        if _torch.is_in_backward() or not any(root.requires_grad for root in roots):
+    def _begin(self, given: Any) -> tuple[list[LossTerm], Reading | None] | None:
+        """Returns the loss's terms and its scale, or None if this backward pass is not the run's."""
+        roots = tensors_in(given)
+        if _torch.is_in_backward() or not any(map(requires_grad, roots)):
             return None
-        if not context.threads.has_current() and not context.threads.joins_by_backward(lambda: self._reaches(roots)):
+        if not self.threads.has_current() and not self.threads.joins_by_backward(lambda: self._reaches(roots)):
             return None
-        context.threads.note_trainer()
-        if self._extras.discovery is not None:
-            self._extras.discovery.before_backward(roots)
-        context.on_training()
-        self._steps.before_pass(differentiable=True)
-        pass_ = context.core.current_pass(True)
-        if pass_ is None:
-            if not context.threads.has_other_trainer():  # Its step may have ended this thread's pass.
-                context.guard.unseen(
-                    "activations", "no module call was seen: the model is compiled, or used through its weights"
-                )
-            pass_, _ = context.core.enter("", True, True, False)
-            self._batches.begin_pass(pass_, [])
-        self._batches.before_backward(pass_)
-        self._extras.generators.sample(pass_)
+        self.threads.note_trainer()
+        self.emit(BackwardRequested, roots)
+        self.context.on_training()
+        self.emit(ModelAboutToRun, True)
+        self.emit(ForwardEnded, self.core.current_pass(True) or self._open_unseen_pass(), roots)
         if not self._has_run:
             self._has_run = True
-            self._read_first_graph(pass_, roots)
-
+            if any(type(node).__name__ == "CompiledFunctionBackward" for node in nodes_of(roots)):
+                self.guard.unseen("activations", COMPILED)
         readings, scale, are_scaled = self._read_roots(roots)
-        context.core.begin_backward(readings, scale, are_scaled, self._steps.is_repeating)
-        self._steps.before_backward()
-        return _Running(scale, self._components.find(roots[0]) if len(roots) == 1 else [])
+        self.core.begin_backward(readings, scale, are_scaled, self._is_repeating())
+        terms: list[LossTerm] = []
+        self.emit(BackwardBegan, roots, terms)
+        return terms, scale
+
+    def _open_unseen_pass(self) -> Pass:
+        if not self.threads.has_other_trainer():  # That thread's step may have ended this thread's pass.
+            self.guard.unseen(
+                "activations", "no module call was seen; the model is compiled, or the code uses its weights directly"
+            )
+        pass_, _ = enter_pass(self.context, None, is_differentiable=True, is_training=True, is_chained=False)
+        self.emit(InputsSeen, pass_, [], None, [])
+        return pass_
 
     def _reaches(self, roots: list[Tensor]) -> bool:
-        return not self._context.models.parameter_ids().isdisjoint(map(id, leaves_of(roots)))
+        return not self.models.parameter_ids().isdisjoint(map(id, leaves_of(roots)))
 
     def _read_roots(self, roots: list[Tensor]) -> tuple[list[Reading], Reading | None, bool]:
-        """Their readings, the loss scale, and whether the readings carry that."""
+        """Their readings, the loss scale, and whether the readings include that scale."""
         scale = None
         if self._has_scaled:
             marks = [self._find_mark(root) for root in roots]
             scale = next((mark.scale for mark, _ in marks if mark is not None), None)
             if all(is_on_root for _, is_on_root in marks):
-                return [mark.loss for mark, _ in marks if mark is not None], scale, False
-        return [reading for root in roots if (reading := self._context.meter.tensor(root))], scale, scale is not None
+                return [mark.unscaled for mark, _ in marks if mark is not None], scale, False
+        return list(filter(None, map(self.meter.tensor, roots))), scale, scale is not None
 
-    def _read_first_graph(self, pass_: Pass, roots: list[Tensor]) -> None:
-        if any(type(node).__name__ == "CompiledFunctionBackward" for node in nodes_of(roots)):
-            self._context.guard.unseen("activations", COMPILED)
-        if size := broadcast_size(roots):
-            self._context.core.signal(pass_, "broadcast", read_number(size))
-
-    def _find_mark(self, root: Tensor) -> tuple[_Scaled | None, bool]:
+    def _find_mark(self, root: Tensor) -> tuple[_ScaledLoss | None, bool]:
         for node in scalings(root.grad_fn) if root.grad_fn is not None else ():
             metadata: Any = node.metadata
-            if mark := metadata.get(self._key):
+            if mark := metadata.get(self._metadata_key):
                 return mark, node is root.grad_fn
         return None, False
 
-    def _end(self, running: _Running, inputs: list[Tensor] | None, result: Any) -> None:
-        release(running.terms)
-        self._context.core.end_backward([(term.name, term.value, term.gradient) for term in running.terms])
-        self._taps.after_backward()
-        returned: Gradients | None = None
+    def _end(self, terms: list[LossTerm], scale: Reading | None, inputs: list[Tensor] | None, result: Any) -> None:
+        self.core.end_backward([(term.name, term.value, term.gradient) for term in terms] if terms else [])
+        self._taps.were_leaves_used = True
+        returned = None
         if inputs is not None and isinstance(result, tuple):
             returned = {id(tensor): gradient for tensor, gradient in zip(inputs, result, strict=False)}
-        self._steps.after_backward(running.scale, returned)
-        self._extras.probe.after_backward(returned)
+        self.emit(BackwardEnded, terms, scale, returned)

@@ -12,15 +12,17 @@ from torch.optim import Optimizer
 
 from traintape import _native, _torch
 from traintape._capture import global_hooks
-from traintape._capture.optimizers import held_by, inner_optimizer
+from traintape._capture.optimizers import held_by
 from traintape._inspect.frames import program_frames, variables
 from traintape._inspect.graph import leaves_of
 from traintape._inspect.naming import unique
 from traintape._inspect.objects import WeakIdentityMap, members, modules_in, parameters_in
-from traintape._inspect.wrappers import unwrapped
-from traintape._runtime import threads
+from traintape._inspect.wrappers import inner_optimizer, unwrapped
 from traintape._runtime.context import Context
+from traintape._runtime.events import BackwardRequested, ModelsChanged, OutermostCallStarting
+from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
+from traintape._runtime.threads import Thread, current_thread
 
 # A search takes a tenth of a second, and some programs make a copy of their model at each step.
 _MOST_SEARCHES = 32
@@ -47,21 +49,21 @@ def _variable_names() -> dict[int, str]:
     return names
 
 
-class Discovery:
-    def __init__(self, context: Context, models_changed: Callable[[bool], None]) -> None:
-        self._context, self._models_changed = context, models_changed
+class Discovery(Observer):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         #: Each with the thread that built it.
         self._new: list[tuple[weakref.ref[Optimizer], int]] = []
         self._met: WeakIdentityMap[bool] = WeakIdentityMap()
         self._passed_over: WeakIdentityMap[bool] = WeakIdentityMap()
         self._searches = 0
         #: The thread that has brought in the latest model.
-        self._finder: threads.Thread | None = None
+        self._finder: Thread | None = None
         #: Stands in for a model where a program trains bare tensors.
         self._tensors: Module | None = None
 
     def install(self) -> list[Undo]:
-        before_step = self._context.guard(self._before_step)
+        before_step = self.guard(self._before_step)
         return [wrap(Optimizer, "__init__", self._built), global_hooks.steps.subscribe(before_step)]
 
     def _built(self, build: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
@@ -77,20 +79,21 @@ class Discovery:
         self._meet(optimizer)  # One that was unpickled has not been built.
         self._take_optimizers(optimizer)
 
-    def before_backward(self, roots: list[Tensor]) -> None:
+    @on(BackwardRequested)
+    def _before_backward(self, event: BackwardRequested) -> None:
         self._take_optimizers()
-        if self._context.models.is_empty() and not self._context.optimizers:
-            leaves = leaves_of(roots)
+        if self.models.is_empty() and not self.optimizers.tracked:
+            leaves = leaves_of(event.roots)
             self._take_models(leaves)
-            if self._context.models.is_empty():
+            if self.models.is_empty():
                 self._take_tensors(leaves)
 
-    def before_call(self, module: Module) -> None:
-        """An outermost call."""
+    @on(OutermostCallStarting)
+    def _before_call(self, event: OutermostCallStarting) -> None:
         if _torch.is_in_backward() or torch.utils.data.get_worker_info() is not None:
             return
         self._take_optimizers()
-        models, module = self._context.models, unwrapped(module)
+        models, module = self.models, unwrapped(event.module)
         if id(module) in models.layers or self._passed_over.get(module):
             return
         parameters = parameters_in(module)
@@ -100,16 +103,16 @@ class Discovery:
             return
         self._passed_over[module] = True
         # A model that a helper thread merely runs is that thread's to change at any moment.
-        if parameters and (trainable or not self._context.threads.has_other_trainer()):
+        if parameters and (trainable or not self.threads.has_other_trainer()):
             models.scan()
             if id(module) not in models.layers and not (self._is_open() and models.holds_a_layer(module)):
                 self._take_called(module, parameters, trainable)
 
     def _is_open(self) -> bool:
-        return self._context.core.path is not None
+        return self.core.path is not None
 
     def _take_called(self, module: Module, parameters: Sequence[Tensor], trainable: Sequence[Tensor]) -> None:
-        if self._context.models.holds_a_layer(module):
+        if self.models.holds_a_layer(module):
             # What was taken for the model was a part of it, called while it was being built.
             self._take_models(trainable, from_scratch=True)
         else:
@@ -118,16 +121,16 @@ class Discovery:
     def _take_optimizers(self, stepping: Optimizer | None = None) -> None:
         if not self._new:
             return
-        context, fresh = self._context, []
+        fresh = []
         for _ in range(len(self._new)):
             link, builder = entry = self._new.pop(0)
             if (found := link()) is None:
                 continue
             if found is not stepping and builder not in (threading.get_ident(), threading.main_thread().ident):
                 self._new.append(entry)  # Its own thread may still be setting it up.
-            elif inner_optimizer(found) is found and held_by(found) and context.optimizers.get(found) is None:
+            elif inner_optimizer(found) is found and held_by(found) and id(found) not in self.optimizers.tracked:
                 fresh.append(found)
-        known = [optimizer for _, optimizer in context.optimizers.live()]
+        known = [optimizer for _, optimizer in self.optimizers.live()]
         if not fresh:
             return
         if not self._is_open():
@@ -135,17 +138,17 @@ class Discovery:
             fresh = known + fresh
         self._take_models([tensor for optimizer in fresh for tensor in held_by(optimizer)], not self._is_open())
         for optimizer in fresh:
-            context.optimizers.add(optimizer)
+            self.optimizers.add(optimizer)
 
     def _take_models(self, tensors: Sequence[Tensor], from_scratch: bool = False) -> None:
         """Takes up the models that hold these tensors, in the tensors' order."""
-        models = self._context.models
+        models = self.models
         if from_scratch and not self._is_open():
-            self._context.guard.start_afresh()
+            self.guard.start_afresh()
             models.forget()
-            self._context.optimizers.forget()
+            self.optimizers.forget()
             self._passed_over.clear()
-            self._models_changed(True)
+            self.emit(ModelsChanged, True)
         unplaced = {id(tensor): position for position, tensor in enumerate(tensors)}
         for tensor in models.scan().parameters.values():
             unplaced.pop(id(tensor), None)
@@ -157,20 +160,20 @@ class Discovery:
             if positions := [unplaced.pop(id(tensor)) for tensor in parameters_in(root) if id(tensor) in unplaced]:
                 found[min(positions)] = root
         if found:
-            if self._finder not in (None, threads.current()) and not models.is_empty():
-                self._context.threads.note_trainer(self._finder)
-                self._context.threads.note_trainer()
-            self._finder = threads.current()
+            if self._finder not in (None, current_thread()) and not models.is_empty():
+                self.threads.note_trainer(self._finder)
+                self.threads.note_trainer()
+            self._finder = current_thread()
         is_alone, names = len(found) == 1 and models.is_empty(), _variable_names()
         for _, root in sorted(found.items()):
             name = names.get(id(unwrapped(root)), type(unwrapped(root)).__name__)
             models.add(root, "" if is_alone else models.free_prefix(name))
-        self._models_changed(False)
+        self.emit(ModelsChanged, False)
 
     def _take_tensors(self, leaves: list[Tensor]) -> None:
         self._tensors, names = Module(), _variable_names()
         held: dict[str, Any] = self._tensors._parameters
         for leaf in leaves:
             held[unique(names.get(id(leaf), "tensor"), set(held))] = leaf
-        self._context.models.add(self._tensors, "")
-        self._models_changed(False)
+        self.models.add(self._tensors, "")
+        self.emit(ModelsChanged, False)

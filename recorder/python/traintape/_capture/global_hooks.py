@@ -27,7 +27,7 @@ SHOWS_KEYWORDS = "with_kwargs" in inspect.signature(register_module_forward_hook
 _WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
-class _Shared:
+class _SharedHooks:
     """A hook before and a hook after, which are registered for as long as anybody subscribes."""
 
     def __init__(self, register: Callable[[], list[Undo]]) -> None:
@@ -105,7 +105,7 @@ def _register_for_calls() -> list[Undo]:
     keywords = {"always_call": True} | ({"with_kwargs": True} if SHOWS_KEYWORDS else {})
     handles = [register_module_forward_pre_hook(_before_call), register_module_forward_hook(_after_call, **keywords)]
     # The handle forgets this entry, which would count as a global hook for ever after.
-    with_keywords = _torch.find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs") or {}
+    with_keywords = _torch.HOOKS_WITH_KEYWORDS or {}
     return [
         functools.partial(with_keywords.pop, handles[1].id, None),
         *(handle.remove for handle in handles),
@@ -123,4 +123,4 @@ def _register_for_steps() -> list[Undo]:
     ]
 
 
-calls, steps = _Shared(_register_for_calls), _Shared(_register_for_steps)
+calls, steps = _SharedHooks(_register_for_calls), _SharedHooks(_register_for_steps)

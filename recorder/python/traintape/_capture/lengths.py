@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils import data
 
+from traintape import _torch
 from traintape._inspect.objects import WeakIdentityMap, stored
 from traintape._runtime.patches import Undo, wrap, wrap_function
 
@@ -16,7 +17,7 @@ def _whole_number(value: Any) -> int | None:
 
 
 def batch_size(iterator: Any) -> int | None:
-    return _whole_number(stored(stored(iterator, "_index_sampler"), "batch_size"))
+    return _whole_number(stored(stored(iterator, _torch.ITERATOR_SAMPLER), "batch_size"))
 
 
 class Lengths:
@@ -44,7 +45,7 @@ class Lengths:
 
     def of(self, iterator: Any) -> int | None:
         """Once the epoch's first batch is there. None for a sampler that counts in a way of its own."""
-        return self._length(stored(iterator, "_index_sampler"))
+        return self._length(stored(iterator, _torch.ITERATOR_SAMPLER))
 
     def _length(self, sampler: Any) -> int | None:
         method = getattr(type(sampler), "__len__", None)

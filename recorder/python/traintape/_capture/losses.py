@@ -1,37 +1,28 @@
-"""What loss functions return, and the dicts of losses that models return."""
+"""The source of events for losses: what loss functions, criterion modules and models return."""
 
 import functools
 import inspect
-import threading
-import traceback
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import functional
 
 from traintape import _torch
-from traintape._inspect.frames import program_frames, variables
 from traintape._inspect.nested import children
-from traintape._inspect.objects import is_tensor
+from traintape._inspect.objects import is_scalar, is_tensor
 from traintape._native import Pass
 from traintape._runtime.context import Context
+from traintape._runtime.events import ForeignModuleReturned, LossComputed, LossDictReturned, LossPassedOn, OutputSeen
+from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
-from traintape._signals.batches import Batches
-from traintape._signals.components import Components, Naming, is_scalar
 
 _FUNCTIONS = [
     name
     for name in vars(functional)
     if not name.startswith("_") and (name.endswith("_loss") or "cross_entropy" in name)
 ] + ["kl_div"]
-
-_OVER_CLASSES = ("cross_entropy", "nll_loss")
-_TALLY = ("valid_targets", "distinct_targets", "target_entropy")
-
-#: A loss function's reduction and the target that it ignores.
-_How = tuple[str | None, int | None]
 
 
 @functools.cache
@@ -43,10 +34,17 @@ def _parameters(function: str) -> dict[str, Any]:
     }
 
 
-class Losses:
-    def __init__(self, context: Context, batches: Batches, components: Components) -> None:
-        self._context, self._batches, self._components = context, batches, components
-        #: The threads that are within a loss function; one may call another.
+def _loss_in(output: Any) -> Any:
+    """The output itself if it is a tensor, or else its entry "loss"."""
+    if is_tensor(output):
+        return output
+    return next((item for key, item in children(output) if type(key) is str and key == "loss"), None)
+
+
+class Losses(Observer):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        #: The threads that are inside a loss function, since one such function may call another.
         self._inside: set[int] = set()
         self._last_pass_with_loss: int | None = None
 
@@ -54,83 +52,69 @@ class Losses:
         return [wrap(functional, name, functools.partial(self._call, name)) for name in _FUNCTIONS]
 
     def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        if thread in self._inside or not self._context.threads.has_current():
+        thread = get_ident()
+        if thread in self._inside or not self.threads.has_current():
             return function(*args, **kwargs)
         self._inside.add(thread)
         try:
             loss = function(*args, **kwargs)
         finally:
             self._inside.discard(thread)
-        self._context.guard.run(self._function_returned, name, loss, args, kwargs)
+        self.guard.run(self._function_returned, name, loss, args, kwargs)
         return loss
 
     def _function_returned(self, name: str, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         defaults = _parameters(name)
         given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         reduction, ignore_index = given.get("reduction"), given.get("ignore_index")
-        how = (
+        self._computed(
+            name,
+            loss,
+            next(iter(given.values())),
+            given.get("target", given.get("targets")),
             reduction if type(reduction) is str else None,
             ignore_index if type(ignore_index) is int else None,
         )
-        self._returned(name, loss, next(iter(given.values())), given.get("target", given.get("targets")), how)
 
-    def _returned(self, name: str, loss: Any, prediction: Any, target: Any, how: _How = (None, None)) -> None:
+    def _computed(
+        self,
+        name: str,
+        loss: Any,
+        prediction: Any = None,
+        target: Any = None,
+        reduction: str | None = None,
+        ignore_index: int | None = None,
+    ) -> None:
         if not is_tensor(loss) or _torch.is_in_backward():
             return
-        meter, pass_ = self._context.meter, self._context.core.current_pass(torch.is_grad_enabled())
-        if pass_ is not None and (reading := meter.tensor(loss)):
+        if (pass_ := self.core.current_pass(torch.is_grad_enabled())) and (reading := self.meter.tensor(loss)):
             self._last_pass_with_loss = pass_.id
-            self._batches.after_loss(pass_, target)
-            due = (prediction if pass_.is_detailed else None, target)
-            operands = [meter.tensor(operand) if is_tensor(operand) else None for operand in due]
-            self._context.core.criterion(pass_, name, how, reading, operands)
-            self._components.name(loss, name, Naming.FUNCTION, reading)
-            if name in _OVER_CLASSES and is_tensor(target) and target.dtype == torch.int64:
-                tally = meter.classes(target, prediction.shape[min(1, prediction.dim() - 1)], how[1])
-                for signal, number in zip(_TALLY, tally, strict=False):
-                    if number:
-                        self._context.core.signal(pass_, signal, number)
+            self.emit(LossComputed, pass_, name, loss, reading, prediction, target, reduction, ignore_index)
 
-    def close(self, error: BaseException | None) -> None:
-        """A loop that gives up at a NaN loss never calls `backward`, and leaves that loss in a variable."""
-        pass_ = self._context.core.current_pass(True)
-        if pass_ is None or not pass_.is_differentiable or not self._context.core.is_in_pass():
-            return
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error is not None else []
-        values = (value for frame in (*frames, *program_frames()) for _, value in variables(frame))
-        losses = {
-            id(value): value for value in values if type(value) is Tensor and not value.is_leaf and is_scalar(value)
-        }
-        for loss in losses.values():
-            if reading := self._context.meter.tensor(loss):
-                self._context.core.signal(pass_, "unfinished_loss", reading)
+    def _has_loss(self, pass_: Pass) -> bool:
+        return self._last_pass_with_loss == pass_.id
 
-    def after_foreign_call(self, module: Module, args: tuple[Any, ...], output: Any) -> None:
-        """A module outside the model that makes losses of tensors is a criterion of the user's."""
+    @on(ForeignModuleReturned)
+    def _criterion_returned(self, event: ForeignModuleReturned) -> None:
+        """A module outside the model that turns tensors into losses is a criterion of the user's."""
+        module, args, output = event
         if not args or (is_tensor(output) and output.dim()):
             return
-        pass_ = self._context.core.current_pass(torch.is_grad_enabled())
-        if pass_ is not None:
-            self._returned_by_module(pass_, type(module).__name__, output, args[1] if len(args) > 1 else None)
-            self._components.name_entries(output)
+        if (pass_ := self.core.current_pass(torch.is_grad_enabled())) is None:
+            return
+        if is_scalar(loss := _loss_in(output)):
+            if self._has_loss(pass_):
+                self.emit(LossPassedOn, type(module).__name__, loss)
+            else:
+                self._computed(type(module).__name__, loss, target=args[1] if len(args) > 1 else None)
+        if not is_tensor(output):
+            self.emit(LossDictReturned, output)
 
-    def after_call(self, pass_: Pass, output: Any, is_outermost: bool) -> None:
-        if is_tensor(output) and output.dim() > 1:
+    @on(OutputSeen)
+    def _model_returned(self, event: OutputSeen) -> None:
+        """A model may compute its own loss without a loss function of PyTorch's, and return it in a dict."""
+        if is_tensor(event.output):
             return
-        self._components.name_entries(output)
-        if is_outermost:
-            self._returned_by_module(pass_, "model", output, None)
-
-    def _returned_by_module(self, pass_: Pass, name: str, output: Any, target: Any) -> None:
-        """Notes a loss that no loss function of PyTorch's has made."""
-        if self._last_pass_with_loss == pass_.id and name == "model":
-            return
-        entries = (item for key, item in children(output) if type(key) is str and key == "loss")
-        loss = output if is_tensor(output) else next(entries, None)
-        if not is_scalar(loss):
-            return
-        if self._last_pass_with_loss == pass_.id:
-            self._components.name(loss, name, Naming.FUNCTION)
-        elif name != "model" or loss is not output:
-            self._returned(name, loss, None, target)
+        self.emit(LossDictReturned, event.output)
+        if event.is_outermost and not self._has_loss(event.pass_) and is_scalar(loss := _loss_in(event.output)):
+            self._computed("model", loss)

@@ -2,60 +2,44 @@
 
 import json
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import Module
 
 from traintape import _native
 from traintape._inspect.naming import join, unique
 from traintape._inspect.objects import (
     WeakIdentityMap,
-    as_number,
     is_training,
     members,
     modules_in,
     parameters_in,
-    stored,
 )
-from traintape._inspect.wrappers import HIDING, is_compiled, unwrapped, wrapped_by
-
-
-def has_modes(module: Module) -> bool:
-    """Whether it computes one thing in training mode and another in evaluation mode."""
-    kind = type(module)
-    if issubclass(kind, nn.modules.dropout._DropoutNd | nn.MultiheadAttention | nn.RNNBase):
-        probability = as_number(stored(module, "p", stored(module, "dropout")))
-        return not isinstance(probability, float) or probability > 0
-    return issubclass(kind, nn.modules.batchnorm._NormBase) and bool(stored(module, "track_running_stats"))
-
-
-def _unit_axis(module: Module) -> int | None:
-    """The axis of its input that runs over units, where its class tells."""
-    kind = type(module)
-    if issubclass(kind, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.modules.conv._ConvTransposeNd):
-        return -1 - len(stored(module, "kernel_size", ()))
-    if issubclass(kind, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
-        return 1
-    return -1 if issubclass(kind, nn.Linear | nn.LayerNorm) else None
+from traintape._inspect.roles import fan_in_of, has_modes, roles_of, unit_axis
+from traintape._inspect.wrappers import is_compiled, unwrapped, wrapped_by, wrapper_of
+from traintape._runtime.events import OwnerDied, WrapperFound
+from traintape._runtime.observers import Events
 
 
 @dataclass(slots=True)
 class Layer:
     module: weakref.ref[Module]
     name: str
+    #: Empty for a class that neither PyTorch nor an integration defines.
+    roles: list[str]
     #: Whether its inputs and outputs are recorded.
     is_selected: bool
     has_modes: bool
     is_compiled: bool
-    #: All that and more, for the native hooks.
+    #: What the native hooks need to know of it.
     traits: _native.Traits
     described_as_training: bool | None = None
 
 
 @dataclass(slots=True)
-class Tensors:
+class NamedTensors:
     parameters: dict[str, Tensor]
     buffers: dict[str, Tensor]
     #: The id of the module that holds each.
@@ -66,19 +50,15 @@ class Models:
     """Holds modules weakly, and looks at them anew at each step, since programs replace layers,
     materialise lazy ones and shard parameters while they run."""
 
-    def __init__(self, core: _native.Recorder) -> None:
-        self._core = core
+    def __init__(self, core: _native.Recorder, events: Events) -> None:
+        self._core, self._events = core, events
         self._roots: dict[str, weakref.ref[Module]] = {}
         #: By a root's prefix, the modules that take its place if they outlive it.
-        self._heirs: dict[str, list[tuple[str, weakref.ref[Module]]]] = {}
-        #: The modules that are none of ours, and whether each has trainable parameters.
-        self.strangers: WeakIdentityMap[bool] = WeakIdentityMap()
+        self._submodules: dict[str, list[tuple[str, weakref.ref[Module]]]] = {}
+        #: The modules that belong to no recorded model, and whether each has trainable parameters.
+        self.foreign: WeakIdentityMap[bool] = WeakIdentityMap()
         self._selected: dict[str, bool] = {}
         self.layers: dict[int, Layer] = {}
-        #: The library, if any, that keeps the parameters out of sight.
-        self.hidden_by: str | None = None
-        #: Called with a module's id when it dies.
-        self.on_death: Callable[[int], None] = lambda _: None
 
     def selects(self, name: str) -> bool:
         if name not in self._selected:
@@ -90,22 +70,22 @@ class Models:
         self.scan()
 
     def add_given(self, model: Module, prefix: str) -> None:
-        """The user's may be a container that was made for the call, and dies at once."""
+        """A model that the user gives may be a container that was made for the call, and is freed at once."""
         self.add(model, prefix)
-        self._heirs[prefix] = [(name, weakref.ref(module)) for name, module in self._walk([(prefix, model)])]
+        self._submodules[prefix] = [(name, weakref.ref(module)) for name, module in self._walk([(prefix, model)])]
 
     def add_replica(self, replica: Module, original: Module) -> None:
         if layer := self.layers.get(id(original)):
             self._register(replica, layer.name, layer.is_selected)
 
     def forget(self) -> None:
-        for known in (self._roots, self.strangers, self.layers):
+        for known in (self._roots, self.foreign, self.layers):
             known.clear()
 
     def _unwrap(self, module: Module) -> Module:
-        while (inner := wrapped_by(module)) is not None:
-            hiding = (HIDING[base.__name__] for base in type(module).__mro__ if base.__name__ in HIDING)
-            self.hidden_by, module = next(hiding, self.hidden_by), inner
+        while (wrapper := wrapper_of(module)) and (inner := wrapped_by(module)) is not None:
+            self._events.emit_unguarded(WrapperFound, module, wrapper)
+            module = inner
         return module
 
     def is_any_selected(self) -> bool:
@@ -118,7 +98,7 @@ class Models:
                 found.append((prefix, root))
             else:
                 found += [
-                    (name, module) for name, heir in self._heirs.get(prefix, ()) if (module := heir()) is not None
+                    (name, module) for name, part in self._submodules.get(prefix, ()) if (module := part()) is not None
                 ]
         return found
 
@@ -137,9 +117,9 @@ class Models:
         taken = self._roots.keys() | {layer.name for layer in self.layers.copy().values()}
         return unique(wanted, taken)
 
-    def scan(self) -> Tensors:
+    def scan(self) -> NamedTensors:
         """Names any new modules, and returns all tensors by name, shared ones once."""
-        found = Tensors({}, {}, {})
+        found = NamedTensors({}, {}, {})
         seen: set[int] = set()
         for name, module in self._walk(self._named_roots()):
             layer = self.layers.get(id(module))
@@ -147,13 +127,17 @@ class Models:
                 layer = self._register(module, name, self.selects(name))
             if layer.described_as_training is not (training := is_training(module)):
                 layer.described_as_training = training
-                self._core.module(name, json.dumps({"class": type(module).__name__, "in_eval_mode": not training}))
+                self._describe(module, name, training)
             for table, into in (("_parameters", found.parameters), ("_buffers", found.buffers)):
                 for key, tensor in members(module, table):
                     if id(tensor) not in seen:
                         seen.add(id(tensor))
                         into[join(name, key)], found.owners[join(name, key)] = tensor, id(module)
         return found
+
+    def _describe(self, module: Module, name: str, training: bool) -> None:
+        what_it_is = {"class": type(module).__name__, "roles": roles_of(module), "fan_in": fan_in_of(module)}
+        self._core.module(name, json.dumps(what_it_is | {"in_eval_mode": not training}))
 
     def _walk(self, roots: list[tuple[str, Module]]) -> Iterator[tuple[str, Module]]:
         seen: set[int] = set()
@@ -171,15 +155,16 @@ class Models:
 
         def forget(_: object) -> None:
             layers.pop(key, None)
-            self.on_death(key)
+            self._events.emit_unguarded(OwnerDied, key)
 
-        facts = (name, is_selected, has_modes(module), is_compiled(module))
-        layers[key] = Layer(weakref.ref(module, forget), *facts, _native.Traits(*facts, _unit_axis(module)))
+        flags = (is_selected, has_modes(module), is_compiled(module))
+        traits = _native.Traits(name, *flags, unit_axis(module))
+        layers[key] = Layer(weakref.ref(module, forget), name, roles_of(module) or [], *flags, traits)
         return layers[key]
 
     def identify(self, module: Module, caller: Layer | None) -> Layer | None:
-        """The layer of a module that `layers` lacks: one that is new, a wrapper, or none of ours."""
-        if self.strangers.get(module) is not None:
+        """The layer of a module that `layers` lacks: one that is new, or a wrapper. None for a foreign module."""
+        if self.foreign.get(module) is not None:
             return None
         inner = unwrapped(module)
         parameters = parameters_in(inner)
@@ -201,7 +186,7 @@ class Models:
             # A layer kept in a plain list, which the model does not know that it has.
             self.add(inner, self.free_prefix(join(caller.name, f"<{type(inner).__name__}>")))
             return self.layers[id(inner)]
-        self.strangers[module] = any(tensor.requires_grad for tensor in parameters)
+        self.foreign[module] = any(tensor.requires_grad for tensor in parameters)
         return None
 
     def holds_a_layer(self, module: Module) -> bool:

@@ -5,6 +5,8 @@ bits, and raise on in-place layers.
 """
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from traintape import _native, _torch
 from traintape._native import Reading, Samples, Tap
 from traintape._runtime.context import Context
+from traintape._runtime.observers import Observer
+from traintape._runtime.patches import Undo
 
 
 class _ViewWatch:
@@ -28,36 +32,45 @@ class _ViewWatch:
         return self._counter._version != self._version
 
 
-class Taps:
-    """The native half calls `measure`, `units` and `attach` from outside any guard."""
+class Taps(Observer):
+    """The native half calls `measure`, `units` and `attach` from outside the guard."""
 
     def __init__(self, context: Context) -> None:
-        self._guard, self._meter = context.guard, context.meter
-        self.activations = _native.Activations(context.core, self, context.meter.reads_in_place)
-        self._take = context.guard.native(self.activations.take)
+        super().__init__(context)
+        self.activations = _native.Activations(self.core, self, self.meter.reads_in_place)
+        self._take_natively = _native.NativeHook(self.guard.native, self.activations.take, None)
         self._on_leaves: list[RemovableHandle] = []
-        self._leaves_were_used = False
+        #: Whether a backward pass has run since the hooks on leaves were put on.
+        self.were_leaves_used = False
         #: `hook(tap, number)` is `partial(self._take, tap, number)`, the hook for a node's output with that
         #: number. As a method it would cost a Python frame for each tensor.
-        self.hook = functools.partial(functools.partial, self._take)
+        bind: Callable[..., Any] = functools.partial
+        self.hook = functools.partial(bind, self._take)
+
+    def install(self) -> list[Undo]:
+        return [self._unhook_leaves]
+
+    def _take(self, tap: Tap, number: int, gradients: Sequence[Tensor | None]) -> None:
+        if not _torch.is_compiling():  # Compiled autograd traces hooks.
+            self._take_natively(tap, number, gradients)
 
     def measure(self, tensor: Tensor) -> Reading | None:
-        return self._guard.run(self._meter.tensor, tensor)
+        return self.guard.run(self.meter.tensor, tensor)
 
     def units(self, tensor: Tensor, axis: int) -> tuple[Samples, int] | None:
-        return self._guard.run(self._units, tensor, axis)
+        return self.guard.run(self._units, tensor, axis)
 
     def attach(self, tensor: Tensor, tap: Tap) -> None:
-        self._guard.run(self._attach, tensor, tap)
+        self.guard.run(self._attach, tensor, tap)
 
     def _units(self, tensor: Tensor, axis: int) -> tuple[Samples, int] | None:
-        """Which units are on, and how many there are."""
+        """Which units are active, and how many units there are."""
         if tensor.is_nested or tensor.layout != torch.strided:
             return None
         base = tensor._base
         if base is not None and (tensor.dim(), base.dim() > 3, base.numel()) == (2, True, tensor.numel()):
             tensor, axis = base, 1  # Flattened feature maps, whose units are their channels.
-        on = self._meter.units(tensor, axis % tensor.dim())
+        on = self.meter.units(tensor, axis % tensor.dim())
         return None if on is None else (on, tensor.shape[axis])
 
     def _attach(self, tensor: Tensor, tap: Tap) -> None:
@@ -75,15 +88,12 @@ class Taps:
 
     def _attach_to_leaf(self, leaf: Tensor, tap: Tap) -> None:
         """A leaf outlives its graph, so its hooks must be taken off, or they would pile up."""
-        if self._leaves_were_used and not _torch.is_in_backward():
-            self.release()
+        if self.were_leaves_used and not _torch.is_in_backward():
+            self._unhook_leaves()
         hook = unserializable_hook(lambda gradient: self._take(tap, 0, (gradient,)))
         self._on_leaves.append(Tensor.register_hook(leaf, hook))  # type: ignore[no-untyped-call]
 
-    def after_backward(self) -> None:
-        self._leaves_were_used = True
-
-    def release(self) -> None:
+    def _unhook_leaves(self) -> None:
         while self._on_leaves:
             self._on_leaves.pop().remove()
-        self._leaves_were_used = False
+        self.were_leaves_used = False

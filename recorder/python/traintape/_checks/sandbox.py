@@ -20,9 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from traintape._checks import outer_state
 from traintape._inspect.naming import join
 from traintape._inspect.nested import tensors_in
-from traintape._inspect.wrappers import HIDING, unwrapped, wrapped_by
+from traintape._inspect.wrappers import is_sharded, unwrapped, wrapped_by
 from traintape._measure.backends import accelerators_in_use, backend_of, generators_of
-from traintape._measure.tensors import is_distributed
 from traintape._runtime.guard import paused
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,13 +34,7 @@ class CannotCheck(ValueError):
 def checkable(model: Any) -> Module:
     if not isinstance(model, Module):
         raise TypeError(f"model is of type {type(model).__name__}; give a torch.nn.Module")
-    is_flat = any(type(module).__name__ in HIDING for module in model.modules())
-    is_sharded = any(type(module).__name__.startswith("FSDP") for module in model.modules())
-    if (
-        is_flat
-        or is_sharded
-        or any(is_distributed(tensor) or hasattr(tensor, "_fsdp_flattened") for tensor in model.parameters())
-    ):
+    if is_sharded(model):
         raise CannotCheck("the model is sharded; check it before sharding it")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise CannotCheck("the model has lazy layers that have not run; call it once before the check")

@@ -1,14 +1,17 @@
 """What an autograd graph shows, without running it."""
 
-import itertools
+import functools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
-# A loss that is written by hand lies within this many nodes of its root.
-_LOSS_NODES = 24
+from traintape import _integrations, _torch
+
+SUMS = ("AddBackward", "SubBackward", "RsubBackward")
+_SCALINGS = (*SUMS, "MulBackward", "DivBackward", "NegBackward", "ToCopyBackward", "CloneBackward")
 # Each node that is looked at gets a Python object, and an unrolled recurrence has millions.
 _MOST_NODES = 50_000
 
@@ -30,21 +33,26 @@ def leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in nodes_of(roots) if type(node).__name__ == "AccumulateGrad"]
 
 
-def _shape(node: Any, output: int = 0) -> tuple[int, ...]:
-    results = getattr(node, "_input_metadata", ())
+def shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
+    """The shape of a tensor that the node's operation made. Empty if PyTorch does not tell."""
+    results = _torch.results_of(node)
     return tuple(results[output].shape) if output < len(results) and not results[output].is_nested_tensor else ()
 
 
-def broadcast_size(roots: Sequence[Tensor]) -> int | None:
-    """N, if the loss averages an N by N table of differences between N predictions and a target."""
-    for node in itertools.islice(nodes_of(roots), _LOSS_NODES):
-        if not type(node).__name__.startswith("SubBackward"):
-            continue
-        shape, operands = _shape(node), [operand for operand in node.next_functions if operand[0] is not None]
-        if len(shape) == 2 and shape[0] == shape[1] > 1 and len(operands) == 1:
-            operand = operands[0]
-            # An explicit new axis, as in a pairwise loss, shows that the table is meant.
-            is_meant = type(operand[0]).__name__.startswith("UnsqueezeBackward")
-            if _shape(*operand) in ((shape[0], 1), (shape[0],)) and not is_meant:
-                return shape[0]
-    return None
+def operands_of(node: Node) -> list[Node]:
+    return [operand for operand, _ in node.next_functions if operand is not None]
+
+
+@functools.cache
+def _scaling_names() -> tuple[str, ...]:
+    return (*_SCALINGS, *(name for integration in _integrations.registered() for name in integration.identity_nodes))
+
+
+def scalings(node: Node) -> list[Node]:
+    """The node, and those beneath it for as long as each only scales or shifts the next."""
+    found = [node]
+    while type(node).__name__.startswith(_scaling_names()):
+        if len(node.next_functions) > 2 or len(operands := operands_of(node)) != 1:
+            break
+        found.append(node := operands[0])
+    return found

@@ -11,19 +11,33 @@ from typing import Any
 
 from torch import Tensor
 
-from traintape._inspect.objects import attributes, stored
+from traintape._inspect.objects import attributes, is_tensor, stored
 
 # Deeper than any real batch; it ends the walk of a container that holds itself.
 _DEEPEST = 8
+TARGET_KEYS = {"label", "labels", "target", "targets", "y", "start_positions", "end_positions"}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in tuples, lists, mappings and dataclasses, depth first."""
-    if issubclass(type(value), Tensor):
+    if is_tensor(value):
         return [value]
     found: list[Tensor] = []
     _collect(value, found, _DEEPEST)
     return found
+
+
+def inputs_and_targets(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Splits a batch by convention: a mapping's targets go by their keys, and a sequence's come last."""
+    items = children(batch)
+    if any(type(key) is str for key, _ in items):
+        targets = [at for at, (key, _) in enumerate(items) if type(key) is str and key.lower() in TARGET_KEYS]
+    else:
+        targets = [len(items) - 1] if len(items) > 1 and not issubclass(type(batch), Mapping) else []
+    if len(targets) in (0, len(items)):
+        return tensors_in(batch), []
+    inputs = tensors_in([item for at, (_, item) in enumerate(items) if at not in targets])
+    return inputs, tensors_in([items[at][1] for at in targets])
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:

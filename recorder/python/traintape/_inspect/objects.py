@@ -4,6 +4,7 @@ Attribute access, `isinstance`, `len`, `hash` and truth may each run a method of
 may draw a random number or load a file.
 """
 
+import operator
 import sys
 import types
 import weakref
@@ -14,20 +15,23 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from traintape import _native
+
 V = TypeVar("V")
 _SCRIPTED = getattr(torch.jit, "ScriptModule", ())
+attributes, is_tensor = _native.attributes, _native.is_tensor
+requires_grad = operator.attrgetter("requires_grad")
 
 
-def is_tensor(value: object) -> TypeGuard[Tensor]:
-    return issubclass(type(value), Tensor)
-
-
-def attributes(owner: object) -> dict[str, Any]:
-    try:
-        found: dict[str, Any] = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return {}
-    return found
+def is_scalar(value: Any) -> TypeGuard[Tensor]:
+    """Whether it is a tensor with one floating-point element, as a loss is."""
+    return (
+        is_tensor(value)
+        and value.is_floating_point()
+        and value.dim() <= 1
+        and not value.is_nested
+        and value.numel() == 1
+    )
 
 
 def stored(owner: object, name: str, default: Any = None) -> Any:

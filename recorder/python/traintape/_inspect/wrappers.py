@@ -1,34 +1,27 @@
-"""The modules that libraries wrap a model in, which a trace's names leave out."""
+"""Looks through the wrappers that libraries put around models and optimizers."""
 
-import weakref
+from typing import Any
 
 from torch.nn import Module
+from torch.optim import Optimizer
 
-from traintape._inspect.objects import stored
+from traintape._inspect.objects import modules_in, parameters_in, stored
+from traintape._integrations import ByClass, ModuleWrapper, registered
 
-# Wrappers whose attribute would otherwise show in every name, by class name.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
-# Those among them that move parameters and gradients into flat copies.
-HIDING = {"DeepSpeedEngine": "DeepSpeed", "FullyShardedDataParallel": "FSDP1"}
-_wrapped_attribute: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
+_MODULE_WRAPPERS = ByClass(lambda integration: integration.module_wrappers)
+_OPTIMIZER_WRAPPERS = ByClass(lambda integration: integration.optimizer_wrappers)
+DISTRIBUTED_TENSORS = ByClass(lambda integration: integration.distributed_tensors)
+
+
+def wrapper_of(module: Module) -> ModuleWrapper | None:
+    """What kind of wrapper a module is, if it is one."""
+    return _MODULE_WRAPPERS.first(type(module))
 
 
 def wrapped_by(module: Module) -> Module | None:
     """The module within a wrapper; None for any other module."""
-    kind = type(module)
-    if kind not in _wrapped_attribute:
-        _wrapped_attribute[kind] = next(
-            (_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None
-        )
-    attribute = _wrapped_attribute[kind]
-    return None if attribute is None else stored(module, "_modules", {}).get(attribute)
+    wrapper = wrapper_of(module)
+    return None if wrapper is None else stored(module, "_modules", {}).get(wrapper.attribute)
 
 
 def unwrapped(module: Module) -> Module:
@@ -38,4 +31,27 @@ def unwrapped(module: Module) -> Module:
 
 
 def is_compiled(module: Module) -> bool:
-    return type(module).__name__ == "OptimizedModule"
+    return (wrapper := wrapper_of(module)) is not None and wrapper.is_compiled
+
+
+def is_sharded(model: Module) -> bool:
+    """Whether a library has split up any of a model's parameters, or moved them out of their modules."""
+    tests = [integration.is_sharded for integration in registered() if integration.is_sharded]
+    for module in modules_in(model):
+        if ((wrapper := wrapper_of(module)) and wrapper.parameter_source) or any(test(module) for test in tests):
+            return True
+    return any(DISTRIBUTED_TENSORS.all(type(parameter)) for parameter in parameters_in(model))
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer whose `step` runs the hooks: this one, or the one that it wraps."""
+    while True:
+        if attribute := _OPTIMIZER_WRAPPERS.first(type(optimizer)):
+            inner = stored(optimizer, attribute)
+        elif not getattr(type(optimizer).step, "hooked", False):  # A wrapper that no integration knows.
+            inner = stored(optimizer, "optimizer", stored(optimizer, "_optimizer"))
+        else:
+            return optimizer
+        if not issubclass(type(inner), Optimizer):
+            return optimizer
+        optimizer = inner

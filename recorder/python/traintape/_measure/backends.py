@@ -1,4 +1,4 @@
-"""One face for `torch.cuda`, `torch.mps`, `torch.xpu` and their like, whose functions differ."""
+"""One interface to `torch.cuda`, `torch.mps`, `torch.xpu` and their like, whose functions differ."""
 
 import functools
 import inspect
@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from traintape import _torch
-
-_PRIVATE_USE_NAME = _torch.find("torch", "_C._get_privateuse1_backend_name") or (lambda: "privateuseone")
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
@@ -79,12 +77,20 @@ def backend_of(device: torch.device) -> Backend:
     return _backends.get(device) or _backends.setdefault(device, Backend(device))
 
 
+@functools.cache
+def _lazy_backends(private_name: str, private: Any) -> list[tuple[str, Any]]:
+    """The modules of the backends that start on first use, by name."""
+    modules = [*((name, getattr(torch, name, None)) for name in ("cuda", "xpu", "mtia")), (private_name, private)]
+    return [(name, module) for name, module in modules if hasattr(module, "is_initialized")]
+
+
 def accelerators_in_use(only_current: bool) -> list[Backend]:
-    """Without starting any backend. MPS does not tell if it has started, so it counts once a tensor was seen."""
-    found = [known for known in list(_backends.values()) if known.module and not known.has("is_initialized")]
-    for name in ("cuda", "xpu", "mtia", _PRIVATE_USE_NAME()):
-        module: Any = getattr(torch, name, None)
-        if hasattr(module, "is_initialized") and hasattr(module, "get_rng_state") and module.is_initialized():
+    """It starts no backend. MPS does not tell whether it has started, so it counts once a tensor on it was seen."""
+    found = (
+        [own for own in list(_backends.values()) if own.module and not own.has("is_initialized")] if _backends else []
+    )
+    for name, module in _lazy_backends(private := _torch.private_backend_name(), vars(torch).get(private)):
+        if module.is_initialized() and hasattr(module, "get_rng_state"):
             indices = [module.current_device()] if only_current else range(module.device_count())
             found += [backend_of(torch.device(name, index)) for index in indices]
     return found
@@ -93,3 +99,11 @@ def accelerators_in_use(only_current: bool) -> list[Backend]:
 def generators_of(backends: Iterable[Backend]) -> dict[Backend, Tensor]:
     """The states of those that have a generator. They live on the host, so nothing waits."""
     return {own: own.call("get_rng_state") for own in backends if own.has("get_rng_state") and not own.is_capturing()}
+
+
+def generator_states() -> dict[str, Tensor]:
+    """The states of the random generators that the program's next ops would use, by type of device."""
+    states = {"cpu": torch.default_generator.get_state()}
+    if accelerators := accelerators_in_use(only_current=True):
+        states |= {own.device.type: state for own, state in generators_of(accelerators).items()}
+    return states

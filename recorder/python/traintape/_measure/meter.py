@@ -1,6 +1,7 @@
 """Chooses how each tensor is measured: in place by the CPU kernel, or with torch ops."""
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, cast
 
 import torch
@@ -14,8 +15,7 @@ from traintape._measure.transfer import Outbox
 from traintape._native import CHUNK, Reading, Samples
 from traintape._runtime.guard import warn
 
-#: A weight and its update.
-Both = tuple[Reading | None, Reading | None]
+WeightAndUpdate = tuple[Reading | None, Reading | None]
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -43,12 +43,12 @@ class Meter:
             return False
         if (device, dtype) not in self._trusted:
             try:
-                problem = None if trial.kernels_agree(device, dtype) else "they give other numbers than torch ops"
+                problem = None if trial.kernels_agree(device, dtype) else "their results differ from those of torch ops"
             except Exception as error:
                 problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             self._has_given_up, self._trusted[device, dtype] = problem is not None, True
             if problem is not None:
-                warn(f"the Triton kernels cannot be used ({problem}), so slower torch ops measure the run")
+                warn(f"the Triton kernels cannot be used ({problem}), so slower torch ops measure the tensors")
         return not self._has_given_up
 
     def _can_fuse(self, tensor: Tensor) -> bool:
@@ -70,9 +70,8 @@ class Meter:
     def tensors(self, tensors: Sequence[Tensor | None]) -> list[Reading | None]:
         """Like `tensor` for each, with one launch for all those of a device and a dtype."""
         readings = _native.read_all(tensors)
-        if None in readings and (
-            rest := {at: local(own) for at, own in enumerate(tensors) if own is not None and readings[at] is None}
-        ):
+        if readings.count(None) > list(map(type, tensors)).count(NoneType):
+            rest = {at: local(own) for at, own in enumerate(tensors) if own is not None and readings[at] is None}
             with _torch.unobserved():
                 for group in self._groups(rest):
                     members = [rest.pop(at) for at in group]
@@ -124,7 +123,7 @@ class Meter:
             return _native.read_samples(plain) or outbox.samples(plain)
 
     def units(self, tensor: Tensor, axis: int) -> Samples | None:
-        """Which units along an axis are on for any sample."""
+        """Which units along an axis are active for any sample."""
         if on := _native.read_units(tensor, axis):
             return on
         with _torch.unobserved():
@@ -155,11 +154,11 @@ class Meter:
                 else weight.detach().clone()
             )
 
-    def updates(self, weights: Sequence[Tensor], snapshots: Sequence[Tensor]) -> list[Both]:
+    def updates(self, weights: Sequence[Tensor], snapshots: Sequence[Tensor]) -> list[WeightAndUpdate]:
         """Each weight and its change since its snapshot, which becomes a copy of it."""
-        found: list[Both | None] = list(_native.read_updates(weights, snapshots))
+        found: list[WeightAndUpdate | None] = list(_native.read_updates(weights, snapshots))
         if None not in found:
-            return cast(list[Both], found)
+            return cast(list[WeightAndUpdate], found)
         rest = {at: local(weights[at]) for at, both in enumerate(found) if both is None}
         if alike := {
             at: weight
@@ -176,7 +175,7 @@ class Meter:
                         found[at] = (weight, update)
         return [both or self._update(rest[at], snapshots[at]) for at, both in enumerate(found)]
 
-    def _update(self, weight: Tensor, snapshot: Tensor) -> Both:
+    def _update(self, weight: Tensor, snapshot: Tensor) -> WeightAndUpdate:
         if both := _native.read_updates([weight], [snapshot])[0]:
             return both
         if not fits(snapshot, weight):

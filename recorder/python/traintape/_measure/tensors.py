@@ -1,12 +1,10 @@
 """What kind of tensor something is, and which of its elements there are to measure."""
 
-import sys
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from traintape import _torch
+from traintape._inspect.wrappers import DISTRIBUTED_TENSORS
 from traintape._measure import sparse
 from traintape._measure.backends import backend_of
 
@@ -16,8 +14,8 @@ def local(tensor: Tensor) -> Tensor:
     kind = type(tensor)
     if kind is Tensor or kind is torch.nn.Parameter or torch.nn.parameter.is_lazy(tensor):
         return tensor
-    if is_distributed(tensor):
-        return local(tensor._local_tensor)  # type: ignore[attr-defined]
+    if distributed := DISTRIBUTED_TENSORS.first(kind):
+        return local(distributed.local(tensor))
     if _dispatches(kind):
         return tensor
     with _torch.unobserved():
@@ -35,23 +33,18 @@ def _runs_user_code(tensor: Tensor) -> bool:
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "DTensor"
+    return type(tensor) not in (Tensor, torch.nn.Parameter) and DISTRIBUTED_TENSORS.first(type(tensor)) is not None
 
 
-def shard_of(tensor: Any) -> int | None:
-    """Which part of a sharded tensor this rank holds. Replicas of one part have one number."""
-    if not is_distributed(tensor) or all(placement.is_replicate() for placement in tensor.placements):
-        return None
-    mesh, part = tensor.device_mesh, 0
-    for placement, size, position in zip(tensor.placements, mesh.shape, mesh.get_coordinate() or (), strict=False):
-        part = part if placement.is_replicate() else part * size + position
-    return part
+def shard_of(tensor: Tensor) -> int | None:
+    """Which part of a distributed tensor this rank holds. None if it holds the whole tensor."""
+    distributed = DISTRIBUTED_TENSORS.first(type(tensor))
+    return None if distributed is None else distributed.shard(tensor)
 
 
 def has_no_values(tensor: Tensor) -> bool:
     """Lazy, fake and freed tensors, those whose ops are the user's, and those whose ops a graph would capture."""
-    fake = sys.modules.get("torch._subclasses.fake_tensor")
-    if torch.nn.parameter.is_lazy(tensor) or _runs_user_code(tensor) or (fake is not None and fake.is_fake(tensor)):
+    if torch.nn.parameter.is_lazy(tensor) or _runs_user_code(tensor) or _torch.is_fake(tensor):
         return True
     if not tensor.is_cpu and backend_of(tensor.device).is_capturing():
         return True

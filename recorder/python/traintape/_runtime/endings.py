@@ -10,7 +10,9 @@ from types import FrameType
 from typing import Any, TextIO
 
 from traintape import _native
+from traintape._integrations import ByClass
 
+_EXIT_SIGNALS = ByClass(lambda integration: integration.exit_signals)
 _outermost: FrameType | None = None
 
 
@@ -47,14 +49,14 @@ def error_of_program() -> BaseException | None:
 
 
 class Endings:
-    """Puts the end of a recording into the words of the trace."""
+    """Describes how a recording ended, as the detail of the trace's last row."""
 
     def __init__(self, origin_of: Callable[[BaseException], str | None]) -> None:
         self._origin_of = origin_of
         self._last_exit: dict[str, Any] = {"reason": "exit"}
 
     def note_exit(self, exit_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        """Wraps `sys.exit`. It keeps words and not the exception, whose frames must die as they always did."""
+        """Wraps `sys.exit`. It keeps a description and not the exception, which would keep its frames alive."""
         try:
             exit_(*args, **kwargs)
         except SystemExit as error:
@@ -69,8 +71,8 @@ class Endings:
             return self._last_exit
         if not isinstance(error, SystemExit):
             return {"reason": "exception", "exception": type(error).__name__, "module": self._origin_of(error)}
-        if type(error).__name__ == "SIGTERMException":  # Lightning's answer to that signal.
-            return {"reason": "signal", "signal": "SIGTERM"}
+        if signal := _EXIT_SIGNALS.first(type(error)):
+            return {"reason": "signal", "signal": signal}
         status = error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
         # `mp.spawn` and many scripts catch an exception only to exit with a failure.
         if status and error.__context__ is not None and not isinstance(error.__context__, SystemExit):

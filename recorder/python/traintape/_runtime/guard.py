@@ -1,4 +1,4 @@
-"""Keeps the recorder's own errors out of training."""
+"""Keeps the recorder's own errors out of training. The native half is in `guard.rs`."""
 
 import contextlib
 import threading
@@ -8,31 +8,30 @@ from typing import Any, ParamSpec, TypeVar
 
 from traintape import _native, _torch
 from traintape._errors import NonFiniteError
-from traintape._runtime import endings, threads
+from traintape._runtime import endings
+from traintape._runtime.threads import Thread, Threads, current_thread
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# A panic in Rust is no `Exception`.
+# A panic in Rust is not an `Exception`.
 _FAILURES = (Exception, _native.Panic)
-# In seconds. An observer may run the user's logger, which may wait for the thread that waits for its turn.
-_LONGEST_WAIT = 10
 
 
 def warn(message: str) -> None:
-    """A warning that stays one even where warnings are turned into errors."""
+    """Warns, and never raises, even where warnings are turned into errors."""
     try:
         warnings.warn(f"traintape: {message}", RuntimeWarning, stacklevel=2)
     except RuntimeWarning as warning:
         endings.say(str(warning))
 
 
-_pauses: list[threads.Thread] = []
+_pauses: list[Thread] = []
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Hides what runs within from every recording, and what it starts on other threads from this thread's."""
-    thread = threads.current()
+    """Hides this thread's work from every recording, and other threads' work from this thread's recordings."""
+    thread = current_thread()
     _pauses.append(thread)
     try:
         yield
@@ -41,88 +40,53 @@ def paused() -> Iterator[None]:
 
 
 class Guard:
-    def __init__(self, core: _native.Recorder, threads: threads.Threads, strict: bool) -> None:
-        self.active = True
-        self._core, self._threads = core, threads
-        #: Observers take turns.
-        self._turn = threading.RLock()
-        self._strict = strict
-        self._said: dict[str, str] = {}
+    """All observing is done through `run`, or through `Events.emit`, which enters the guard in the same way.
 
-    def _is_paused(self) -> bool:
-        return any(thread is threads.current() or self._threads.has(thread) for thread in _pauses[:])
+    Inside, the thread holds the recording's lock, and the compiler and `__torch_function__` are off. Nothing runs
+    while the recording is paused or over, or while tensors are being traced.
+    """
 
-    def __call__(self, observe: Callable[P, R]) -> Callable[P, R | None]:
-        """`observe`, made to return None when it fails, is being compiled, or has no run to see."""
+    def __init__(self, core: _native.Recorder, threads: Threads, strict: bool) -> None:
+        self._core, self._threads, self._strict = core, threads, strict
+        #: What the trace says is unseen, by the reason.
+        self._unseen: dict[str, str] = {}
+        self.native = _native.Guard(self, _pauses, threading.RLock(), _torch)
+        self.run, self.deactivate = self.native.run, self.native.deactivate
+
+    def __call__(self, observer: Callable[P, R]) -> Callable[P, R | None]:
+        """`observer`, made to run inside the guard, for callers that the compiler may trace."""
 
         def guarded(*args: Any, **kwargs: Any) -> R | None:
-            if _torch.is_compiling():
-                return None
-            return self.run(observe, *args, **kwargs)
+            return None if _torch.is_compiling() else self.run(observer, *args, **kwargs)
 
         return guarded
 
-    def native(self, quick: Callable[..., object], rest: Callable[..., None] | None = None) -> Callable[..., None]:
-        """Guards a native hook, which the compiler cannot take up. `rest` takes the calls that it declines."""
+    def is_paused(self) -> bool:
+        return any(thread is current_thread() or self._threads.has(thread) for thread in _pauses[:])
 
-        def guarded(*args: Any) -> None:
-            if _torch.is_compiling() or not self.active or (_pauses and self._is_paused()):
-                return
-            try:
-                if _torch.has_function_mode():
-                    with _torch.without_overrides():
-                        is_done = quick(*args)
-                else:
-                    is_done = quick(*args)
-                if is_done or rest is None:
-                    return
-            except _FAILURES as error:
-                self.fail(quick.__qualname__, error)
-                return
-            self.run(rest, *args)
-
-        return guarded
-
-    def run(self, observe: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R | None:
-        if not self.active or (_pauses and self._is_paused()):
-            return None
-        # Between two compiled regions, the compiler would otherwise take up the recorder's code.
-        callback = _torch.set_frame_callback(None)
-        has_turn = False
-        try:
-            has_turn = self._turn.acquire(True, _LONGEST_WAIT)
-            if not has_turn or not self.active or _torch.is_symbolic():
-                return None
-            with _torch.without_overrides():
-                return observe(*args, **kwargs)
-        except NonFiniteError:
-            raise
-        except _FAILURES as error:
-            self.fail(getattr(observe, "__qualname__", "an observer"), error)
-            return None
-        finally:
-            if has_turn:
-                self._turn.release()
-            _torch.set_frame_callback(callback)
-
-    def fail(self, where: str, error: BaseException) -> None:
-        if self._strict:
-            raise error
-        # The message may hold paths or data, so the trace gets the type alone.
-        if self.unseen("observation", f"{type(error).__name__} in {where}"):
-            cause = f"{type(error).__name__}: {error}"
-            warn(f"an observation was dropped, and training goes on ({cause}); strict=True raises")
+    def absorbs(self, observer: object, error: BaseException) -> bool:
+        """Whether training goes on after an observer's error. It warns once for each observer and type of error."""
+        if self._strict or isinstance(error, NonFiniteError) or not isinstance(error, _FAILURES):
+            return False
+        kind = type(error).__name__
+        # The error's message may hold paths or data, so the trace gets only its type.
+        if self.unseen("observation", f"{kind} in {getattr(observer, '__qualname__', 'an observer')}"):
+            warn(
+                f"a measurement failed and is missing from the trace ({kind}: {error}). "
+                "Training continues. To raise the error instead, record with strict=True."
+            )
+        return True
 
     def unseen(self, signal: str, reason: str) -> bool:
-        """Says in the trace that a signal is missing. False if that has been said already."""
-        if reason in self._said:
+        """Notes in the trace that something could not be observed. False if the trace has this reason already."""
+        if reason in self._unseen:
             return False
-        self._said[reason] = signal
+        self._unseen[reason] = signal
         self._core.unseen(signal, reason)
         return True
 
     def start_afresh(self) -> None:
-        """Makes the core forget all but what is unseen."""
+        """Makes the core forget everything except what is unseen."""
         self._core.forget()
-        for reason, signal in self._said.items():
+        for reason, signal in self._unseen.items():
             self._core.unseen(signal, reason)

@@ -3,10 +3,11 @@
 import dataclasses
 import difflib
 import operator
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
+
+from traintape import _native
 
 Logger = Callable[[dict[str, float], int], object]
 OnNonFinite = Literal["stop", "dump"]
@@ -59,7 +60,7 @@ class Options:
         options.updates = bool(options.updates)
         options.run_id = None if options.run_id is None else str(options.run_id)
         if options.logger is not None and not callable(options.logger):
-            raise TypeError(f"logger={options.logger!r} cannot be called; give a function of (values, step)")
+            raise TypeError(f"logger={options.logger!r} cannot be called; give a function that takes (values, step)")
         if options.on_non_finite not in (None, "stop", "dump"):
             raise ValueError(f"on_non_finite={options.on_non_finite!r} is unknown; use 'stop', 'dump' or None")
         return options
@@ -76,26 +77,25 @@ def _whole_number(name: str, value: Any, least: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name}={value!r} is not a whole number; use one of at least {least}") from None
+        raise TypeError(f"{name}={value!r} is not an integer; use an integer of at least {least}") from None
     if number < least:
-        raise ValueError(f"{name}={value!r} is too small; use a whole number of at least {least}")
+        raise ValueError(f"{name}={value!r} is too small; use an integer of at least {least}")
     return number
 
 
 def _size(value: Any) -> int:
-    parts = re.fullmatch(r"([\d.]+(?:e\+?\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
-    try:
-        number, prefix, is_binary = parts.groups() if parts else ("", None, None)
-        size = int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " "))
-    except (ValueError, OverflowError):
-        raise ValueError(f"max_size={value!r} is not a size; give bytes, or a text such as '500MB'") from None
+    size = _native.parse_size(str(value).strip())
+    if size is None:
+        raise ValueError(f"max_size={value!r} is not a size; give a number of bytes, or a string such as '500MB'")
     if size < _LEAST_SIZE:
-        raise ValueError(f"max_size={value!r} is too small for a first step; use at least '100kB'")
+        raise ValueError(f"max_size={value!r} is too small to hold one step; use at least '100kB'")
     return min(size, sys.maxsize)
 
 
 def _globs(name: str, value: Any) -> list[str]:
     globs = [] if value is None else [value] if isinstance(value, str) else value
     if not isinstance(globs, list | tuple | set) or not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"{name}={value!r} is not a name glob; use a string such as 'encoder.*', or a list of them")
+        raise TypeError(
+            f"{name}={value!r} is not a glob pattern for names; use a string such as 'encoder.*', or a list of them"
+        )
     return list(globs)

@@ -33,7 +33,7 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> Undo:
 
 
 def wrap_function(function: types.FunctionType, wrapper: Wrapper) -> Undo:
-    """Wherever it is held. It must have no closure."""
+    """Wraps a function wherever it is held. It must have no closure."""
     return _add(function, None, wrapper)
 
 
@@ -43,11 +43,11 @@ def _add(owner: Any, name: str | None, wrapper: Wrapper) -> Undo:
         if key not in _patches:
             _patches[key] = _Patch(owner, name)
         patch = _patches[key]
-        patch.entries += (entry,)
+        patch.set_entries([*patch.entries, entry])
 
     def undo() -> None:
         with lock:
-            patch.entries = tuple(other for other in patch.entries if other is not entry)
+            patch.set_entries([other for other in patch.entries if other is not entry])
             if not patch.entries:
                 _patches.pop(key).undo()
 
@@ -60,20 +60,23 @@ def _trampoline(*args: Any, _traintape_call: Any = None, **kwargs: Any) -> Any:
 
 class _Patch:
     def __init__(self, owner: Any, name: str | None) -> None:
-        #: Each wrapper in a list of its own, since two recordings may add the same. Other threads loop
-        #: over the tuple, so it is replaced and never changed.
-        self.entries: tuple[list[Wrapper], ...] = ()
-        original = _copy(owner) if name is None else getattr(owner, name)
+        #: Each wrapper is in a list of its own, since two recordings may add the same wrapper.
+        self.entries: list[list[Wrapper]] = []
+        self._original = original = _copy(owner) if name is None else getattr(owner, name)
+        self._wrapped: Wrapper = original
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if _torch.is_compiling():
                 return original(*args, **kwargs)
-            chain = original
-            for [wrapper] in self.entries:
-                chain = functools.partial(wrapper, chain)
-            return chain(*args, **kwargs)
+            return self._wrapped(*args, **kwargs)
 
         self.undo = _swap_code(owner, original, call) if name is None else _swap_attribute(owner, name, original, call)
+
+    def set_entries(self, entries: list[list[Wrapper]]) -> None:
+        wrapped = self._original
+        for [wrapper] in entries:
+            wrapped = functools.partial(wrapper, wrapped)
+        self.entries, self._wrapped = entries, wrapped
 
 
 def _copy(function: types.FunctionType) -> types.FunctionType:

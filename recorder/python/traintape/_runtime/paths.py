@@ -19,7 +19,7 @@ def trace_path(given: Any) -> Path:
         raise TypeError(f"path={given!r} is not a path; give a string such as 'trace.parquet'")
     if (address := _ADDRESS.match(text)) and not os.path.isdir(address[0]):
         raise ValueError(
-            f"cannot record to {text}: it is an address ({address[1]}://), and a trace is written to a file; "
+            f"cannot record to {text}: it is a URL ({address[1]}://), but a trace must be written to a file; "
             "give a local path and upload the trace afterwards, or a path where that storage is mounted"
         )
     path = Path(text).expanduser()

@@ -26,7 +26,7 @@ def _rank() -> int | None:
 def _agreed(run: str | None, earlier: str | None, path: Path) -> tuple[str, str | None]:
     """The run's id, and the key to its fingerprints. Without a store, the ranks find that in each other's files."""
     number = next(_recordings)
-    get_store = _torch.find("torch.distributed.distributed_c10d", "_get_default_store")
+    get_store = _torch.get_default_store
     if get_store is not None and dist.is_initialized():
         own = run or earlier or secrets.token_hex(8)
         proposal = f"{_native.key_of(own, path) or secrets.token_hex(16)} {own}"

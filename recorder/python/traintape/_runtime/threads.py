@@ -14,18 +14,18 @@ from traintape._inspect.objects import WeakIdentityMap
 from traintape._runtime.patches import Undo, wrap
 
 
-class _Life:
-    """Dies with its thread."""
+class _Lifetime:
+    """Is freed when its thread ends."""
 
 
 class Thread:
-    def __init__(self, life: _Life) -> None:
-        self.life = weakref.ref(life)
+    def __init__(self, lifetime: _Lifetime) -> None:
+        self.lifetime = weakref.ref(lifetime)
         self.parent: Thread | None = None
         #: The numbers of the recordings that it works for, and of those that it has started and that are open.
         self.works_for: set[int] = set()
         self.opened: set[int] = set()
-        #: Of the recordings whose parameters a backward pass of this thread was found not to reach.
+        #: The numbers of the recordings whose parameters this thread's backward pass did not reach.
         self.ruled_out: set[int] = set()
         #: Whether it is known to run a model. Any other thread may be a helper of its parent's.
         self.has_own_work = False
@@ -33,8 +33,8 @@ class Thread:
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.life = _Life()
-        self.thread = Thread(self.life)
+        self.lifetime = _Lifetime()
+        self.thread = Thread(self.lifetime)
 
 
 _local = _Local()
@@ -42,11 +42,11 @@ _parents: WeakIdentityMap[Thread] = WeakIdentityMap()
 _numbers = itertools.count()
 
 
-def current() -> Thread:
+def current_thread() -> Thread:
     return _local.thread
 
 
-def current_with_parent() -> Thread:
+def current_thread_with_parent() -> Thread:
     thread = _local.thread
     if thread.parent is None and not thread.has_own_work:
         thread.parent = _parents.get(threading.current_thread())
@@ -54,7 +54,7 @@ def current_with_parent() -> Thread:
 
 
 def _start(start: Callable[..., None], child: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
-    _parents[child] = current_with_parent()
+    _parents[child] = current_thread_with_parent()
     start(child, *args, **kwargs)
 
 
@@ -65,14 +65,16 @@ class Threads:
         """The launcher's recording takes all threads."""
         self._takes_all, self._number = takes_all, next(_numbers)
         self._latest: Thread | None = None
-        #: A recording on a worker thread is likely one of several runs, and takes no stranger for its helper.
-        self._takes_strangers = takes_all or threading.get_ident() == threading.main_thread().ident
+        #: A recording on a worker thread is likely one of several runs, so an unknown thread is not its helper.
+        self._takes_unknown_threads = takes_all or threading.get_ident() == threading.main_thread().ident
         self._trainers: tuple[Thread, ...] = ()
+        #: The thread that began the latest pass.
+        self._pass_thread: Thread | None = None
 
     def install(self) -> list[Undo]:
         if self._takes_all:
             return []
-        opener, number = current(), self._number
+        opener, number = current_thread(), self._number
         opener.has_own_work = True
         for numbers in (opener.works_for, opener.opened):
             numbers.add(number)
@@ -92,7 +94,7 @@ class Threads:
         """Whether what the thread loads or logs may be this run's, as a prefetcher's batches are."""
         while not thread.has_own_work and thread.parent is not None:
             thread = thread.parent
-        return self.has(thread) or (self._takes_strangers and not thread.has_own_work)
+        return self.has(thread) or (self._takes_unknown_threads and not thread.has_own_work)
 
     def join(self, is_trainable: Callable[[], bool] = lambda: True) -> bool:
         """The current thread uses a part of the run. False if it merely shares that part with the run."""
@@ -130,16 +132,23 @@ class Threads:
         thread.has_own_work = True
         return reaches_parameters() and self.join()
 
+    def note_pass(self) -> None:
+        self._pass_thread = _local.thread
+
+    def is_prefetching(self) -> bool:
+        """Whether the current thread loads batches for passes that another thread runs."""
+        return self._pass_thread not in (None, _local.thread)
+
     def note_trainer(self, thread: Thread | None = None) -> None:
         thread = thread or _local.thread
         if thread not in self._trainers and not _torch.is_in_backward():
-            self._trainers = (*(other for other in self._trainers if other.life()), thread)
+            self._trainers = (*(other for other in self._trainers if other.lifetime()), thread)
 
     def has_other_trainer(self) -> bool:
         """If so, that thread may free any gradient, at any moment."""
         thread = _local.thread
         if self._trainers == (thread,):
             return False
-        others = sum(other is not thread and other.life() is not None for other in self._trainers)
+        others = sum(other is not thread and other.lifetime() is not None for other in self._trainers)
         # A device's thread works for a trainer, which waits for it.
         return others > (thread not in self._trainers and _torch.is_in_backward())

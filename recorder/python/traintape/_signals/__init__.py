@@ -1,1 +1,1 @@
-"""The subscribers to events. Each file measures one thing and records it."""
+"""The subscribers to events. Each file measures one thing, and every recording loads all files of this folder."""

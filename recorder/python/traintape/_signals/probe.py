@@ -15,9 +15,12 @@ from traintape._checks.result import CheckResult
 from traintape._checks.sandbox import Arguments, CannotCheck
 from traintape._checks.slices import Slice, slices
 from traintape._inspect.naming import join
+from traintape._inspect.wrappers import unwrapped, wrapped_by
 from traintape._measure.memory import has_room
 from traintape._runtime.context import Context
-from traintape._signals.parameters import Gradients
+from traintape._runtime.events import BackwardEnded, BatchMatched, ModuleReturned
+from traintape._runtime.observers import Subscriber, on
+from traintape._runtime.options import Options
 
 # A first pass may call several networks, or hundreds of layers that have no common module.
 _MOST_MODELS = 4
@@ -35,13 +38,29 @@ def _fits(model: Module, part: Slice) -> bool:
     return all(has_room(device, size + _COPIES_OF_OUTPUT * part.output_bytes) for device, size in needs.items())
 
 
-class Probe:
+class Probe(Subscriber):
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self.is_due = context.options.probe
+        super().__init__(context)
         self._probed: set[int] = set()
+        self._batch_size: int | None = None
 
-    def after_call(self, model: Module, name: str, arguments: Arguments, output: Any, batch_size: int | None) -> None:
+    @classmethod
+    def is_wanted(cls, options: Options) -> bool:
+        return options.probe
+
+    @on(BatchMatched)
+    def _note_batch_size(self, event: BatchMatched) -> None:
+        self._batch_size = event.batch_size
+
+    @on(ModuleReturned)
+    def _probe_if_outermost(self, event: ModuleReturned) -> None:
+        """A model within its wrappers counts as outermost."""
+        if all(wrapped_by(caller) is not None for caller in event.callers):
+            arguments = (event.args, event.kwargs)
+            with _torch.with_overrides():
+                self._probe(unwrapped(event.module), event.layer.name, arguments, event.output, self._batch_size)
+
+    def _probe(self, model: Module, name: str, arguments: Arguments, output: Any, batch_size: int | None) -> None:
         """Not before the call, where a global hook sees no keyword arguments and lazy layers have no shape."""
         is_new = id(model) not in self._probed and len(self._probed) < _MOST_MODELS
         if is_new and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters()):
@@ -84,22 +103,23 @@ class Probe:
             culprits = [join(prefix, name) if name else prefix for name in result._modules]
             self._store(check, result.passed, culprits, result.notes)
 
-    def after_backward(self, returned: Gradients | None) -> None:
+    @on(BackwardEnded)
+    def _after_backward(self, event: BackwardEnded) -> None:
         """The program's own first backward pass shows which parameters its loss reaches."""
-        if not self.is_due:
-            return
-        self.is_due = False
+        for kind in (BatchMatched, ModuleReturned, BackwardEnded):
+            self.listen(kind, False)
+        returned = event.returned
         if not self._probed:
             self._store("batch_independence", None, [], ["no call of a trainable model was seen"])
-        if self._context.models.hidden_by is not None:
+        if self.context.parameters.source.why_hidden is not None:
             self._store("differentiable", None, [], ["the model is sharded"])
             return
         missing = [
             name
-            for name, parameter in self._context.models.scan().parameters.items()
+            for name, parameter in self.models.scan().parameters.items()
             if parameter.requires_grad and (parameter.grad if returned is None else returned.get(id(parameter))) is None
         ]
         self._store("differentiable", not missing, missing, [])
 
     def _store(self, check: str, passed: bool | None, culprits: list[str], notes: Any) -> None:
-        self._context.core.probe(check, json.dumps({"passed": passed, "culprits": culprits, "notes": notes}))
+        self.core.probe(check, json.dumps({"passed": passed, "culprits": culprits, "notes": notes}))

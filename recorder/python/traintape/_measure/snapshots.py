@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from traintape import _native, _torch
-from traintape._capture.optimizers import Known, ids_with_state
+from traintape._capture.optimizers import TrackedOptimizer, ids_with_state
 from traintape._measure.backends import backend_of
 from traintape._measure.memory import free_bytes, has_room, is_out_of_memory
 from traintape._measure.tensors import fits, has_no_values, local
@@ -21,8 +21,8 @@ from traintape._runtime.guard import warn
 
 # In bytes. Where the free memory is unknown, an allocation tests it, and a device may cache that.
 _LARGEST_TRIAL = 64 << 20
-# Asking for the free memory takes no more than one part in so many of the run's time.
-_REVIEW_PACE = 200
+# After a query for the free memory, this many times its duration passes before the next.
+_TIME_PER_MEMORY_QUERY = 200
 
 Weights = dict[str, Tensor]
 
@@ -60,16 +60,12 @@ class Snapshots:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.copies: Weights = {}
-        #: The devices on which they are only borrowed.
-        self._tight: set[torch.device] = set()
+        #: The devices with so little free memory that snapshots are only borrowed.
+        self.tight_devices: set[torch.device] = set()
         #: The bytes kept on each other device, when they last grew.
         self._kept_sizes: Counter[torch.device] = Counter()
         self._is_lent_to_optimizer = False
         self._next_review = 0.0
-
-    @property
-    def are_borrowed(self) -> bool:
-        return bool(self._tight)
 
     def keep(self, weights: Weights) -> None:
         """Gives these weights new snapshots, on the devices that have memory to spare."""
@@ -79,7 +75,7 @@ class Snapshots:
             self.copies.pop(name, None)
         with _torch.unobserved():
             for device, group in _by_device(weights).items():
-                if device not in self._tight:
+                if device not in self.tight_devices:
                     held = [copy for copy in self.copies.copy().values() if copy.device == device]
                     self._kept_sizes[device] = _size([*held, *group.values()])
                     if not (self._can_keep(device) and self._take(group, together=False)):
@@ -100,7 +96,7 @@ class Snapshots:
             return (device.type == "cpu" or needed <= _LARGEST_TRIAL) and has_room(device, needed)
 
     def _stop_keeping(self, device: torch.device) -> None:
-        self._tight.add(device)
+        self.tight_devices.add(device)
         del self._kept_sizes[device]
         self.give_back()
 
@@ -120,14 +116,15 @@ class Snapshots:
         """Frees those that are borrowed, and stops keeping them on the devices that have filled up."""
         if self._is_lent_to_optimizer:  # It runs the model within its step, as LBFGS does.
             self._go_without()
-        self.give_back()
+        if self.tight_devices:
+            self.give_back()
         if (start := time.monotonic()) >= self._next_review:
             for device in list(self._kept_sizes):
                 if not backend_of(device).is_capturing() and not self._can_keep(device):
                     self._stop_keeping(device)
-            self._next_review = start + (time.monotonic() - start) * _REVIEW_PACE
+            self._next_review = start + (time.monotonic() - start) * _TIME_PER_MEMORY_QUERY
 
-    def borrow(self, weights: Weights, by: Known | None) -> None:
+    def borrow(self, weights: Weights, by: TrackedOptimizer | None) -> None:
         """Just before an optimizer, or else the program's own code, changes these weights."""
         self.give_back()
         with_state = ids_with_state(by.optimizer()) if by else set()
@@ -135,7 +132,7 @@ class Snapshots:
         makes_no_state = by is not None and by.last_step is not None and not with_state
         with _torch.unobserved():
             for device, group in _by_device(weights).items():
-                if device in self._tight:
+                if device in self.tight_devices:
                     stateless = [
                         weight for weight in group.values() if not makes_no_state and id(weight) not in with_state
                     ]
@@ -147,16 +144,15 @@ class Snapshots:
 
     def give_back(self) -> None:
         self._is_lent_to_optimizer = False
-        for name, copy in self.copies.copy().items() if self._tight else ():
-            if copy.device in self._tight:
+        for name, copy in self.copies.copy().items():
+            if copy.device in self.tight_devices:
                 self.copies.pop(name, None)
 
     def _go_without(self) -> None:
-        if self._context.guard.unseen(
-            "updates", "at some steps there was no memory to spare for a copy of the weights"
-        ):
-            warn("steps with no memory to spare for a copy of the weights lack their updates; all else is recorded")
+        reason = "at some steps there was too little free memory to copy the weights, so their updates are missing"
+        if self._context.guard.unseen("updates", reason):
+            warn(f"{reason}. Everything else is recorded.")
 
     def release(self) -> None:
-        for known in (self.copies, self._tight, self._kept_sizes):
+        for known in (self.copies, self.tight_devices, self._kept_sizes):
             known.clear()

@@ -1,0 +1,101 @@
+"""The source of events for epochs and batches: a `DataLoader`'s, and those that the program declares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from traintape import _torch
+from traintape._capture.lengths import Lengths, batch_size
+from traintape._inspect.objects import WeakIdentityMap, is_tensor, stored
+from traintape._runtime.context import Context
+from traintape._runtime.events import BatchDeclared, BatchLoaded, EpochBegan
+from traintape._runtime.observers import Observer
+from traintape._runtime.patches import Undo, wrap
+from traintape._runtime.threads import current_thread_with_parent
+
+
+@dataclass(eq=False)
+class Loader:
+    """What is known of the loaders of one data set. It lives as long as the data set does."""
+
+    epoch: int = -1
+    #: The number of batches in this epoch.
+    batches: int | None = None
+    batch_size: int | None = None
+    has_own_collate_function: bool = False
+    #: The batches of this epoch so far; None if it began before the recording.
+    yielded: int | None = None
+    #: The batches of the last epoch that was seen from start to end.
+    counted: int | None = None
+
+
+class Loaders(Observer):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._lengths = Lengths()
+        self._by_data_set: WeakIdentityMap[Loader] = WeakIdentityMap()
+        self._by_iterator: WeakIdentityMap[Loader] = WeakIdentityMap()
+
+    def install(self) -> list[Undo]:
+        if _torch.LOADER_ITERATOR is None:
+            self.guard.unseen("loaders", "the DataLoader of this version of PyTorch cannot be observed")
+            return []
+        return [
+            wrap(DataLoader, "__iter__", self._iterate),
+            wrap(_torch.LOADER_ITERATOR, "__next__", self._next),
+            *self._lengths.install(),
+        ]
+
+    def declare(self, inputs: Any, targets: Any) -> None:
+        self.emit(BatchDeclared, inputs, targets)
+        self.core.end_pass()
+
+    def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+        iterator = iterate(loader)
+        if self.threads.may_be_helped_by(current_thread_with_parent()):
+            self.guard.run(self._begin_epoch, loader, iterator)
+        return iterator
+
+    def _begin_epoch(self, data_loader: DataLoader[Any], iterator: Any) -> None:
+        if not issubclass(type(iterator), _torch.LOADER_ITERATOR):
+            return
+        # Loaders that are built anew for each epoch have their data set in common.
+        key = stored(data_loader, "dataset")
+        if is_tensor(key):
+            key = key.untyped_storage() if key.layout == torch.strided and key._base is None else None
+        loader = self._by_data_set.get(key) or self._by_data_set.get(data_loader) or Loader()
+        try:
+            self._by_data_set[key] = loader
+        except TypeError:  # A list, which cannot be held weakly.
+            self._by_data_set[data_loader] = loader
+        loader.epoch += 1
+        loader.has_own_collate_function = stored(data_loader, "collate_fn") is not default_collate
+        loader.batches, loader.yielded, loader.batch_size = None, 0, batch_size(iterator)
+        self._by_iterator[iterator] = loader
+        self.emit(EpochBegan, loader)
+
+    def _next(self, fetch: Callable[..., Any], iterator: Any) -> Any:
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            if loader := self._by_iterator.get(iterator):
+                loader.counted = loader.yielded or loader.counted
+            raise
+        if self.threads.may_be_helped_by(current_thread_with_parent()):
+            self.guard.run(self._yielded, iterator, batch)
+        return batch
+
+    def _yielded(self, iterator: Any, batch: Any) -> None:
+        if (loader := self._by_iterator.get(iterator)) is None:  # It was started before the recording.
+            self._by_iterator[iterator] = loader = Loader(epoch=0, batch_size=batch_size(iterator))
+        if loader.batches is None:
+            loader.batches = self._lengths.of(iterator) or loader.counted
+        if loader.yielded is not None:
+            loader.yielded += 1
+        self.emit(BatchLoaded, loader, batch)
+        # A prefetching thread gets its batches in the middle of passes.
+        if not self.threads.is_prefetching():
+            self.core.end_pass()

@@ -1,0 +1,69 @@
+"""Lightning, which is published under two names."""
+
+from typing import Any
+
+from traintape._integrations import Integration, LogMethod, register
+from traintape._integrations._callback import Callback
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+class LightningCallback(Callback):
+    """Records Lightning's `Trainer.fit`. The trace's steps count on from the trainer's `global_step`.
+
+    Args:
+        path: Where to write the trace.
+        **options: The options of `traintape.record`.
+
+    Example:
+        >>> trainer = lightning.Trainer(callbacks=[traintape.LightningCallback("trace.parquet")])
+        >>> trainer.fit(model, loader)
+    """
+
+    _library_bases = tuple(f"{package}.Callback" for package in _PACKAGES)
+    #: Lightning counts each optimizer's step, and a trace counts one for those that step together.
+    _steps_shared = 0
+    _stepped: tuple[int, ...] = ()
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._steps_shared = min(self._steps_shared, trainer.global_step)
+        self._start(trainer.strategy.model, trainer.optimizers or None, trainer.global_step - self._steps_shared)
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        self._stepped = ()
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        earlier = () if id(optimizer) in self._stepped else self._stepped
+        self._steps_shared += bool(earlier)
+        self._stepped = (*earlier, id(optimizer))
+
+    def state_dict(self) -> dict[str, int]:
+        """Empty for most runs, so that their checkpoints stay as they were."""
+        return {"steps_shared": self._steps_shared} if self._steps_shared else {}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._steps_shared = state.get("steps_shared", 0)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._stop()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._stop(exception)
+
+
+def _log_methods(package: str) -> list[LogMethod]:
+    connector = f"{package}.trainer.connectors.logger_connector.logger_connector"
+    return [
+        LogMethod(f"{package}.core.module", "LightningModule.log", ("name", "value")),
+        LogMethod(connector, "_LoggerConnector.log_metrics", None),
+    ]
+
+
+register(
+    Integration(
+        callbacks=[LightningCallback],
+        log_methods=[method for package in _PACKAGES for method in _log_methods(package)],
+        optimizer_wrappers={"*lightning*.LightningOptimizer": "_optimizer"},
+        exit_signals={"*lightning*.SIGTERMException": "SIGTERM"},
+    )
+)

@@ -1,0 +1,54 @@
+"""Hugging Face Transformers: its Trainer, and the layers of its models."""
+
+from typing import Any
+
+from torch.nn import Module
+
+from traintape._inspect.objects import members
+from traintape._integrations import Integration, LogMethod, register
+from traintape._integrations._callback import Callback
+
+
+class TrainerCallback(Callback):
+    """Records Hugging Face's `Trainer.train`. The trace's steps count on from the trainer's `global_step`.
+
+    Args:
+        path: Where to write the trace.
+        **options: The options of `traintape.record`.
+
+    Example:
+        >>> trainer = transformers.Trainer(model, args, callbacks=[traintape.TrainerCallback("trace.parquet")])
+        >>> trainer.train()
+    """
+
+    _library_bases = ("transformers.TrainerCallback",)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._start(given["model"], given.get("optimizer"), state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._stop()
+
+
+def _rows_of_weight(layer: Module) -> int | None:
+    weight = dict(members(layer, "_parameters")).get("weight")
+    return weight.shape[0] if weight is not None and weight.dim() == 2 else None
+
+
+# GPT-2's "Conv1D" is a linear layer whose weight is stored transposed.
+_CONV_1D = "transformers.*.Conv1D"
+
+register(
+    Integration(
+        callbacks=[TrainerCallback],
+        log_methods=[LogMethod("transformers.trainer", "Trainer.log", ("logs",))],
+        module_roles={
+            _CONV_1D: "linear",
+            "transformers.models.*Attention": "attention",
+            "transformers.models.*LayerNorm": "norm",
+            "transformers.models.*RMSNorm": "norm",
+            "transformers.models.*Router": "router",
+        },
+        fan_ins={_CONV_1D: _rows_of_weight},
+    )
+)

@@ -1,0 +1,33 @@
+"""The norm of each optimizer's gradients before and after a backward pass.
+
+It shows what is carried over from an earlier step, thrown away or clipped.
+"""
+
+import itertools
+
+from torch import Tensor
+
+from traintape._native import Signal
+from traintape._runtime.events import BackwardBegan, BackwardEnded
+from traintape._runtime.observers import Subscriber, on
+
+GRAD_BEFORE = Signal("grad_before")
+GRAD_AFTER = Signal("grad_after")
+
+
+class GradientNorms(Subscriber):
+    @on(BackwardBegan, BackwardEnded)
+    def _record(self, event: BackwardBegan | BackwardEnded) -> None:
+        signal, parameters = GRAD_BEFORE if type(event) is BackwardBegan else GRAD_AFTER, self.context.parameters
+        if parameters.has_other_trainer():
+            return
+        optimizers = self.optimizers.live()
+        for name, optimizer in optimizers:
+            self._record_norm(signal, name, list(itertools.chain(*parameters.source.groups(optimizer))))
+        if not optimizers:
+            self._record_norm(signal, "", parameters.everything().tensors)
+
+    def _record_norm(self, signal: Signal, optimizer: str, parameters: list[Tensor]) -> None:
+        if parameters:
+            gradients = self.context.parameters.source.gradients(parameters)
+            self.core.gradient_norm(signal, optimizer, self.meter.tensors(gradients))

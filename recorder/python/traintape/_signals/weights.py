@@ -1,0 +1,172 @@
+"""The statistics of each weight, of its update, and of each buffer."""
+
+from itertools import compress
+from typing import cast
+
+from torch import Tensor
+
+from traintape import _torch
+from traintape._capture.parameters import Selection
+from traintape._inspect.objects import WeakIdentityMap
+from traintape._measure.meter import WeightAndUpdate
+from traintape._measure.snapshots import Snapshots
+from traintape._measure.tensors import fits
+from traintape._native import Reading, Step
+from traintape._runtime.context import Context
+from traintape._runtime.events import (
+    ModelAboutToRun,
+    ModelsChanged,
+    OwnerDied,
+    ParametersScanned,
+    ParametersSelected,
+    WeightsChanged,
+    WeightsChanging,
+)
+from traintape._runtime.observers import Subscriber, on
+from traintape._runtime.patches import Undo
+
+# A frozen weight is measured at the first steps, and from then on at intervals.
+_WATCHED_STEPS = 3
+_FROZEN_INTERVAL = 16
+
+
+class Weights(Subscriber):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._snapshots = Snapshots(context)
+        self._copies = self._snapshots.copies
+        #: The listings whose parameters all have their initial value in the trace, and a snapshot that fits.
+        self._introduced_listings: WeakIdentityMap[bool] = WeakIdentityMap()
+        #: The last reading of each weight without a snapshot, with the state that it was taken in.
+        self._frozen: dict[str, tuple[object, Reading | None]] = {}
+        self._moving: set[str] = set()
+        self._steps = 0
+        #: The ids of each parameter's owner and of its tensor. A reference, even a weak one, would do harm.
+        self._introduced: dict[str, tuple[int, int]] = {}
+        self._names_by_owner: dict[int, set[str]] = {}
+
+    def install(self) -> list[Undo]:
+        return [self._release]
+
+    @on(ParametersSelected)
+    def _introduce(self, event: ParametersSelected) -> None:
+        """Records new and replaced parameters as they are, and takes the snapshots that can be kept."""
+        selection = event.selection
+        if self._introduced_listings.get(selection.listing):
+            return
+        is_complete, lacking = True, {}
+        for parameter, tensor in selection.pairs():
+            name, identity = parameter.name, (parameter.owner, id(tensor))
+            if self._introduced.get(name) != identity:
+                self._forget(name)
+                if not (reading := self.meter.tensor(tensor)):
+                    is_complete = False
+                    continue
+                self._introduced[name] = identity
+                self._names_by_owner.setdefault(parameter.owner, set()).add(name)
+                self.core.initial_weight(name, parameter.state, reading)
+            snapshot = self._copies.get(name)
+            if not tensor.requires_grad and parameter.place is None:
+                self._copies.pop(name, None)
+            elif tensor.requires_grad if snapshot is None else not fits(snapshot, tensor):
+                lacking[name] = tensor
+        self._snapshots.keep(lacking)
+        self._introduced_listings[selection.listing] = is_complete
+
+    def _forget(self, name: str) -> None:
+        for known in (self._introduced, self._copies, self._frozen):
+            known.pop(name, None)
+        self._moving.discard(name)
+
+    @on(ParametersScanned)
+    def _forget_removed(self, event: ParametersScanned) -> None:
+        for name, (_, tensor) in self._introduced.copy().items():
+            if tensor not in event.tensor_ids:
+                self._forget(name)
+
+    @on(OwnerDied)
+    def _forget_owner(self, event: OwnerDied) -> None:
+        for name in self._names_by_owner.pop(event.owner_id, ()):
+            if self._introduced.get(name, (None,))[0] == event.owner_id:
+                self._forget(name)
+
+    @on(ModelsChanged)
+    def _forget_replaced_models(self, event: ModelsChanged) -> None:
+        if event.is_fresh_start:
+            self._release()
+
+    @on(ModelAboutToRun)
+    def _make_room(self, _: ModelAboutToRun) -> None:
+        self._snapshots.before_activations()
+
+    @on(WeightsChanging)
+    def _borrow_snapshots(self, event: WeightsChanging) -> None:
+        if self._snapshots.tight_devices:
+            selection, optimizer = event
+            changing = (pair for pair in selection.pairs() if optimizer is None or pair[0].is_held_by(optimizer))
+            self._snapshots.borrow({own.name: tensor for own, tensor in changing if tensor.requires_grad}, optimizer)
+
+    @on(WeightsChanged)
+    def _after_step(self, event: WeightsChanged) -> None:
+        step, selection, is_certain = event
+        try:
+            if step.is_detailed or not is_certain:
+                self._measure(step, selection, is_certain)
+            elif step.prepares_next:
+                for name, weight in zip(selection.listing.names, selection.tensors, strict=True):
+                    self._snapshots.refresh(name, weight)
+        finally:
+            if self._snapshots.tight_devices:
+                self._snapshots.give_back()
+
+    def _measure(self, step: Step, selection: Selection, is_certain: bool) -> None:
+        """It also brings the snapshots up to date."""
+        snapshots = list(map(self._copies.get, selection.listing.names))
+        has_snapshot = [snapshot is not None for snapshot in snapshots]
+        copies = cast(list[Tensor], list(compress(snapshots, has_snapshot)))
+        found = self.meter.updates(list(compress(selection.tensors, has_snapshot)), copies)
+        if step.is_detailed:
+            self._steps += 1
+            readings = found if all(has_snapshot) else self._with_the_rest(selection, has_snapshot, found)
+            step.weights(selection.listing.table, readings)
+            if selection.buffers:
+                step.buffers(list(selection.buffers), self.meter.tensors(list(selection.buffers.values())))
+        # Without snapshots a change cannot be seen, and each backward pass counts as a step.
+        if not is_certain and (updates := [update for _, update in found if update]):
+            step.only_if_changed(updates)
+
+    def _with_the_rest(
+        self, selection: Selection, has_snapshot: list[bool], found: list[WeightAndUpdate]
+    ) -> list[WeightAndUpdate]:
+        """Puts the weights without a snapshot among those with one."""
+        names = selection.listing.names
+        others = {name: own for name, own, skip in zip(names, selection.tensors, has_snapshot, strict=True) if not skip}
+        still, followed = self._measure_changed(others), iter(found)
+        return [(still[name], None) if name in still else next(followed) for name in names]
+
+    def _measure_changed(self, weights: dict[str, Tensor]) -> dict[str, Reading | None]:
+        """A frozen weight keeps its reading for a while, unless PyTorch has noted a change to it."""
+        known = self._frozen if self._steps > _WATCHED_STEPS and self._steps % _FROZEN_INTERVAL else {}
+        states = {
+            name: (id(weight), _torch.version(weight), weight.dtype, weight.device) for name, weight in weights.items()
+        }
+        changed = {
+            name: weight
+            for name, weight in weights.items()
+            if weight.requires_grad
+            or not weight.is_cpu
+            or name in self._moving
+            or known.get(name, (None,))[0] != states[name]
+        }
+        for name, reading in zip(changed, self.meter.tensors(list(changed.values())), strict=True):
+            state, earlier = self._frozen.get(name, (None, None))
+            # One that moves through `.data`, as an average does, leaves no other sign.
+            if state == states[name] and earlier and reading and earlier.statistics() != reading.statistics():
+                self._moving.add(name)
+            self._frozen[name] = (states[name], reading)
+        return {name: self._frozen.get(name, (None, None))[1] for name in weights}
+
+    def _release(self) -> None:
+        self._snapshots.release()
+        for known in (self._introduced, self._names_by_owner, self._frozen, self._moving):
+            known.clear()
