@@ -15,7 +15,7 @@ BIN := $(VIRTUAL_ENV)/bin
 BUILT := $(CARGO_TARGET_DIR)/debug
 LIBRARY := libtraintape_native.$(if $(filter Darwin,$(shell uname)),dylib,so)
 
-.PHONY: demo test lint zoo fuzz rules wheel install-check compat bench bench-long gpu-check release build samples-env tests-env
+.PHONY: demo test format lint zoo fuzz rules wheel install-check compat bench bench-long gpu-check release build samples-env tests-env
 
 demo: build ## Trains a healthy and a sabotaged run, and analyzes both.
 	@mkdir -p demo && rm -f demo/healthy.parquet* demo/broken.parquet*
@@ -28,8 +28,17 @@ test: tests-env build ## Runs every test. Those that need a GPU say so where the
 	cargo test --workspace --locked -- $$($(BIN)/python -c "import torch; print('--include-ignored' * torch.cuda.is_available())")
 	$(BIN)/python -m pytest -n 2
 
+# A macro declares the rules' modules, so `cargo fmt` does not find them.
+RULE_FILES := $(wildcard analyzer/src/diagnose/rules/*/*.rs analyzer/src/diagnose/rules/*/*/mod.rs)
+
+format: tests-env
+	cargo fmt --all
+	rustfmt --edition 2024 $(RULE_FILES)
+	$(BIN)/ruff format
+
 lint: tests-env
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check $(RULE_FILES)
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use super::output::print;
-use super::values::RuleId;
-use crate::diagnose::rules;
+use super::values::RuleParser;
+use crate::diagnose::rules::RuleId;
 use crate::present::explanation;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -27,8 +27,8 @@ Examples:
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {
     /// A rule's id, as shown in a report [default: list all rules]
-    #[arg(value_parser = RuleId, hide_possible_values = true)]
-    rule: Option<&'static str>,
+    #[arg(value_parser = RuleParser, hide_possible_values = true)]
+    rule: Option<RuleId>,
     /// Output format
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
@@ -40,6 +40,6 @@ impl Arguments {
             Format::Text => explanation::text,
             Format::Markdown => explanation::markdown,
         };
-        print(&render(self.rule.and_then(rules::by_id))).map(|()| ExitCode::SUCCESS)
+        print(&render(self.rule.map(RuleId::rule))).map(|()| ExitCode::SUCCESS)
     }
 }

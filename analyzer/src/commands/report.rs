@@ -10,10 +10,11 @@ use clap::{Args, ValueEnum};
 
 use super::FOUND;
 use super::output::{self, Plots, print, print_to_stderr};
-use super::values::{self, RuleId};
+use super::values::{self, RuleParser};
 use crate::diagnose::finding::Severity;
 use crate::diagnose::report::Report;
-use crate::diagnose::rules::Rule;
+use crate::diagnose::rule::Rule;
+use crate::diagnose::rules::RuleId;
 use crate::model::ALL_STEPS;
 use crate::present;
 use crate::present::plot;
@@ -68,11 +69,11 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(page))]
     html: Option<PathBuf>,
     /// Skip this rule; repeat the option, or separate several rules with commas
-    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
-    ignore: Vec<&'static str>,
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleParser, hide_possible_values = true)]
+    ignore: Vec<RuleId>,
     /// Apply only this rule; repeat the option, or separate several rules with commas
-    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
-    only: Vec<&'static str>,
+    #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleParser, hide_possible_values = true)]
+    only: Vec<RuleId>,
     /// Report only on these steps, including A and B; either end may be left out
     #[arg(long, value_name = "A..B", value_parser = values::steps)]
     steps: Option<RangeInclusive<u64>>,

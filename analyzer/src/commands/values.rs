@@ -7,33 +7,37 @@ use std::path::Path;
 use clap::builder::{PossibleValue, TypedValueParser};
 use clap::{Arg, Command};
 
-use crate::diagnose::rules::{self, Rule};
+use crate::diagnose::rule::Rule;
+use crate::diagnose::rules::{self, RuleId};
 
 /// A rule's id. Shells complete it, and a typo gets the nearest.
 #[derive(Clone)]
-pub struct RuleId;
+pub struct RuleParser;
 
-impl TypedValueParser for RuleId {
-    type Value = &'static str;
+impl TypedValueParser for RuleParser {
+    type Value = RuleId;
 
     fn parse_ref(&self, command: &Command, flag: Option<&Arg>, given: &OsStr) -> Result<Self::Value, clap::Error> {
         rule.parse_ref(command, flag, given)
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
-        Some(Box::new(rules::ALL.iter().map(|rule| PossibleValue::new(rule.id))))
+        Some(Box::new(rules::ALL.iter().map(|rule| PossibleValue::new(rule.id.as_str()))))
     }
 }
 
-fn rule(given: &str) -> Result<&'static str, String> {
+fn rule(given: &str) -> Result<RuleId, String> {
     let typed = given.to_lowercase().replace(['_', ' '], "-");
     let is_described =
         |rule: &Rule| rule.about.meaning.to_lowercase().split([' ', ',']).take(4).any(|word| word == typed);
-    let likeness = |rule: &Rule| strsim::sorensen_dice(rule.id, &typed).max(if is_described(rule) { 0.5 } else { 0.0 });
-    let nearest =
-        rules::ALL.iter().max_by(|left, right| likeness(left).total_cmp(&likeness(right))).map_or("", |rule| rule.id);
+    let likeness =
+        |rule: &Rule| strsim::sorensen_dice(rule.id.as_str(), &typed).max(if is_described(rule) { 0.5 } else { 0.0 });
+    let nearest = rules::ALL
+        .iter()
+        .max_by(|left, right| likeness(left).total_cmp(&likeness(right)))
+        .map_or("", |rule| rule.id.as_str());
     let unknown = || format!("there is no such rule; did you mean {nearest}? `analyze explain` lists them all");
-    rules::by_id(given).map(|rule| rule.id).ok_or_else(unknown)
+    given.parse().map_err(|_| unknown())
 }
 
 pub fn steps(given: &str) -> Result<RangeInclusive<u64>, String> {

@@ -1,29 +1,27 @@
-//! Puts causes before their symptoms.
+//! Puts causes before their symptoms, by the effects that their rules declare.
 
-use crate::diagnose::finding::{Finding, Severity};
-use crate::diagnose::rules::{self, Reach};
+use super::effects::Onset;
+use super::finding::{Finding, Severity};
 
-/// Onsets are estimates: within this many steps, or this share of the later one, they are a tie.
+/// Onsets are estimates: within this many steps, or this fraction of the later one, they are a tie.
 const SLACK_STEPS: u64 = 3;
-const SLACK_SHARE: f64 = 0.05;
-/// A loss that is flat throughout was not yet meant to have fallen in this first share of the run.
+const SLACK_FRACTION: f64 = 0.05;
+/// A loss that is flat throughout was not yet meant to have fallen in this first fraction of the run.
 const OPENING: f64 = 0.2;
 
+fn can_cause(cause: &Finding, symptom: &Finding) -> bool {
+    cause.rule != symptom.rule && cause.effects.can_lead_to(&symptom.effects)
+}
+
 fn began_no_later(cause: &Finding, symptom: &Finding) -> bool {
-    let slack = match symptom.rule {
-        // Its step is exact, and what a spike can bring about must have begun well before to be its cause.
-        // Saturation shows in the forward pass, and so before the loss of the same step.
-        "loss-spike"
-            if cause.rule != "saturated-units"
-                && rules::by_id(symptom.rule).is_some_and(|spike| spike.reach(cause.rule).is_some()) =>
-        {
+    let slack = match symptom.effects.onset {
+        // What such a symptom can itself bring about must have begun well before it, to be its cause.
+        Onset::Exact if cause.effects.onset != Onset::InForwardPass && can_cause(symptom, cause) => {
             return cause.first_step + SLACK_STEPS < symptom.first_step;
         }
-        "loss-spike" => 0,
-        "flat-loss" | "class-imbalance" => {
-            SLACK_STEPS.max(((symptom.last_step - symptom.first_step) as f64 * OPENING) as u64)
-        }
-        _ => SLACK_STEPS.max((cause.first_step as f64 * SLACK_SHARE) as u64),
+        Onset::Exact => 0,
+        Onset::Throughout => SLACK_STEPS.max(((symptom.last_step - symptom.first_step) as f64 * OPENING) as u64),
+        _ => SLACK_STEPS.max((cause.first_step as f64 * SLACK_FRACTION) as u64),
     };
     cause.first_step <= symptom.first_step.saturating_add(slack)
 }
@@ -40,19 +38,21 @@ fn share_a_place(cause: &Finding, symptom: &Finding) -> bool {
 }
 
 fn explains(cause: &Finding, symptom: &Finding) -> bool {
-    if symptom.rule == rules::CRASHED {
-        return cause.is_alarm() && rules::crashed::follows(symptom, cause);
-    }
-    let reach = rules::by_id(cause.rule).and_then(|rule| rule.reach(symptom.rule));
-    let is_near = |reach| reach == Reach::Anywhere || share_a_place(cause, symptom);
-    cause.severity > Severity::Note && began_no_later(cause, symptom) && reach.is_some_and(is_near)
+    let is_in_time = match symptom.effects.onset {
+        Onset::AtTheEnd => cause.last_step + SLACK_STEPS >= symptom.first_step,
+        _ => began_no_later(cause, symptom),
+    };
+    let is_near = || !(cause.effects.is_local && symptom.effects.is_local) || share_a_place(cause, symptom);
+    cause.is_alarm() && can_cause(cause, symptom) && is_in_time && is_near()
 }
 
-/// Orders findings, which come in the registry's order, and fills in `caused_by`.
+/// Orders findings, and fills in `caused_by`.
 pub fn arrange(mut waiting: Vec<Finding>) -> Vec<Finding> {
+    // A finding may show more than its rule does, or less.
+    waiting.sort_by_key(|finding| (finding.rule.rule().effects.depth().max(finding.effects.depth()), finding.rule));
     let mut arranged = Vec::new();
     while !waiting.is_empty() {
-        // Where two could each explain the other, the registry's order decides.
+        // Where two could each explain the other, the one that was sorted first is the cause.
         let is_explained = |at: usize| {
             let mut others = waiting.iter().enumerate().filter(|(other, _)| *other != at);
             others.any(|(other, cause)| explains(cause, &waiting[at]) && (other < at || !explains(&waiting[at], cause)))
@@ -78,31 +78,58 @@ pub fn arrange(mut waiting: Vec<Finding>) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::diagnose::rules::RuleId::{self, *};
 
-    fn arranged(findings: &[(&'static str, Severity, u64)]) -> Vec<(&'static str, Option<&'static str>)> {
-        let finding =
-            |&(rule, severity, step): &(_, _, u64)| Finding { rule, ..Finding::new(severity, step..=500, "") };
-        arrange(findings.iter().map(finding).collect())
-            .into_iter()
-            .map(|finding| (finding.rule, finding.caused_by))
-            .collect()
+    fn error(rule: RuleId, first_step: u64) -> Finding {
+        rule.rule().finding(Severity::Error, first_step..=500, "")
+    }
+
+    fn arranged<const N: usize>(findings: [Finding; N]) -> Vec<(RuleId, Option<RuleId>)> {
+        arrange(findings.into()).into_iter().map(|finding| (finding.rule, finding.caused_by)).collect()
     }
 
     #[test]
     fn a_symptom_follows_its_cause() {
-        let found = arranged(&[("lr-too-high", Severity::Error, 0), ("non-finite", Severity::Error, 9)]);
-        assert_eq!(found, [("lr-too-high", None), ("non-finite", Some("lr-too-high"))]);
+        let found = arranged([error(NonFinite, 9), error(LrTooHigh, 0)]);
+        assert_eq!(found, [(LrTooHigh, None), (NonFinite, Some(LrTooHigh))]);
     }
 
     #[test]
     fn what_began_later_caused_nothing_that_began_earlier() {
-        let found = arranged(&[("lr-too-low", Severity::Warning, 200), ("flat-loss", Severity::Warning, 0)]);
-        assert_eq!(found, [("flat-loss", None), ("lr-too-low", None)]);
+        assert_eq!(arranged([error(LrTooLow, 200), error(FlatLoss, 0)]), [(FlatLoss, None), (LrTooLow, None)]);
     }
 
     #[test]
     fn a_note_causes_nothing_and_comes_last() {
-        let found = arranged(&[("missing-gradient", Severity::Note, 0), ("flat-loss", Severity::Warning, 50)]);
-        assert_eq!(found, [("flat-loss", None), ("missing-gradient", None)]);
+        let note = Finding { severity: Severity::Note, ..error(MissingGradient, 0) };
+        assert_eq!(arranged([note, error(FlatLoss, 50)]), [(FlatLoss, None), (MissingGradient, None)]);
+    }
+
+    #[test]
+    fn of_two_that_could_explain_each_other_the_one_nearer_to_the_data_leads() {
+        let found = arranged([error(RisingLoss, 0), error(ExplodingGradient, 0)]);
+        assert_eq!(found, [(ExplodingGradient, None), (RisingLoss, Some(ExplodingGradient))]);
+    }
+
+    #[test]
+    fn local_faults_are_related_only_in_the_same_layers() {
+        let stalled = |layer| error(StalledWeights, 0).at([layer]);
+        let zero = || error(ZeroGradient, 0).at(["encoder"]);
+        assert_eq!(arranged([zero(), stalled("encoder.weight")])[1], (StalledWeights, Some(ZeroGradient)));
+        assert_eq!(arranged([zero(), stalled("decoder.weight")])[1], (StalledWeights, None));
+    }
+
+    #[test]
+    fn a_spike_explains_what_begins_with_it_unless_that_shows_in_the_forward_pass() {
+        assert_eq!(arranged([error(DeadUnits, 49), error(LossSpike, 50)])[0], (LossSpike, None));
+        assert_eq!(arranged([error(DeadUnits, 40), error(LossSpike, 50)])[0], (DeadUnits, None));
+        assert_eq!(arranged([error(SaturatedUnits, 50), error(LossSpike, 50)])[0], (SaturatedUnits, None));
+    }
+
+    #[test]
+    fn only_a_fault_that_lasts_until_a_crash_explains_it() {
+        let nan = |last_step| Finding { last_step, ..error(NonFinite, 10) };
+        assert_eq!(arranged([nan(499), error(Crashed, 500)])[1], (Crashed, Some(NonFinite)));
+        assert_eq!(arranged([nan(20), error(Crashed, 500)])[1], (Crashed, None));
     }
 }

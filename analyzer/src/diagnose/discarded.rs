@@ -6,9 +6,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use crate::diagnose::causes;
+use crate::diagnose::effects::Onset;
 use crate::diagnose::finding::{Discarded, Finding};
 use crate::diagnose::ranks;
-use crate::diagnose::rules::{self, Rule};
+use crate::diagnose::rule::Rule;
 use crate::support::words::span;
 use crate::trace::{Error, Rollback, Traces};
 
@@ -30,7 +31,7 @@ fn drop_what_was_outgrown(found: &mut Vec<Finding>, rollback: &Rollback, last_st
     for last in [Some(last_step), rollback.first_step.checked_sub(1)].into_iter().flatten() {
         let is_suspect = |finding: &Finding| finding.first_step <= last;
         let suspects = found.iter().filter(|finding| is_suspect(finding));
-        let suspects: Vec<_> = suspects.filter_map(|finding| rules::by_id(finding.rule)).collect();
+        let suspects: Vec<_> = suspects.map(|finding| finding.rule.rule()).collect();
         if suspects.is_empty() {
             break;
         }
@@ -62,7 +63,7 @@ fn of_rollback(
         let resumed_from = rollback.resumed_from.iter().copied().find(reaches_it).unwrap_or(first_step);
         finding.message[0] += &match finding.caused_by {
             Some(_) => ", in the discarded steps".into(),
-            None => format!("; this lay in steps that were discarded when the run resumed from step {resumed_from}"),
+            None => format!("; this was in steps that were discarded when the run resumed from step {resumed_from}"),
         };
         finding.message.push(format!(
             "the rollback discarded {}, which the summary leaves out",
@@ -81,8 +82,8 @@ pub fn findings(
     rules: &[&Rule],
     kept: &[Finding],
 ) -> Result<Vec<Finding>, Error> {
-    // A crash that the run was resumed after is that rule's own business.
-    let rules: Vec<_> = rules.iter().copied().filter(|rule| rule.id != rules::CRASHED).collect();
+    // The rules about a run's end see the ends of its earlier pieces themselves.
+    let rules: Vec<_> = rules.iter().copied().filter(|rule| rule.effects.onset != Onset::AtTheEnd).collect();
     let mut all = Vec::new();
     for rollback in traces.rollbacks() {
         if rollback.first_step <= *steps.end() && rollback.last_step >= *steps.start() {

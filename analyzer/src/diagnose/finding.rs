@@ -8,13 +8,17 @@ use serde::Serialize;
 use serde_json::Value;
 use traintape_schemas::detail::Found;
 
+use super::effects::Effects;
+use super::rule::Rule;
+use super::rules::RuleId;
 use crate::model::{Run, Series};
+use crate::support::words::hex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display, strum::EnumString)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Severity {
-    /// Worth knowing, and may be meant.
+    /// Worth knowing, and may be intended.
     Note,
     /// The run is very likely harmed.
     Warning,
@@ -49,8 +53,7 @@ pub struct Discarded {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
-    /// Filled in by the registry.
-    pub rule: &'static str,
+    pub rule: RuleId,
     pub severity: Severity,
     /// Modules and parameters, the origin first.
     #[serde(rename = "where")]
@@ -62,7 +65,7 @@ pub struct Finding {
     pub message: Vec<String>,
     pub evidence: BTreeMap<&'static str, Value>,
     pub hint: String,
-    pub caused_by: Option<&'static str>,
+    pub caused_by: Option<RuleId>,
     /// The ranks on which it was found, in a run that has several.
     pub ranks: Vec<u32>,
     /// Only for a finding that lay in such steps.
@@ -74,6 +77,9 @@ pub struct Finding {
     /// Among ranks that found it at one step, those with the lowest number are nearest to its origin.
     #[serde(skip)]
     pub remoteness: u8,
+    /// Its rule's, unless its evidence says otherwise.
+    #[serde(skip)]
+    pub effects: Effects,
 }
 
 pub fn one_per_line<S: serde::Serializer>(lines: &[String], serializer: S) -> Result<S::Ok, S::Error> {
@@ -81,14 +87,14 @@ pub fn one_per_line<S: serde::Serializer>(lines: &[String], serializer: S) -> Re
 }
 
 impl Finding {
-    pub fn new(severity: Severity, steps: RangeInclusive<u64>, headline: impl Into<String>) -> Self {
+    pub(super) fn new(rule: &Rule, severity: Severity, steps: RangeInclusive<u64>, headline: String) -> Self {
         Self {
-            rule: "",
+            rule: rule.id,
             severity,
             places: Vec::new(),
             first_step: *steps.start(),
             last_step: *steps.end(),
-            message: vec![headline.into()],
+            message: vec![headline],
             evidence: BTreeMap::new(),
             hint: String::new(),
             caused_by: None,
@@ -96,6 +102,7 @@ impl Finding {
             discarded: None,
             chart: None,
             remoteness: 0,
+            effects: rule.effects,
         }
     }
 
@@ -105,17 +112,14 @@ impl Finding {
         Found { severity: self.severity.to_string(), steps: (self.first_step, self.last_step), places, ranks }
     }
 
-    /// Words it from its rule's `meaning` and `remedies`.
-    pub fn of_outline(
-        Found { severity, steps, places, ranks }: Found,
-        meaning: &str,
-        remedies: &[&str],
-    ) -> Option<Self> {
-        let (initial, rest) = meaning.trim_end_matches('.').split_at_checked(1)?;
-        let finding = Self::new(severity.parse().ok()?, steps.0..=steps.1.max(steps.0), initial.to_lowercase() + rest)
-            .line(format!("that shows from step {} on, in exact statistics of small batches", steps.0))
-            .line("those would give samples away, so only the report where the run was recorded has the details")
-            .hint(remedies.join(" "));
+    /// Words it from its rule's explanation.
+    pub fn of_outline(rule: &Rule, Found { severity, steps, places, ranks }: Found) -> Option<Self> {
+        let (initial, rest) = rule.about.meaning.trim_end_matches('.').split_at_checked(1)?;
+        let finding =
+            Self::new(rule, severity.parse().ok()?, steps.0..=steps.1.max(steps.0), initial.to_lowercase() + rest)
+                .line(format!("this was found from step {} on, in the exact statistics of small batches", steps.0))
+                .line("those statistics could reveal samples, so the details appear only where the run was recorded")
+                .hint(rule.about.remedies.join(" "));
         Some(Self { ranks, ..finding.at(places) })
     }
 
@@ -159,6 +163,18 @@ impl Finding {
         self
     }
 
+    /// Adds a sample that shows it, and `when` it does. Only the user's own machine has one.
+    pub fn with_example(self, run: &Run, sample: Option<u64>, when: &str) -> Self {
+        let Some(sample) = sample.map(hex) else { return self.line(format!("one of them is {when}")) };
+        // Those of an anonymized bundle of version 1 lead nowhere.
+        let how = if run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" };
+        self.line(format!("one is the sample {sample}, {when}{how}")).evidence("sample", sample)
+    }
+
+    pub fn with_effects(self, effects: Effects) -> Self {
+        Self { effects, ..self }
+    }
+
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = hint.into();
         self
@@ -168,6 +184,6 @@ impl Finding {
 /// A rule that lacked the evidence to judge.
 #[derive(Clone, Debug, Serialize)]
 pub struct NotChecked {
-    pub rule: &'static str,
+    pub rule: RuleId,
     pub reason: String,
 }

@@ -3,7 +3,13 @@
 mod causes;
 pub mod compare;
 mod discarded;
+mod effects;
 pub mod finding;
+#[cfg(test)]
+mod kit;
+mod needs;
+mod phrases;
 mod ranks;
 pub mod report;
+pub mod rule;
 pub mod rules;

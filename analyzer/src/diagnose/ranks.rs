@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use crate::diagnose::finding::{Finding, NotChecked};
-use crate::diagnose::rules::{Rule, Scope};
+use crate::diagnose::rule::{Rule, Scope};
 use crate::model::facts::Facts;
 use crate::model::{Job, Run};
 use crate::support::parallel;
@@ -71,15 +71,14 @@ pub fn check(job: &Job, rules: &[&Rule]) -> (Vec<Finding>, Vec<NotChecked>) {
     let (mut findings, mut not_checked) = (Vec::new(), Vec::new());
     for (rule, (by_rank, lacking)) in rules.iter().zip(verdicts) {
         let (is_unjudged, mut found) = (by_rank.is_empty(), combined(rule, by_rank, job));
-        if let Some(exact) = job.ranks[0].notes.overruling(rule.id, found.iter().map(Finding::outline).collect()) {
-            found = exact
-                .into_iter()
-                .filter_map(|outline| Finding::of_outline(outline, rule.about.meaning, rule.about.remedies))
-                .collect();
+        if let Some(exact) =
+            job.ranks[0].notes.overruling(rule.id.as_str(), found.iter().map(Finding::outline).collect())
+        {
+            found = exact.into_iter().filter_map(|outline| Finding::of_outline(rule, outline)).collect();
         }
         let lacking = lacking.filter(|_| is_unjudged && found.is_empty());
         not_checked.extend(lacking.map(|reason| NotChecked { rule: rule.id, reason }));
-        findings.extend(found.into_iter().map(|finding| Finding { rule: rule.id, ..finding }));
+        findings.extend(found);
     }
     (findings, not_checked)
 }

@@ -6,7 +6,8 @@ use crate::diagnose::causes;
 use crate::diagnose::discarded;
 use crate::diagnose::finding::{Finding, NotChecked, Severity};
 use crate::diagnose::ranks;
-use crate::diagnose::rules::{self, Rule};
+use crate::diagnose::rule::Rule;
+use crate::diagnose::rules;
 use crate::model::summary::Summary;
 use crate::model::{Job, Run};
 use crate::trace::{self, Traces};
@@ -61,8 +62,8 @@ impl Report {
         let mut by_reason: Vec<(&str, Vec<&str>)> = Vec::new();
         for skipped in &self.not_checked {
             match by_reason.iter_mut().find(|(reason, _)| *reason == skipped.reason) {
-                Some((_, rules)) => rules.push(skipped.rule),
-                None => by_reason.push((&skipped.reason, vec![skipped.rule])),
+                Some((_, rules)) => rules.push(skipped.rule.as_str()),
+                None => by_reason.push((&skipped.reason, vec![skipped.rule.as_str()])),
             }
         }
         by_reason

@@ -18,7 +18,7 @@ pub use ending::{Ending, is_crash, is_failure, is_interrupt};
 pub use job::Job;
 pub use notes::Notes;
 pub use pass::{BatchTensor, Criterion, Pass};
-pub use run::{Backward, GeneratorState, Norms, Run, Step, Thinned};
+pub use run::{Backward, GeneratorState, Run, Step, Thinned};
 pub use series::{Series, median, quantile};
 pub use signals::{Measurement, Signals};
 pub use tensors::{Described, Parameter, Site, is_unlisted, parent};

@@ -188,7 +188,7 @@ impl Summary {
             parameters: run.parameters.len(),
             parameters_frozen: count(Parameter::is_always_frozen),
             parameters_with_gradient: count(|parameter| parameter.grads.iter().any(Point::exists)),
-            parameters_updated: facts.need_updates().ok().map(|()| {
+            parameters_updated: run.parameters.iter().any(|parameter| !parameter.updates.is_empty()).then(|| {
                 count(|parameter| parameter.updates.iter().any(|update| update.count() > 0 && !update.is_zero()))
             }),
             largest_change,

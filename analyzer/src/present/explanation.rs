@@ -1,6 +1,7 @@
 //! What the rules mean: for the terminal, and as the docs' page.
 
-use crate::diagnose::rules::{ALL, Rule};
+use crate::diagnose::rule::Rule;
+use crate::diagnose::rules::ALL;
 
 const WIDTH: usize = 100;
 
@@ -20,7 +21,7 @@ const REMEDIES: &str = "Usual causes and their fixes";
 
 fn by_name() -> Vec<&'static Rule> {
     let mut rules: Vec<_> = ALL.iter().collect();
-    rules.sort_by_key(|rule| rule.id);
+    rules.sort_by_key(|rule| rule.id.as_str());
     rules
 }
 
@@ -47,14 +48,7 @@ pub fn markdown(rule: Option<&Rule>) -> String {
     if let Some(rule) = rule {
         return section(rule);
     }
-    let row = |rule: &Rule| {
-        format!(
-            "| [{0}](#{0}) | {1} | {2} |\n",
-            rule.id,
-            if rule.id == "batch-mixing" { "With the probe" } else { "Yes" },
-            rule.about.with_tch
-        )
-    };
+    let row = |rule: &Rule| format!("| [{0}](#{0}) | {1} | {2} |\n", rule.id, rule.with_pytorch(), rule.with_tch());
     let (rows, sections): (String, Vec<_>) = by_name().into_iter().map(|rule| (row(rule), section(rule))).unzip();
     format!(
         "# Rules\n\n<!-- Written by `analyze explain --format markdown`; the text is in analyzer/src/diagnose/rules. -->\n\n\

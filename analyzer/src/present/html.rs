@@ -12,7 +12,7 @@ use super::plot::Picture;
 use super::verdict::Verdict;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::report::Report;
-use crate::diagnose::rules::{self, About};
+use crate::diagnose::rule::About;
 use crate::model::Run;
 use crate::support::words::{Count, Num, label, listed, shape, span};
 
@@ -47,7 +47,7 @@ struct Card<'a> {
     scope: String,
     /// The name of the picture that shows its evidence.
     plot: Option<&'a str>,
-    about: Option<&'static About>,
+    about: &'static About,
 }
 
 struct Image<'a> {
@@ -95,7 +95,7 @@ fn cards<'a>(findings: &'a [Finding], pictures: &'a [Picture]) -> Vec<Card<'a>> 
             symptoms: &group[1..],
             scope: span(cause.first_step, cause.last_step) + &places,
             plot: pictures.iter().find(|own| own.findings.contains(&position)).map(|own| own.name.as_str()),
-            about: rules::by_id(cause.rule).map(|rule| &rule.about),
+            about: &cause.rule.rule().about,
         });
         position += group.len();
     }

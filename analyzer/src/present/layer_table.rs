@@ -50,7 +50,7 @@ pub fn layers<'a>(run: &'a Run, findings: &[Finding]) -> Vec<Layer<'a>> {
     for finding in findings {
         for place in &finding.places {
             let module = if parameter_names.contains(place.as_str()) { parent(place) } else { place };
-            named.entry(module).or_default().insert(finding.rule);
+            named.entry(module).or_default().insert(finding.rule.as_str());
         }
     }
     let layer = |name: &'a str| {

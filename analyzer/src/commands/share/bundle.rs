@@ -15,9 +15,10 @@ use super::Request;
 use super::anonymize::Anonymizer;
 use super::thinning::Plan;
 use crate::diagnose::report::Report;
+use crate::diagnose::rule::Plot;
 use crate::model::{ALL_STEPS, Notebook};
 use crate::present;
-use crate::present::plot::{self, Picture, Plot};
+use crate::present::plot::{self, Picture};
 use crate::trace::Traces;
 use crate::trace::write::{Draft, TraceCopy, damage};
 

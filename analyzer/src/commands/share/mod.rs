@@ -170,8 +170,8 @@ pub fn share(traces: &Traces, request: &Request) -> Result<Shared> {
         Draft::new(&path, &[])?.publish_text(&json::pretty(anonymizer.key())?).map(|()| path)
     });
     let key = key.transpose()?;
-    let original_rules =
-        (likeness < Likeness::SameRules).then(|| leading(&packer.original).map(|finding| finding.rule).collect());
+    let original_rules = (likeness < Likeness::SameRules)
+        .then(|| leading(&packer.original).map(|finding| finding.rule.as_str()).collect());
     let Bundle { zip, size, traces, plots, report } = bundle;
     zip.publish().map(|()| Shared { size, traces, plots, report, key, original_rules })
 }

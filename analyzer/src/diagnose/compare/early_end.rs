@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::SIDES;
 use crate::diagnose::report::Report;
-use crate::diagnose::rules;
+use crate::diagnose::rules::RuleId;
 use crate::model::endings;
 use crate::model::is_failure;
 use crate::support::words::counted;
@@ -34,7 +34,7 @@ pub struct EarlyEnd {
 
 /// What the finding of a crash says after its subject.
 fn crash(report: &Report) -> Option<&str> {
-    let finding = report.findings.iter().find(|own| own.rule == rules::CRASHED && own.is_alarm())?;
+    let finding = report.findings.iter().find(|own| own.rule == RuleId::Crashed && own.is_alarm())?;
     Some(finding.message[0].trim_start_matches("the run "))
 }
 

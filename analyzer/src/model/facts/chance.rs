@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use traintape_schemas::Role;
+use traintape_schemas::roles::NameRole;
 
 use super::Trend;
-use super::samples::{class_shares, classes_of, has_integer_targets};
+use super::samples::{class_fractions, classes_of, has_integer_targets};
 use crate::model::{Criterion, Pass, Run, Series, median};
 use crate::support::words::Num;
 
@@ -23,7 +24,7 @@ pub struct Chance {
     /// ln(classes), or the targets' variance.
     pub level: f64,
     pub classes: Option<u64>,
-    /// The entropy of the classes' shares, where those are known.
+    /// The entropy of the class frequencies, where those are known.
     pub prior: Option<f64>,
     pub largest_class: Option<f64>,
 }
@@ -80,18 +81,23 @@ impl Chance {
     }
 
     fn find_prior(&mut self, run: &Run, passes: &[&Pass]) {
-        let entropy =
-            |shares: &[f64]| -shares.iter().filter(|share| **share > 0.0).map(|share| share * share.ln()).sum::<f64>();
+        let entropy = |fractions: &[f64]| {
+            -fractions.iter().filter(|fraction| **fraction > 0.0).map(|fraction| fraction * fraction.ln()).sum::<f64>()
+        };
         let count = || {
-            let shares = class_shares(passes.iter().filter_map(|pass| classes_of(run, pass)).flatten());
-            ClassCounts { classes: shares.len() as u64, entropy: entropy(&shares), largest: shares.first().copied() }
+            let fractions = class_fractions(passes.iter().filter_map(|pass| classes_of(run, pass)).flatten());
+            ClassCounts {
+                classes: fractions.len() as u64,
+                entropy: entropy(&fractions),
+                largest: fractions.first().copied(),
+            }
         };
         let counts =
             passes.first().and_then(|first| run.notes.counted(&format!("classes from pass {}", first.id), count));
         let counts = counts.filter(|counts| counts.classes > 1 && Some(counts.classes) <= self.classes);
         let calls = || passes.iter().filter_map(|pass| pass.criteria.first());
         let ones: Series = calls()
-            .filter(|call| call.function.starts_with("binary"))
+            .filter(|call| NameRole::BinaryLoss.is_suggested_by(&call.function))
             .filter_map(|call| Some((0, call.target.filter(|target| !target.is_withheld())?.mean)))
             .collect();
         let tallied: Series = passes
@@ -166,7 +172,7 @@ impl Chance {
 
     pub fn describe(&self) -> String {
         match self.floor() < (1.0 - MARGIN) * self.level {
-            true => format!("the entropy of the classes' shares, {}", Num(self.floor())),
+            true => format!("the entropy of the class frequencies, {}", Num(self.floor())),
             false => self.describe_even(),
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use traintape_schemas::Phase;
+use traintape_schemas::roles::NameRole;
 
 use crate::model::{Pass, Run, Series};
 
@@ -25,16 +26,15 @@ enum Source {
     Place(usize, Option<u64>),
 }
 
-pub fn is_a_validation_loss(name: &str) -> bool {
-    let name = name.to_lowercase();
-    let mut words = name.split(|letter: char| !letter.is_alphabetic());
-    name.contains("loss") && words.any(|word| ["val", "valid", "validation", "eval", "test", "dev"].contains(&word))
-}
-
 impl<'a> Evaluation<'a> {
     /// As it reads in a sentence.
     pub fn title(&self) -> &str {
         if self.name == "evaluation" { "the evaluation" } else { &self.name }
+    }
+
+    /// "the loss of the evaluation", or the name under which it was logged.
+    pub fn loss_name(&self) -> String {
+        if self.passes.is_empty() { self.name.clone() } else { format!("the loss of {}", self.title()) }
     }
 
     pub fn all(run: &'a Run) -> Vec<Self> {
@@ -82,7 +82,7 @@ impl<'a> Evaluation<'a> {
         });
         let mut all: Vec<_> = seen.collect();
         if all.iter().all(|evaluation| evaluation.loss.len() < 2) {
-            let logged = run.logged.iter().filter(|(name, _)| is_a_validation_loss(name));
+            let logged = run.logged.iter().filter(|(name, _)| NameRole::ValidationLoss.is_suggested_by(name));
             all.extend(logged.map(|(name, loss)| Self {
                 name: name.clone(),
                 passes: Vec::new(),

@@ -1,6 +1,7 @@
 //! The layers that multiply by a matrix, in the order in which they run.
 
 use traintape_schemas::Kind;
+use traintape_schemas::roles::{ModuleRole, NameRole};
 
 use super::Flow;
 use crate::model::{Parameter, Run, Site};
@@ -14,17 +15,20 @@ pub struct Layer<'a> {
     /// The leaves that run just before and just after it.
     pub previous: Option<&'a str>,
     pub next: Option<&'a str>,
+    /// The inputs that one unit sums over.
+    pub fan_in: Option<f64>,
 }
 
 pub fn is_norm(run: &Run, module: &str) -> bool {
-    run.class_of(module).contains("Norm")
+    run.has_role(module, ModuleRole::Norm)
 }
 
 impl<'a> Layer<'a> {
     pub fn all(run: &'a Run, flow: &Flow<'a>) -> Vec<Self> {
         let is_weight = |parameter: &&Parameter| {
-            let own_name = parameter.name.rsplit('.').next().unwrap_or_default();
-            parameter.is_matrix() && own_name.contains("weight") && !is_norm(run, parameter.module())
+            parameter.is_matrix()
+                && NameRole::Weight.is_suggested_by(&parameter.name)
+                && !is_norm(run, parameter.module())
         };
         let mut weights: Vec<_> = run.parameters.iter().filter(is_weight).collect();
         weights.dedup_by_key(|weight| weight.module());
@@ -39,17 +43,13 @@ impl<'a> Layer<'a> {
                 output: site(Kind::Output),
                 previous: neighbour(-1),
                 next: neighbour(1),
+                fan_in: run.fan_in_of(weight),
             }
         };
         weights.into_iter().map(layer).collect()
     }
 
     pub fn is_table(&self, run: &Run) -> bool {
-        run.class_of(self.module).contains("Embedding")
-    }
-
-    /// The inputs that one unit sums over.
-    pub fn fan_in(&self) -> Option<f64> {
-        Some(self.weight.layout()?.shape.iter().skip(1).map(|&size| size as f64).product())
+        run.has_role(self.module, ModuleRole::Embedding)
     }
 }

@@ -4,7 +4,7 @@ mod chance;
 mod evaluation;
 mod flow;
 pub mod layers;
-mod needs;
+mod learning;
 mod optimizer;
 pub mod replicas;
 pub mod samples;
@@ -18,16 +18,14 @@ pub use chance::Chance;
 pub use evaluation::Evaluation;
 pub use flow::Flow;
 pub use layers::Layer;
-pub use needs::{Lacking, NO_BATCHES, NO_PRIVATE_FILE};
-pub use optimizer::Scaling;
+pub use learning::{Degree, Learning, State};
+pub use optimizer::{OVERWRITING_GRADIENT, Scaling};
 pub use track::Track;
 pub use trend::Trend;
 
-use crate::diagnose::finding::Finding;
 use crate::model::{Parameter, Run};
-use crate::support::words::hex;
 
-/// A step that changes the layers by this share of their size, and by ten times the usual, has drawn
+/// A step that changes the layers by this fraction of their size, and by ten times the usual, has drawn
 /// or loaded them anew.
 const REDRAWN: f64 = 0.3;
 
@@ -70,14 +68,6 @@ impl<'a> Facts<'a> {
     /// The track that trains a parameter.
     pub fn track_of(&self, parameter: &Parameter) -> Option<&Track<'a>> {
         self.tracks.iter().find(|track| track.trains(parameter)).or(self.tracks.first())
-    }
-
-    /// Adds a sample that shows a finding, and `when` it does. Only the user's own machine has one.
-    pub fn with_example(&self, finding: Finding, sample: Option<u64>, when: &str) -> Finding {
-        let Some(sample) = sample.map(hex) else { return finding.line(format!("one of them is {when}")) };
-        // Those of an anonymized bundle of version 1 lead nowhere.
-        let how = if self.run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" };
-        finding.line(format!("one is the sample {sample}, {when}{how}")).evidence("sample", sample)
     }
 
     pub fn batch_call(&self) -> &'static str {

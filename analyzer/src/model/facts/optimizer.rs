@@ -1,9 +1,14 @@
 //! What an optimizer makes of a gradient.
 
+use traintape_schemas::roles::OptimizerFamily;
+
 use crate::model::{Parameter, Point, Run};
 
 /// The usual epsilon of adaptive optimizers. A user's own is not trusted: it may be the fault.
 const EPSILON: f64 = 1e-8;
+
+/// A gradient this many times its weight makes SGD overwrite the weight at an ordinary learning rate.
+pub const OVERWRITING_GRADIENT: f64 = 10.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scaling {
@@ -16,14 +21,10 @@ pub enum Scaling {
 
 impl Scaling {
     pub fn of(run: &Run, parameter: &Parameter) -> Self {
-        let Some(optimizer) = run.optimizer_of(parameter) else {
-            return if run.optimizers.is_empty() { Self::Proportional } else { Self::Unknown };
-        };
-        match optimizer.class.to_lowercase() {
-            class if class.contains("sgd") => Self::Proportional,
-            class if ["adam", "rmsprop", "lion"].iter().any(|family| class.contains(family)) && class != "radam" => {
-                Self::Normalised
-            }
+        match run.family_of(parameter) {
+            Some(OptimizerFamily::Sgd) => Self::Proportional,
+            Some(OptimizerFamily::Adam | OptimizerFamily::Rmsprop | OptimizerFamily::Lion) => Self::Normalised,
+            None if run.optimizers.is_empty() => Self::Proportional,
             _ => Self::Unknown,
         }
     }

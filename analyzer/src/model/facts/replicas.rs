@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use traintape_schemas::roles::ModuleRole;
+
 use crate::model::{Parameter, Pass, Point, Run};
 
 /// Replicas that run the same kernels agree to the bit; this allows for unlike hardware.
@@ -41,7 +43,7 @@ pub fn same_batches(left: &Run, right: &Run) -> Vec<(u64, bool)> {
 /// Whether they split the model between them rather than the data: as stages, or by its tensors.
 pub fn split_the_model(left: &Run, right: &Run) -> bool {
     if left.parameters.iter().any(|parameter| parameter.shard().is_some()) {
-        return !left.modules.values().any(|module| module.class.starts_with("FSDP"));
+        return !left.modules.values().any(|module| module.has_role(ModuleRole::FullySharded));
     }
     let (common, batches) = (common(left, right), same_batches(left, right));
     let have_same_data = batches.iter().all(|(_, is_same)| *is_same);

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use traintape_schemas::roles::NameRole;
 use traintape_schemas::{Role, name};
 
 use crate::model::{BatchTensor, Pass, Run, Series};
@@ -60,7 +61,7 @@ pub fn may_coincide(run: &Run, pass: &Pass) -> bool {
 }
 
 pub fn is_regression(pass: &Pass) -> bool {
-    let is_over_classes = |function: &str| function.contains("cross_entropy") || function == "nll_loss";
+    let is_over_classes = |function: &str| NameRole::CrossEntropy.is_suggested_by(function) || function == "nll_loss";
     !pass.criteria.is_empty() && !pass.criteria.iter().any(|call| is_over_classes(&call.function))
 }
 
@@ -77,14 +78,14 @@ pub fn classes_of<'a>(run: &Run, pass: &'a Pass) -> Option<&'a [u64]> {
     ((is_single && (is_binary || has_integer_targets(run, pass))) || is_one_hot).then_some(classes)
 }
 
-/// Each class's share of these samples, the largest first.
-pub fn class_shares<'a>(classes: impl IntoIterator<Item = &'a u64>) -> Vec<f64> {
+/// Each class's fraction of these samples, the largest first.
+pub fn class_fractions<'a>(classes: impl IntoIterator<Item = &'a u64>) -> Vec<f64> {
     let mut counts = HashMap::<u64, u64>::new();
     classes.into_iter().for_each(|class| *counts.entry(*class).or_default() += 1);
     let total = counts.values().sum::<u64>() as f64;
-    let mut shares: Vec<f64> = counts.into_values().map(|count| count as f64 / total).collect();
-    shares.sort_by(|left, right| right.total_cmp(left));
-    shares
+    let mut fractions: Vec<f64> = counts.into_values().map(|count| count as f64 / total).collect();
+    fractions.sort_by(|left, right| right.total_cmp(left));
+    fractions
 }
 
 /// A series of counts in a size that a bundle can hold: at most a point for each pixel of its chart.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::{Chance, Scaling, Trend};
+use super::{Chance, Learning, Scaling, Trend};
 use crate::model::{Parameter, Pass, Run, Series, median};
 
 pub struct Track<'a> {
@@ -11,6 +11,7 @@ pub struct Track<'a> {
     pub steps: BTreeSet<u64>,
     pub loss: Series,
     pub trend: Option<Trend>,
+    pub learning: Learning,
     pub components: Vec<(&'a str, Series)>,
     pub passes: Vec<&'a Pass>,
     pub chances: Vec<Chance>,
@@ -117,10 +118,13 @@ impl<'a> Track<'a> {
             .filter(|(_, series)| !series.is_empty())
             .collect();
         let passes: Vec<_> = run.training_passes().filter(|pass| steps.contains(&pass.step)).collect();
+        let trend = Trend::of(&loss);
+        let chances = Chance::all(run, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series)));
         Self {
             label,
-            trend: Trend::of(&loss),
-            chances: Chance::all(run, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series))),
+            learning: Learning::of(&Series(applied(loss.clone())), trend.as_ref(), chances.first()),
+            trend,
+            chances,
             rate: Series::highest_of(run.rates.values().flat_map(|rates| own(rates).0)),
             gradient_norm: Series::norm_of(parameters.iter().flat_map(|parameter| applied(parameter.grad_norms()))),
             update_ratio: Series::combining(
@@ -157,19 +161,14 @@ impl<'a> Track<'a> {
         self.chances.first()
     }
 
-    /// Whether the loss fell beyond its noise, and to below chance where that is known.
-    pub fn has_learned(&self) -> bool {
-        let has_fallen = self.trend.as_ref().is_some_and(|trend| trend.gain() > 0.0);
-        match self.chance() {
-            Some(chance) if chance.classes.is_some() => {
-                (has_fallen || chance.trend.has_fallen) && !chance.is_not_beaten()
-            }
-            _ => has_fallen,
-        }
+    /// The layer for which `size` is largest, and that size.
+    pub fn largest_layer(&self, size: impl Fn(&Parameter) -> Option<f64>) -> Option<(&'a Parameter, f64)> {
+        let sizes = self.layers.iter().filter_map(|layer| Some((*layer, size(layer)?)));
+        sizes.max_by(|left, right| left.1.total_cmp(&right.1))
     }
 
-    /// The share of its starting value that the loss has lost by the end.
-    pub fn gain(&self) -> f64 {
-        self.trend.as_ref().map_or(0.0, Trend::gain)
+    /// The layer whose first gradient from a step on is largest against its weight, and that ratio.
+    pub fn first_gradient_ratio(&self, from: u64) -> Option<(&'a Parameter, f64)> {
+        self.largest_layer(|layer| layer.grad_ratios().within(from..).first().map(|(_, ratio)| ratio))
     }
 }

@@ -52,8 +52,8 @@ impl Trend {
         SIGNIFICANT * self.noise * (3.0 / self.width as f64).sqrt()
     }
 
-    /// The share of its starting value that the loss has lost by the end.
-    pub fn gain(&self) -> f64 {
+    /// The fraction of its starting value that the loss has lost by the end.
+    pub(super) fn fraction_gone(&self) -> f64 {
         if self.has_fallen { (self.start - self.end) / self.start.abs().max(f64::MIN_POSITIVE) } else { 0.0 }
     }
 }

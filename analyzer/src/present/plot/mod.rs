@@ -19,6 +19,7 @@ use anyhow::{Context, Result};
 use strum::IntoEnumIterator;
 
 use crate::diagnose::finding::Finding;
+use crate::diagnose::rule::Plot;
 use crate::diagnose::rules;
 use crate::model::Run;
 use crate::support::guard;
@@ -30,18 +31,6 @@ pub use overlay::draw_both;
 const DISCARDED: &str = "-discarded";
 
 type Draw = fn(&Run, &Marks, &Canvas) -> Result<()>;
-
-/// The plots that every run gets.
-#[derive(Clone, Copy, strum::Display, strum::EnumIter)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Plot {
-    Loss,
-    GradientByDepth,
-    GradientHeatMap,
-    UpdateRatio,
-    ActivationByDepth,
-    BatchRepeats,
-}
 
 impl Plot {
     fn draw(self) -> Draw {
@@ -110,16 +99,11 @@ fn paint_all(sketches: Vec<Sketch>) -> Result<Vec<Picture>> {
     })
 }
 
-/// The plot that shows the evidence of a finding that has no chart of its own.
-fn usual_plot(finding: &Finding) -> Option<Plot> {
-    rules::by_id(finding.rule).map(|rule| rule.plot)
-}
-
 fn draw_discarded(abandoned: &Run, finding: &Finding, canvas: &Canvas) -> Result<()> {
     let marks = &Marks::new(abandoned, [finding]);
-    match usual_plot(finding).filter(|_| finding.chart.is_none()) {
-        Some(plot) => plot.draw()(abandoned, marks, canvas),
-        None => chart::draw(abandoned, finding, marks, canvas),
+    match finding.chart {
+        None => finding.rule.rule().plot.draw()(abandoned, marks, canvas),
+        Some(_) => chart::draw(abandoned, finding, marks, canvas),
     }
 }
 
@@ -144,8 +128,8 @@ pub fn draw_all(run: &Run, findings: &[Finding]) -> Result<Vec<Picture>> {
         let sketch = own_sketch(run, cause, marks).filter(|new| own.iter().all(|known| known.name != new.name));
         if let Some(sketch) = sketch {
             own.push(Sketch { findings: vec![position], ..sketch });
-        } else if let Some(plot) = usual_plot(cause).filter(|_| cause.discarded.is_none()) {
-            let name = plot.to_string();
+        } else if cause.discarded.is_none() {
+            let name = cause.rule.rule().plot.to_string();
             usual.iter_mut().filter(|sketch| sketch.name == name).for_each(|sketch| sketch.findings.push(position));
         }
     }

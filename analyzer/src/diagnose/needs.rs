@@ -1,0 +1,285 @@
+//! What rules need of a trace: each need with its columns, its test, and how to record what is lacking.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use traintape_schemas::column::*;
+use traintape_schemas::name;
+
+use crate::model::facts::Facts;
+use crate::support::words::{counted, listed};
+
+/// The reason that a rule gives for not judging.
+pub type Lacking = String;
+
+pub const NO_PRIVATE_FILE: &str = "it needs the trace's .private file, which stays where the run was recorded; run \
+                                   `analyze` or `analyze share` there";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// At least this many steps of one objective.
+    Steps(usize),
+    /// Any step, even an unfinished one.
+    AnyStep,
+    /// The run from step 0 on.
+    FirstStep,
+    Loss,
+    /// Named terms of the loss.
+    LossTerms,
+    /// Calls of loss functions, with their predictions and targets.
+    LossFunctions,
+    /// What it takes to know the loss of a model that guesses, where the run has such a level.
+    ChanceLevel,
+    /// The losses of at least this many evaluations.
+    EvaluationLosses(usize),
+    /// The batches of evaluations.
+    EvaluationBatches,
+    /// The batches of training, with their fingerprints.
+    Batches,
+    /// The inputs and outputs of layers.
+    Activations,
+    /// The modes of dropout and norm layers.
+    Modes,
+    /// The gradients of parameters.
+    Gradients,
+    /// The norm of an optimizer's gradients before and after each backward pass.
+    BackwardNorms,
+    Updates,
+    /// Of the weights' optimizers. A loop that updates by hand has none, and needs none.
+    LearningRates,
+    /// Of a loss scaler. A run without one needs none.
+    LossScale,
+    /// The states of the random generator.
+    Generator,
+    /// The probe's check that samples do not mix.
+    Probe,
+    /// The traces of several ranks.
+    Ranks,
+    /// Tensors' shapes and dtypes, and which optimizer holds each parameter.
+    Descriptions,
+    /// Only these columns, which a trace that was cut down may lack.
+    Columns(&'static [&'static str]),
+}
+
+/// Whether a front end records what is needed.
+pub enum Support {
+    Always,
+    With(&'static str),
+    Never(&'static str),
+}
+
+impl Support {
+    /// Of a rule with several needs, as a cell of the docs' table.
+    pub fn of_all(all: impl Iterator<Item = Self>) -> String {
+        let mut means = Vec::new();
+        for support in all {
+            match support {
+                Self::Never(reason) => return format!("No: {reason}"),
+                Self::With(own) if !means.contains(&own) => means.push(own),
+                _ => {}
+            }
+        }
+        if means.is_empty() { "Yes".into() } else { format!("With {}", listed(means)) }
+    }
+}
+
+impl Need {
+    pub const NORMS: Self = Self::Columns(&[L2]);
+    /// The number of a tensor's elements, and of its zeros.
+    pub const COUNTS: Self = Self::Columns(&[NUMEL, ZERO_COUNT]);
+    pub const MOMENTS: Self = Self::Columns(&[MEAN, STD, MIN, MAX]);
+    pub const VALUES: Self = Self::Columns(&[VALUE]);
+    pub const DETAILS: Self = Self::Columns(&[ROLE, DETAIL]);
+    /// Which pass, call and tensor a row is of.
+    pub const PASSES: Self = Self::Columns(&[PASS, PHASE, CALL, INDEX]);
+
+    fn columns(self) -> &'static [&'static str] {
+        match self {
+            Self::Loss | Self::EvaluationLosses(_) => &[VALUE],
+            Self::LossTerms | Self::LossScale => &[VALUE, ROLE, DETAIL],
+            Self::LossFunctions | Self::Modes => &[PASS, PHASE, CALL, INDEX, ROLE, DETAIL],
+            Self::Batches | Self::EvaluationBatches | Self::Generator => {
+                &[PASS, PHASE, INDEX, FINGERPRINT, ROLE, DETAIL]
+            }
+            Self::BackwardNorms => &[VALUE, BACKWARD, OPTIMIZER, ROLE],
+            Self::Updates => &[L2],
+            Self::LearningRates => &[VALUE, OPTIMIZER, INDEX],
+            Self::Probe | Self::Descriptions => &[ROLE, DETAIL],
+            Self::Columns(columns) => columns,
+            Self::Steps(_) | Self::AnyStep | Self::FirstStep | Self::ChanceLevel => &[],
+            Self::Activations | Self::Gradients | Self::Ranks => &[],
+        }
+    }
+
+    pub fn with_pytorch(self) -> Support {
+        if self == Self::Probe { Support::With("the probe") } else { Support::Always }
+    }
+
+    pub fn with_tch(self) -> Support {
+        match self {
+            Self::LossTerms => Support::With("`recorder.term`"),
+            Self::LossFunctions => Support::With("the recorder's loss functions"),
+            Self::EvaluationLosses(_) | Self::EvaluationBatches => Support::With("`recorder.eval`"),
+            Self::Batches => Support::With("`recorder.batch`"),
+            Self::Activations => Support::With("`recorder.layer`"),
+            Self::Modes => Support::With("`recorder.layer_t`"),
+            Self::Probe => Support::With("`recorder.probe`"),
+            Self::LossScale => Support::Never("tch has no loss scaler"),
+            Self::Generator => Support::Never("tch does not show its generator's state"),
+            Self::Ranks => Support::Never("tch has no distributed training"),
+            _ => Support::Always,
+        }
+    }
+
+    fn is_met(self, facts: &Facts) -> bool {
+        let (run, parameters) = (facts.run, &facts.run.parameters);
+        match self {
+            Self::Steps(least) => facts.tracks.iter().any(|track| track.steps.len() >= least),
+            Self::AnyStep => run.span.is_some(),
+            Self::FirstStep => run.first_step() == 0,
+            Self::Loss => !run.loss.is_empty(),
+            Self::LossTerms => !run.components.is_empty(),
+            Self::LossFunctions => {
+                run.training_passes().flat_map(|pass| &pass.criteria).any(|call| call.prediction.is_some())
+            }
+            // It rests on the shapes of a loss function's operands, or on the targets' dtype.
+            Self::ChanceLevel => {
+                run.passes.iter().all(|pass| pass.criteria.is_empty() && pass.targets.is_empty())
+                    || absent(facts, CHANCE_COLUMNS).is_none()
+            }
+            Self::EvaluationLosses(least) => facts.evaluations().iter().any(|own| own.loss.len() >= least),
+            // A thinned trace or bundle may lack the passes, and still have the counts that follow from them.
+            Self::EvaluationBatches => {
+                facts.evaluations().iter().flat_map(|own| &own.passes).any(|pass| !pass.inputs.is_empty())
+                    || run.thinned.samples.is_some()
+                    || run.why_unseen(name::LEFT_OUT).is_some()
+            }
+            Self::Batches => run.training_passes().any(|pass| !pass.inputs.is_empty()),
+            Self::Activations => {
+                facts.flow().leaves.iter().any(|leaf| !leaf.is_empty())
+                    || (run.modules.len() == 1 && !run.sites.is_empty())
+            }
+            // A model without such layers has no modes to show.
+            Self::Modes => {
+                run.passes.iter().any(|pass| pass.in_eval_mode.is_some() || pass.in_training_mode.is_some())
+                    || Self::Activations.is_met(facts)
+            }
+            Self::Gradients => {
+                run.why_unseen("parameters").is_none() && parameters.iter().any(|own| !own.grads.is_empty())
+            }
+            Self::BackwardNorms => run.backwards.iter().any(|backward| !backward.norms.is_empty()),
+            Self::Updates => parameters.iter().any(|parameter| !parameter.updates.is_empty()),
+            Self::Generator => !run.generator.is_empty(),
+            Self::Probe => run.probes.iter().any(|(_, check, _)| check == name::BATCH_INDEPENDENCE),
+            Self::Ranks => facts.ranks.len() > 1,
+            // They are written once, so a trace that was cut down to later steps has none.
+            Self::Descriptions => {
+                parameters.iter().any(|parameter| !parameter.descriptions.is_empty())
+                    || (parameters.is_empty() && !run.descriptions.is_empty())
+            }
+            Self::LearningRates | Self::LossScale | Self::Columns(_) => true,
+        }
+    }
+
+    /// What the trace lacks, and how to record it.
+    pub fn lacking(self, facts: &Facts) -> Lacking {
+        let run = facts.run;
+        let by_front_end = |pytorch: &'static str, tch: &'static str| if run.is_from_tch() { tch } else { pytorch };
+        match self {
+            Self::Steps(least) => format!("it needs at least {}", counted(least, "step")),
+            Self::AnyStep => "the trace has no steps".into(),
+            Self::FirstStep => "the trace does not begin at step 0".into(),
+            Self::Loss => "the trace has no loss: no backward pass was recorded".into(),
+            Self::LossTerms => format!(
+                "the loss has no named terms; {}",
+                by_front_end(
+                    "if it has any, return them in a dict, or keep each in a variable",
+                    "name them with recorder.term(...)"
+                )
+            ),
+            Self::LossFunctions => format!(
+                "no loss function was seen; {}",
+                by_front_end(
+                    "use one from torch.nn or torch.nn.functional, outside compiled code",
+                    "use the recorder's, such as recorder.cross_entropy_for_logits(...)"
+                )
+            ),
+            Self::ChanceLevel => absent(facts, CHANCE_COLUMNS).unwrap_or_default(),
+            Self::EvaluationLosses(least) if Self::EvaluationLosses(1).is_met(facts) => {
+                format!("it needs at least {least} evaluations")
+            }
+            Self::EvaluationLosses(_) => {
+                "the trace has no validation loss; evaluate while recording, or log one as val_loss".into()
+            }
+            Self::EvaluationBatches => "the trace has no evaluation samples; evaluate while recording".into(),
+            Self::Batches => format!("the trace has no batches; say what they are with {}", facts.batch_call()),
+            Self::Activations | Self::Modes if run.is_from_tch() => {
+                "the trace has no activations; wrap layers with recorder.layer(...)".into()
+            }
+            Self::Activations | Self::Modes => {
+                run.why_unseen("activations").unwrap_or("the trace has no activations of layers").into()
+            }
+            Self::Gradients => {
+                run.why_unseen("parameters").unwrap_or("the trace has no gradients of parameters").into()
+            }
+            Self::BackwardNorms => by_front_end(
+                "the trace has no gradient norms around backward passes",
+                "no backward pass was seen; use optimizer.backward(&loss)",
+            )
+            .into(),
+            Self::Updates if run.start.options.get("updates") == Some(&false.into()) => {
+                "the trace has no weight updates; record with updates=True".into()
+            }
+            Self::Updates => {
+                let reason = run.why_unseen("updates").or(run.why_unseen("parameters"));
+                reason.unwrap_or("the trace has no weight updates").into()
+            }
+            Self::Generator => {
+                by_front_end("the trace has no generator states", "tch does not show its generator's state").into()
+            }
+            Self::Probe => format!(
+                "it needs a probe; {}",
+                by_front_end("record with probe=True or --probe", "call recorder.probe(...) before training")
+            ),
+            Self::Ranks => "the trace is of one rank; give all files of a distributed run, or their folder".into(),
+            Self::Descriptions => {
+                "the trace lacks the `tensor` rows that describe its tensors at their first step".into()
+            }
+            Self::LearningRates | Self::LossScale | Self::Columns(_) => {
+                absent(facts, self.columns()).unwrap_or_default()
+            }
+        }
+    }
+
+    /// A missing column is named first, since it may be why anything else seems to be missing.
+    pub fn all_met(needs: &[Self], facts: &Facts) -> Result<(), Lacking> {
+        let columns: Vec<_> = needs.iter().flat_map(|need| need.columns()).copied().collect();
+        let unmet = || needs.iter().find(|need| !need.is_met(facts)).map(|need| need.lacking(facts));
+        absent(facts, &columns).or_else(unmet).map_or(Ok(()), Err)
+    }
+
+    pub fn check(self, facts: &Facts) -> Result<(), Lacking> {
+        Self::all_met(&[self], facts)
+    }
+}
+
+const CHANCE_COLUMNS: &[&str] = &[INDEX, ROLE, DETAIL];
+
+fn absent(facts: &Facts, columns: &[&str]) -> Option<Lacking> {
+    match &facts.run.absent_columns.iter().filter(|name| columns.contains(name)).collect::<Vec<_>>()[..] {
+        [] => None,
+        [name] => Some(format!("the trace lacks the column {name}")),
+        names => Some(format!("the trace lacks the columns {}", listed(names))),
+    }
+}
+
+/// What `count` finds in the samples' fingerprints, or what a bundle says that it found.
+pub fn from_samples<T>(facts: &Facts, of: &str, count: impl FnOnce() -> T) -> Result<T, Lacking>
+where
+    T: Serialize + DeserializeOwned,
+{
+    facts.run.notes.counted(of, count).ok_or_else(|| {
+        let is_keyed = facts.run.passes.iter().flat_map(|pass| &pass.inputs).any(|tensor| tensor.is_keyed);
+        let otherwise = || absent(facts, &[SAMPLES]).unwrap_or("the trace has no samples' fingerprints".into());
+        if is_keyed { NO_PRIVATE_FILE.into() } else { otherwise() }
+    })
+}

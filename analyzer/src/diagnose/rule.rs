@@ -1,0 +1,101 @@
+//! What a rule declares.
+
+use std::ops::RangeInclusive;
+
+use super::effects::Effects;
+use super::finding::{Finding, Severity};
+use super::needs::{Lacking, Need, Support};
+use super::rules::RuleId;
+use crate::model::facts::Facts;
+use crate::support::guard;
+
+/// What a rule's file needs for its declaration and its findings.
+pub mod prelude {
+    pub use super::{About, Plot, Rule, Scope, Verdict};
+    pub use crate::diagnose::effects::{Effect, Effects, Onset};
+    pub use crate::diagnose::finding::{Finding, Severity};
+    pub use crate::diagnose::needs::{Need, from_samples};
+    pub use crate::diagnose::rules::RuleId;
+    pub use crate::model::facts::{Degree, Facts, State};
+}
+
+/// Findings, of which a healthy run has none; or why the trace does not allow a judgement.
+pub type Verdict = Result<Vec<Finding>, Lacking>;
+
+/// Which ranks of a distributed run must show a fault.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// For facts, which one rank is enough to prove.
+    AnyRank,
+    /// For judgements of noisy series, which one rank of many could get wrong by chance.
+    MostRanks,
+    /// The rule compares the ranks itself, and is asked once.
+    AcrossRanks,
+}
+
+/// The plots that every run gets.
+#[derive(Clone, Copy, strum::Display, strum::EnumIter)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Plot {
+    Loss,
+    GradientByDepth,
+    GradientHeatMap,
+    UpdateRatio,
+    ActivationByDepth,
+    BatchRepeats,
+}
+
+pub struct Rule {
+    pub id: RuleId,
+    pub(super) check: fn(&Facts) -> Verdict,
+    pub scope: Scope,
+    /// Without these, it is not checked.
+    pub needs: &'static [Need],
+    /// Without these it may still find a fault, but it cannot rule one out.
+    pub needs_to_rule_out: &'static [Need],
+    pub effects: Effects,
+    /// Shows the evidence of a finding that has no chart of its own.
+    pub plot: Plot,
+    pub about: About,
+}
+
+/// A rule's explanation, for `analyze explain` and for the docs.
+pub struct About {
+    pub meaning: &'static str,
+    /// How it is decided.
+    pub method: &'static str,
+    /// The healthy runs that look like it.
+    pub quiet: &'static str,
+    /// Usual causes, and their fixes.
+    pub remedies: &'static [&'static str],
+}
+
+impl Rule {
+    pub fn apply(&self, facts: &Facts) -> Verdict {
+        Need::all_met(self.needs, facts)?;
+        let findings = guard::caught(|| (self.check)(facts))
+            .unwrap_or_else(|| Err("it failed on this trace's rows; please report that, with the trace".into()))?;
+        if !findings.iter().any(Finding::is_alarm) {
+            Need::all_met(self.needs_to_rule_out, facts)?;
+        }
+        Ok(findings)
+    }
+
+    pub fn finding(&self, severity: Severity, steps: RangeInclusive<u64>, headline: impl Into<String>) -> Finding {
+        Finding::new(self, severity, steps, headline.into())
+    }
+
+    fn support(&self, of: fn(Need) -> Support) -> String {
+        Support::of_all(self.needs.iter().chain(self.needs_to_rule_out).map(|need| of(*need)))
+    }
+
+    /// Whether, or with which options, the PyTorch front end records what it needs.
+    pub fn with_pytorch(&self) -> String {
+        self.support(Need::with_pytorch)
+    }
+
+    /// Whether, or with which calls, the tch front end does.
+    pub fn with_tch(&self) -> String {
+        self.support(Need::with_tch)
+    }
+}

@@ -1,0 +1,178 @@
+//! Updates too small to matter, from the start or since a schedule collapsed.
+
+use crate::diagnose::rule::prelude::*;
+use crate::model::facts::{Scaling, Track};
+use crate::model::{Parameter, Series};
+use crate::support::words::{Num, Percent, counted};
+
+pub const RULE: Rule = Rule {
+    id: RuleId::LrTooLow,
+    check,
+    scope: Scope::MostRanks,
+    needs: &[Need::Loss, Need::Updates, Need::Steps(LEAST_STEPS)],
+    needs_to_rule_out: &[],
+    effects: Effects::NONE.producing(&[Effect::SmallUpdates, Effect::WorseLoss]).showing(&[
+        Effect::ScarceSignal,
+        Effect::WeakGradient,
+        Effect::SmallUpdates,
+    ]),
+    plot: Plot::UpdateRatio,
+    about: About {
+        meaning: "Updates are too small to matter, from the start or since the learning rate schedule collapsed.",
+        method: "The fastest layer changes by less than 3e-6 of its norm per step, or by less than 3e-4 while the \
+                 loss stays at chance level. Or the learning rate has fallen 1,000-fold within the first 60% of the \
+                 run.",
+        quiet: "A warm-up, decay at the end of the run, and fine-tuning that learns.",
+        remedies: &[
+            "A learning rate that is meant for Adam is given to SGD.",
+            "A scheduler that counts epochs is stepped after each batch.",
+            "The scheduler of a warm-up is never stepped.",
+        ],
+    },
+};
+
+const LEAST_STEPS: usize = 10;
+/// An update-to-weight ratio below that of the gentlest fine-tuning.
+const NEGLIGIBLE: f64 = 3e-6;
+/// One too small for a model that is still at chance, given enough steps to tell.
+const SLOW_FROM_SCRATCH: f64 = 3e-4;
+const STEPS_TO_TELL: usize = 50;
+/// A rate at this fraction of its peak has collapsed.
+const COLLAPSED: f64 = 1e-3;
+/// Decay over a last fraction of the run that is smaller than this is ordinary.
+const EARLY: f64 = 0.4;
+
+/// The median ratio of the update that a layer got, or should have got if that is larger, since
+/// an update that goes missing is not the rate's fault.
+fn pace(facts: &Facts, layer: &Parameter, since: u64) -> Option<f64> {
+    let run = facts.run;
+    let measured = layer.update_ratios().filter(|step, _| step >= since && run.is_applied(step)).median()?;
+    let (scaling, rates) = (Scaling::of(run, layer), run.rate_of(layer));
+    let expected =
+        layer.grads.iter().filter(|point| point.step >= since && point.norm().is_some()).filter_map(|point| {
+            Some((
+                point.step,
+                scaling.expected_update(rates?.at(point.step)?, point)? / layer.weight_before(point.step)?.norm()?,
+            ))
+        });
+    // Adam's steps shrink to a tenth of the rate once gradients are noisy.
+    Some(expected.collect::<Series>().median().map_or(measured, |expected| measured.max(expected / 10.0)))
+}
+
+fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
+    let (layer, ratio) = track.largest_layer(|layer| pace(facts, layer, 0))?;
+    let rates = track.rate.last_share(0.25);
+    let is_warming_up = rates.first().zip(rates.last()).is_some_and(|(earlier, last)| last.1 > earlier.1);
+    let is_at_chance = track.learning.state == State::AtChance;
+    let is_slow =
+        ratio < NEGLIGIBLE || (ratio < SLOW_FROM_SCRATCH && is_at_chance && track.steps.len() >= STEPS_TO_TELL);
+    let has_gradient = track.gradient_norm.median().is_some_and(|norm| norm > 0.0);
+    // A run resumed at convergence has small gradients, and so small updates, at any rate.
+    let is_converged = track.learning.has_reached(Degree::Mostly) && track.scaling != Scaling::Normalised;
+    // No rate gives exactly nothing, unless it is 0.
+    let is_stalled = ratio == 0.0 && track.rate.median() > Some(0.0) && track.scaling == Scaling::Unknown;
+    if !is_slow || is_stalled || is_warming_up || !has_gradient || is_converged || track.learning.has_moved {
+        return None;
+    }
+    let (rate, trend) = (track.rate.median(), track.trend.as_ref()?);
+    let cause = rate.map_or(String::new(), |rate| format!("at a learning rate of {}, ", Num(rate)));
+    let headline = match ratio {
+        0.0 => format!("{cause}no layer changes"),
+        _ => format!("{cause}even the fastest layer changes by only {} of its norm per step", Num(ratio)),
+    };
+    let finding = RULE
+        .finding(Severity::Error, facts.run.since(track.first_step()), headline)
+        .at(track.layers.iter().map(|layer| &layer.name))
+        .lines((ratio > 0.0).then(|| format!("that layer is {}", layer.name)))
+        .line("in healthy training, layers change by about 0.001 of their norm per step")
+        .line(format!(
+            "{} goes from {} to {} in {}",
+            track.loss_name(),
+            Num(trend.start),
+            Num(trend.end),
+            counted(track.steps.len(), "step")
+        ))
+        .evidence("update_ratio", ratio)
+        .evidence("rate", rate)
+        .hint(match rate {
+            Some(rate) if rate > 0.0 && ratio > 0.0 => format!(
+                "raise the learning rate: try {}",
+                Num(10f64.powf((rate * 3e-3 / ratio).log10().round().min(0.0)))
+            ),
+            _ => "raise the learning rate; if a scheduler sets it, check that it is stepped".into(),
+        });
+    Some(finding)
+}
+
+fn since_a_collapse(facts: &Facts, track: &Track) -> Option<Finding> {
+    let (_, peak) = track.rate.peak()?;
+    let collapsed = track.rate.final_stretch(|rate| rate < peak * COLLAPSED);
+    let fraction = collapsed.len() as f64 / track.rate.len() as f64;
+    let (collapse, _) =
+        collapsed.first().filter(|_| fraction > EARLY && !track.learning.has_reached(Degree::Mostly))?;
+    let (_, ratio) =
+        track.largest_layer(|layer| pace(facts, layer, collapse)).filter(|(_, ratio)| *ratio < 10.0 * NEGLIGIBLE)?;
+    // The fault began when the rate began to fall.
+    let since = track.rate.final_stretch(|rate| rate < peak / 2.0).first()?.0;
+    let (last, end) = (track.rate.last()?.1, track.trend.as_ref()?.end);
+    let headline = format!(
+        "the learning rate falls from step {since} on, and has collapsed by step {collapse}: from {} to {} at the end",
+        Num(peak),
+        Num(last)
+    );
+    let finding = RULE
+        .finding(Severity::Warning, facts.run.since(since), headline)
+        .line(format!(
+            "for the last {} of the run, no layer changes by more than {} of its norm per step",
+            Percent(fraction),
+            Num(ratio)
+        ))
+        .line(format!("{} stays at {}", track.loss_name(), Num(end)))
+        .evidence("peak_rate", peak)
+        .evidence("rate", last)
+        .evidence("update_ratio", ratio)
+        .hint(
+            "check the scheduler: one that counts epochs may be stepped after each batch, or its total number of \
+             steps may be too small",
+        );
+    Some(finding)
+}
+
+fn check(facts: &Facts) -> Verdict {
+    Ok(facts
+        .tracks
+        .iter()
+        .filter_map(|track| since_a_collapse(facts, track).or_else(|| from_the_start(facts, track)))
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnose::kit::*;
+
+    fn with_rate(rate: impl Fn(u64) -> f64) -> TestRun {
+        TestRun::healthy(100).learning_rate(&rate).updates(&LAYERS, |step| 0.1 * rate(step))
+    }
+
+    #[test]
+    fn tiny_updates_at_chance_fire() {
+        assert_fires(&RULE, "from-the-start", with_rate(|_| 1e-4).at_chance());
+        assert_fires(&RULE, "zero", with_rate(|_| 0.0).at_chance());
+    }
+
+    #[test]
+    fn a_schedule_that_collapses_early_fires() {
+        let collapsing_at = |at: u64| {
+            with_rate(|step| if step < at { 0.1 } else { 1e-6 }).loss(|step| 2.3 - 0.01 * step.min(at) as f64)
+        };
+        assert_fires(&RULE, "collapsed", collapsing_at(30));
+        assert_quiet(&RULE, collapsing_at(80));
+    }
+
+    #[test]
+    fn a_warm_up_and_a_run_that_learns_stay_quiet() {
+        assert_quiet(&RULE, with_rate(|step| 1e-6 * step as f64).at_chance());
+        assert_quiet(&RULE, with_rate(|_| 1e-4));
+    }
+}

@@ -1,0 +1,120 @@
+//! Clipping that leaves updates too small to learn.
+
+use traintape_schemas::signals;
+
+use crate::diagnose::phrases::changes_by;
+use crate::diagnose::rule::prelude::*;
+use crate::model::Series;
+use crate::model::facts::{Learning, Track};
+use crate::support::words::Num;
+
+pub const RULE: Rule = Rule {
+    id: RuleId::OverClipping,
+    check,
+    scope: Scope::MostRanks,
+    needs: &[Need::Gradients, Need::BackwardNorms, Need::Steps(LEAST_STEPS), Need::NORMS],
+    needs_to_rule_out: &[],
+    effects: Effects::NONE
+        .producing(&[Effect::WeakGradient, Effect::WorseLoss])
+        .showing(&[Effect::MissingGradient, Effect::Growth]),
+    plot: Plot::UpdateRatio,
+    about: About {
+        meaning: "Gradient clipping makes the updates too small for the model to learn.",
+        method: "At each step, less than 2% of the gradient norm is left between the backward pass and the optimizer \
+                 step. The updates must be small too, and the loss must hardly fall.",
+        quiet: "Clipping at every step in a run that learns.",
+        remedies: &[
+            "Scaled gradients are clipped: call scaler.unscale_(optimizer) first.",
+            "The threshold is far too small, or it is set to 0 to switch clipping off.",
+        ],
+    },
+};
+
+const LEAST_STEPS: usize = 5;
+/// Healthy runs are often clipped at each step, but to no less than this fraction.
+const CRUSHED: f64 = 0.02;
+/// An update-to-weight ratio too small for a model that still has most to learn.
+const SLOW: f64 = 3e-4;
+
+fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
+    let run = facts.run;
+    let unclipped = |step: u64| {
+        let last = run.backwards_within(step..=step).iter().rfind(|backward| !backward.is_repeat)?;
+        run.step(step)
+            .iter()
+            .filter_map(|part| last.norms.get(&part.optimizer)?.after)
+            .reduce(f64::hypot)
+            .filter(|norm| *norm > 0.0)
+    };
+    let kept: Series =
+        track.gradient_norm.iter().filter_map(|(step, norm)| Some((step, norm / unclipped(step)?))).collect();
+    let is_sharded = track.parameters.iter().any(|parameter| parameter.shard().is_some());
+    let crushed =
+        kept.final_stretch(|fraction| fraction < CRUSHED * if is_sharded { facts.ranks.len() as f64 } else { 1.0 });
+    let (since, _) = crushed.first().filter(|_| crushed.len() >= LEAST_STEPS)?;
+    let (fraction, update) = (crushed.median()?, track.update_ratio.within(since..).median());
+    let learns = Learning::of_series(&track.loss.within(since..)).has_reached(Degree::Well);
+    let threshold = run.signals.at(signals::CLIP_NORM, since);
+    // Zeros that no clipping made were cleared.
+    if learns || update.is_some_and(|update| update > SLOW) || (fraction == 0.0 && threshold != Some(0.0)) {
+        return None;
+    }
+    let before: Series = crushed.iter().filter_map(|(step, _)| Some((step, unclipped(step)?))).collect();
+    let after = track.gradient_norm.within(since..);
+    let hint = match run.signals.series(signals::LOSS_SCALE).as_ref().and_then(Series::median) {
+        Some(scale) if scale > 1.0 => format!(
+            "the gradients are still multiplied by a loss scale of {} when they are clipped: call \
+             scaler.unscale_(optimizer) first",
+            Num(scale)
+        ),
+        _ => "raise the clipping threshold to about the usual gradient norm, so that it cuts only outliers".into(),
+    };
+    let headline = format!(
+        "clipping cuts the gradient norm from {} to {} at every step from step {since} on",
+        Num(before.median()?),
+        Num(after.median()?)
+    );
+    let finding = RULE
+        .finding(Severity::Error, run.since(since), headline)
+        .lines(update.map(|update| format!("as a result, a typical layer {}", changes_by(update))))
+        .lines(threshold.map(|threshold| format!("the threshold is {}", Num(threshold))))
+        .evidence("share_kept", fraction)
+        .evidence("update_ratio", update)
+        .chart("Gradient norm", [("after the backward pass", before), ("at the optimizer step", after)])
+        .hint(hint);
+    Some(finding)
+}
+
+fn check(facts: &Facts) -> Verdict {
+    Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnose::kit::*;
+
+    /// The gradient norm is 0.2 before clipping.
+    fn clipped_to(norm: f64) -> TestRun {
+        TestRun::healthy(100)
+            .gradients(&LAYERS, |_| norm / 2.0)
+            .updates(&LAYERS, |_| norm / 20.0)
+            .signal(signals::CLIP_NORM, |_| norm)
+    }
+
+    #[test]
+    fn clipping_that_leaves_almost_nothing_fires() {
+        assert_fires(&RULE, "threshold", clipped_to(0.001).at_chance());
+        assert_quiet(&RULE, clipped_to(0.01).at_chance());
+    }
+
+    #[test]
+    fn clipping_scaled_gradients_gets_its_own_hint() {
+        assert_fires(&RULE, "scaled", clipped_to(0.001).at_chance().signal(signals::LOSS_SCALE, |_| 65536.0));
+    }
+
+    #[test]
+    fn a_run_that_learns_stays_quiet() {
+        assert_quiet(&RULE, clipped_to(0.001));
+    }
+}

@@ -1,0 +1,137 @@
+//! A loss that never improved beyond its noise.
+
+use crate::diagnose::rule::prelude::*;
+use crate::model::Point;
+use crate::model::facts::{Track, Trend};
+use crate::support::words::{Num, counted};
+
+pub const RULE: Rule = Rule {
+    id: RuleId::FlatLoss,
+    check,
+    scope: Scope::MostRanks,
+    needs: &[Need::Loss, Need::Steps(LEAST_STEPS)],
+    needs_to_rule_out: &[Need::ChanceLevel],
+    effects: Effects::NONE.showing(&[Effect::ScarceSignal, Effect::WorseLoss]).with_onset(Onset::Throughout),
+    plot: Plot::Loss,
+    about: About {
+        meaning: "The loss never improves by more than its noise.",
+        method: "It is an error only with a second sign: the loss stays at chance level (the entropy of the classes, \
+                 or the variance of the targets), it is almost constant, or no weight changes.",
+        quiet: "A plateau after learning, and runs that are too short to tell. Without a second sign it is a note, \
+                since adversarial, policy and diffusion losses are often flat.",
+        remedies: &[
+            "The targets do not belong to their inputs.",
+            "The inputs carry no signal: look at a batch as the model gets it.",
+            "Try to overfit a single batch, to tell a problem in the data from one in the model.",
+        ],
+    },
+};
+
+/// With fewer steps, even a healthy loss may not have started to fall.
+const LEAST_STEPS: usize = 30;
+/// A healthy model can sit at chance for a while before it finds a first feature.
+const STEPS_AT_CHANCE: usize = 80;
+/// A loss that varies by less than this fraction of itself is almost constant.
+const CONSTANT: f64 = 1e-4;
+
+/// What makes a flat loss a fault, rather than the nature of the objective.
+fn second_sign(facts: &Facts, track: &Track, trend: &Trend) -> Option<String> {
+    if let Some(chance) =
+        track.chance().filter(|chance| chance.is_met() && track.loss.len() >= STEPS_AT_CHANCE && track.label.is_none())
+    {
+        return Some(format!(
+            "the loss function gives {}, which is chance level: {}",
+            Num(chance.trend.end),
+            chance.describe()
+        ));
+    }
+    let range = track.loss.finite().peak()?.1 - track.loss.finite().trough()?.1;
+    if range <= CONSTANT * trend.end.abs() && !track.learning.has_reached(Degree::Well) {
+        return Some(match range {
+            0.0 => "it is exactly the same at every step".into(),
+            _ => format!("it is almost constant: it varies by only {}", Num(range)),
+        });
+    }
+    let is_still = |points: &[Point]| points.iter().all(|point| !point.exists() || point.is_zero());
+    let parameters = &facts.run.parameters;
+    let nothing_moves = parameters.iter().any(|parameter| !parameter.updates.is_empty())
+        && parameters.iter().all(|parameter| is_still(&parameter.updates));
+    nothing_moves.then(|| "no weight ever changes".into())
+}
+
+fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
+    let trend = track.trend.as_ref().filter(|_| track.loss.finite().len() >= LEAST_STEPS)?;
+    let sign = second_sign(facts, track, trend);
+    // Falling to chance only unlearns the initial weights.
+    let sits_at_chance = sign.is_some()
+        && track.chance().is_some_and(|chance| {
+            let later = Trend::of(&chance.loss.last_share(0.6));
+            chance.is_met()
+                && chance.trend.best.1 > chance.floor() * 0.9
+                && later.is_some_and(|later| !later.has_fallen)
+        });
+    let (has_risen, learned_before) = (track.learning.has_risen(), track.learning.has_reached(Degree::Well));
+    if !sits_at_chance && (trend.has_fallen || has_risen || (learned_before && sign.is_none())) {
+        return None;
+    }
+    let what = if trend.has_fallen { "never gets below chance level" } else { "never improves" };
+    let headline = format!(
+        "{} {what}: {} at the start and {} after {}",
+        track.loss_name(),
+        Num(trend.start),
+        Num(trend.end),
+        counted(track.steps.len(), "step")
+    );
+    let (severity, hint) = match sign {
+        Some(_) => (
+            Severity::Error,
+            "check that each target belongs to its input (were they shuffled separately, or shifted?), that the \
+             inputs carry the signal, and that the model can overfit a single batch",
+        ),
+        None => (
+            Severity::Note,
+            "adversarial, policy and diffusion losses are often flat, and so is a model that has converged; otherwise \
+             try to overfit a single batch",
+        ),
+    };
+    let finding = RULE
+        .finding(severity, facts.run.since(track.first_step()), headline)
+        .lines(sign)
+        .line(format!("its noise from step to step is {}", Num(trend.noise)))
+        .evidence("first_loss", trend.start)
+        .evidence("last_loss", trend.end)
+        .evidence("noise", trend.noise)
+        .evidence("chance", track.chance().map(|chance| chance.level))
+        .hint(hint);
+    Some(finding)
+}
+
+fn check(facts: &Facts) -> Verdict {
+    Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnose::kit::*;
+
+    #[test]
+    fn a_loss_at_chance_fires() {
+        assert_fires(&RULE, "at-chance", TestRun::healthy(100).at_chance());
+    }
+
+    #[test]
+    fn a_constant_loss_fires() {
+        assert_fires(&RULE, "constant", TestRun::healthy(100).without_chance_level().loss(|_| 0.7));
+    }
+
+    #[test]
+    fn without_a_second_sign_it_is_a_note() {
+        assert_notes(&RULE, "adversarial", TestRun::healthy(100).at_chance().without_chance_level());
+    }
+
+    #[test]
+    fn a_plateau_far_below_chance_stays_quiet() {
+        assert_quiet(&RULE, TestRun::healthy(100).loss(|step| 0.3 + 0.01 * noise(step)));
+    }
+}
