@@ -4,8 +4,8 @@ Thresholds are settled on the "tuning" family, and figures are published from th
 """
 
 from zoo import cases, programs
-from zoo.case import CASES, RULES, SEEDS, Case
+from zoo.case import CASES, SEEDS, Case
 from zoo.recording import record_case, run_case
 from zoo.score import Outcome, analyze
 
-__all__ = ["CASES", "RULES", "SEEDS", "Case", "Outcome", "analyze", "cases", "programs", "record_case", "run_case"]
+__all__ = ["CASES", "SEEDS", "Case", "Outcome", "analyze", "cases", "programs", "record_case", "run_case"]

@@ -1,8 +1,12 @@
-"""Records the zoo's runs, and prints how often `analyze` names their causes and how often it cries wolf."""
+"""Records the zoo's runs, and prints how often `analyze` names their causes and how often it warns in vain.
+
+It exits with 1 if those figures have fallen.
+"""
 
 import argparse
 import contextlib
 import io
+import json
 import multiprocessing
 import shutil
 import sys
@@ -11,8 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 
-from zoo import CASES, SEEDS, Case, Outcome, analyze, record_case
-from zoo.score import meets_targets, report
+from zoo import CASES, SEEDS, Case, Outcome, analyze, record_case, verdicts
+from zoo.figures import BOUNDS, shortfalls
+from zoo.score import report
 
 
 def measure(case: Case, seed: int, traces: Path, reuse: bool) -> Outcome:
@@ -42,6 +47,8 @@ def main() -> int:
     parser.add_argument("--traces", type=Path, metavar="DIR", help="keep the traces here")
     parser.add_argument("--reuse", action="store_true", help="do not train again where --traces has the trace")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="worker processes")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write each run's findings here")
+    parser.add_argument("--against", type=Path, metavar="FILE", help="list the findings that differ from saved ones")
     options = parser.parse_args()
 
     family = options.family or ("tuning" if options.quick else "held-out")
@@ -56,6 +63,11 @@ def main() -> int:
     if not shutil.which("analyze"):
         parser.error("`analyze` is not on the PATH; install traintape first")
 
+    try:
+        earlier = options.against and json.loads(options.against.read_text())
+    except (OSError, ValueError) as error:
+        parser.error(f"--against needs a file that --save wrote: {error}")
+
     runs = [(case, seed) for seed in dict.fromkeys(options.seeds or SEEDS[family]) for case in cases]
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,8 +80,12 @@ def main() -> int:
                     print(f"{len(outcomes)}/{len(runs)} runs", end="\r", file=sys.stderr)
         finally:
             pool.shutdown(cancel_futures=True)
-    print("\n".join(report(outcomes)).rstrip())
-    return 0 if meets_targets(outcomes) else 1
+    if options.save:
+        verdicts.save(outcomes, options.save)
+    changes = verdicts.differences(outcomes, earlier) if options.against else ()
+    fallen = list(shortfalls(outcomes, BOUNDS[family]))
+    print("\n".join([*report(outcomes), *changes, *fallen]).rstrip())
+    return 1 if fallen else 0
 
 
 if __name__ == "__main__":

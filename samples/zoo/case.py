@@ -8,18 +8,6 @@ from typing import Any, TypeVar
 from zoo.loop import Record, Run
 
 SEEDS = {"tuning": (0, 1, 2), "held-out": (6, 7, 8)}
-RULES = (
-    *("non-finite", "lost-updates", "skipped-steps"),
-    *("vanishing-gradient", "exploding-gradient", "missing-gradient", "zero-gradient", "stale-gradient"),
-    *("discarded-gradient", "over-clipping"),
-    *("stalled-weights", "not-in-optimizer", "lr-too-high", "lr-too-low", "optimizer-reset"),
-    *("flat-loss", "rising-loss", "loss-spike", "loss-imbalance", "overfitting", "double-softmax", "loss-broadcast"),
-    *("duplicate-batch", "unshuffled-data", "label-conflict", "eval-leak", "no-valid-targets", "input-scale"),
-    *("class-imbalance", "rng-replay"),
-    *("dead-units", "saturated-units", "bad-init", "train-eval-mode", "batch-mixing"),
-    *("rank-divergence", "rank-duplicate-data"),
-    "crashed",
-)
 
 Change = Callable[[Run], None]
 Program = TypeVar("Program", bound=Callable[[Record], None])
@@ -36,10 +24,6 @@ class Case:
     quick: bool = False
     ranks: int = 1
     downloads: bool = False
-
-    def __post_init__(self) -> None:
-        if unknown := {*self.expects, *self.resembles} - {*RULES}:
-            raise ValueError(f"{self.name} names rules that do not exist: {sorted(unknown)}")
 
 
 CASES: list[Case] = []

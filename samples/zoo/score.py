@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zoo.case import RULES, Case
+from zoo.case import Case
 
 Finding = dict[str, Any]
 
-TARGET = 0.95
 # Rules that watch a trend can place its start only so well.
 ONSET_TOLERANCE = 10
 
@@ -29,6 +28,10 @@ class Outcome:
     seed: int
     findings: list[Finding] = field(default_factory=list)
     error: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.case.name} seed {self.seed}"
 
     @property
     def alarms(self) -> list[Finding]:
@@ -60,30 +63,25 @@ class Outcome:
 
     def describe(self, findings: Sequence[Finding]) -> str:
         found = "; ".join(f"{finding['rule']}: {finding['message'].splitlines()[0]}" for finding in findings)
-        return f"{self.case.name} seed {self.seed}: " + (f"raised {self.error}" if self.error else found or "nothing")
-
-
-def meets_targets(outcomes: Sequence[Outcome]) -> bool:
-    faulty = [outcome.passed for outcome in outcomes if outcome.case.expects]
-    healthy = [outcome.passed for outcome in outcomes if not outcome.case.expects]
-    return sum(faulty) >= TARGET * len(faulty) and all(healthy)
+        return f"{self.name}: " + (f"raised {self.error}" if self.error else found or "nothing")
 
 
 def report(outcomes: Sequence[Outcome]) -> Iterator[str]:
     faulty = [outcome for outcome in outcomes if outcome.case.expects]
     healthy = [outcome for outcome in outcomes if not outcome.case.expects]
-    groups = {rule: [outcome for outcome in faulty if outcome.case.expects == (rule,)] for rule in RULES}
+    rules = sorted({rule for outcome in faulty for rule in outcome.case.expects})
+    groups = {rule: [outcome for outcome in faulty if outcome.case.expects == (rule,)] for rule in rules}
     groups |= {"two faults": [outcome for outcome in faulty if len(outcome.case.expects) > 1], "all": faulty}
 
     yield f"{'rule':22}{'cause first':>16}{'further cause':>16}{'near onset':>16}"
     for name, group in groups.items():
         if group:
-            first = _share([outcome.passed for outcome in group])
-            further = _share([bool(outcome.extras) for outcome in group])
-            timely = _share([outcome.on_time for outcome in group if outcome.case.onset is not None])
+            first = _fraction([outcome.passed for outcome in group])
+            further = _fraction([bool(outcome.extras) for outcome in group])
+            timely = _fraction([outcome.on_time for outcome in group if outcome.case.onset is not None])
             yield f"{name:22}{first:>16}{further:>16}{timely:>16}"
-    yield f"\nhealthy runs with a warning or error: {_share([bool(outcome.alarms) for outcome in healthy])}"
-    yield f"runs that raised: {_share([bool(outcome.error) for outcome in outcomes])}\n"
+    yield f"\nhealthy runs with a warning or error: {_fraction([bool(outcome.alarms) for outcome in healthy])}"
+    yield f"runs that raised: {_fraction([bool(outcome.error) for outcome in outcomes])}\n"
 
     for outcome in faulty:
         if not outcome.passed:
@@ -96,8 +94,8 @@ def report(outcomes: Sequence[Outcome]) -> Iterator[str]:
             yield f"further      {outcome.describe(outcome.extras)}"
         if outcome.passed and outcome.case.onset is not None and not outcome.on_time:
             steps = f"step {outcome.alarms[0]['first_step']}, not {outcome.case.onset}"
-            yield f"off onset    {outcome.case.name} seed {outcome.seed}: {steps}"
+            yield f"off onset    {outcome.name}: {steps}"
 
 
-def _share(flags: Sequence[bool]) -> str:
+def _fraction(flags: Sequence[bool]) -> str:
     return f"{sum(flags)}/{len(flags)} {sum(flags) / len(flags):6.1%}" if flags else "-"

@@ -1,17 +1,19 @@
 """The zoo's quick part: each rule fires on a real run, and stays quiet on its nearest healthy look-alike."""
 
+import json
+
 import pytest
 
 from harness import analyze, report
-from zoo import CASES, RULES, Outcome, record_case
+from zoo import CASES, Outcome, record_case, verdicts
+from zoo.figures import HELD_OUT, Bounds, shortfalls
 
 QUICK = [case for case in CASES if case.quick and case.family == "tuning"]
 
 
 def test_the_quick_part_covers_every_rule_from_both_sides():
     known = {line.split()[0] for line in analyze("explain").stdout.splitlines()[:-1] if line[:1].isalpha()}
-    assert len(known) == 38
-    assert known == set(RULES)
+    assert known == {rule for case in CASES for rule in (*case.expects, *case.resembles)}
     assert known == {rule for case in QUICK for rule in case.expects}
     assert known == {rule for case in QUICK if not case.expects for rule in case.resembles}
 
@@ -32,3 +34,34 @@ def test_the_cause_comes_first_and_alone_with_a_plot(case, tmp_path):
         assert (tmp_path / plot).stat().st_size > 10_000
     else:
         assert set(case.resembles) - {rule["rule"] for rule in found["not_checked"]}, "quiet only for lack of evidence"
+
+
+def judged(case, *rules):
+    findings = [{"rule": rule, "severity": "error", "caused_by": None, "first_step": 0} for rule in rules]
+    return Outcome(case, 0, findings)
+
+
+def test_the_zoo_fails_when_any_figure_falls():
+    faulty = next(case for case in CASES if len(case.expects) == 1 and case.onset is None)
+    dated = next(case for case in CASES if len(case.expects) == 1 and (case.onset or 0) > 20)
+    healthy = next(case for case in CASES if not case.expects)
+    good = [judged(faulty, *faulty.expects), judged(healthy)]
+    assert not list(shortfalls(good, Bounds()))
+    for bad, figure in [
+        (judged(faulty), "cause is not first"),
+        (judged(faulty, *faulty.expects, "another"), "further cause"),
+        (judged(dated, *dated.expects), "wrong first step"),
+        (judged(healthy, "another"), "healthy runs"),
+        (Outcome(healthy, 0, error="RuntimeError"), "raised"),
+    ]:
+        [line] = shortfalls([*good, bad], Bounds())
+        assert figure in line
+    assert not list(shortfalls([judged(faulty)] * HELD_OUT.misses, HELD_OUT))
+    assert list(shortfalls([judged(faulty)] * (HELD_OUT.misses + 1), HELD_OUT))
+
+
+def test_findings_are_held_against_saved_ones(tmp_path):
+    first, second = CASES[:2]
+    verdicts.save([judged(first, "a", "b"), judged(second, "a")], saved := tmp_path / "before.json")
+    lines = list(verdicts.differences([judged(first, "a", "c"), judged(second, "a")], json.loads(saved.read_text())))
+    assert lines[0].endswith("1 of 2") and lines[2:] == ["  - error[b] from step 0", "  + error[c] from step 0"]
