@@ -80,6 +80,10 @@ class Trace:
     def details(self, kind, name=None, **columns):
         return [json.loads(detail) for detail in self.of(kind, name, **columns)["detail"]]
 
+    def probed(self, check=None):
+        """The analyzer's verdicts on the probe's measurements."""
+        return [result for result in report(self.path)["run"]["probe"] if check in (None, result["check"])]
+
     @functools.cached_property
     def private(self):
         """The private file's rows by their `order`, read as docs/format.md says."""

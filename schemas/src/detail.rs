@@ -220,18 +220,6 @@ pub struct Mode {
     pub alone: Vec<String>,
 }
 
-/// The result of an active check.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Probe {
-    /// `None` if the check could not be made.
-    pub passed: Option<bool>,
-    /// The modules or parameters at fault, the origin first.
-    pub culprits: Vec<String>,
-    /// What it found, or why it could not be made.
-    pub notes: Vec<String>,
-}
-
 /// How sparse some rows have become, as the trace nears its largest size.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

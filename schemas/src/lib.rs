@@ -4,6 +4,7 @@
 //! The recorder and the analyzer share this crate and nothing else. `docs/format.md` is the
 //! specification.
 
+pub mod checks;
 pub mod column;
 pub mod detail;
 #[cfg(feature = "encode")]
@@ -12,6 +13,7 @@ pub mod encode;
 mod format_page;
 pub mod journal;
 pub mod privacy;
+pub mod probe;
 pub mod roles;
 mod row;
 pub mod seal;

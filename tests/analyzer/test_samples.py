@@ -63,5 +63,5 @@ def test_the_larger_tch_samples_are_healthy_and_keep_their_bits(sample, path):
         assert len(trace.of("backward")) == 200
         assert trace.of("criterion", phase="eval")["step"].to_list() == [24, 49, 74, 99]
         assert trace.details("mode", "eval") == [{"modules": ["norm"]}] * 4
-        assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+        assert [result["passed"] for result in trace.probed()] == [True] * 3
         assert trace.names("units") == {"second", "head"}

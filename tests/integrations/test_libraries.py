@@ -32,7 +32,7 @@ def test_lightning(record):
     assert trace.values("train_loss") == trace.values("loss")
     assert trace.of("criterion", phase="eval")["step"].to_list()[-4:] == [3, 3, 7, 7]
     assert trace.values("val_loss") == trace.values("cross_entropy", "criterion", phase="eval")
-    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert [result["passed"] for result in trace.probed()] == [True] * 3
     assert alarms(trace.path) == []
 
 
@@ -50,7 +50,7 @@ def test_the_trainer(record):
     )
     assert trace.of("batch", "targets", phase="train")["fingerprint"].n_unique() == 8
     assert len(trace.of("grad_output", "transformer.h.0.attn.c_attn")) == 8
-    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert [result["passed"] for result in trace.probed()] == [True] * 3
     assert alarms(trace.path) == []
 
 
@@ -96,5 +96,5 @@ def test_resnet_18_is_fine_tuned(recorded):
 
     trace = recorded(ordinary(make, data, lambda parameters: torch.optim.AdamW(parameters, lr=1e-4)), probe=True)
     assert trace.names("grad_output") == trace.names("output") >= {"layer1.0.bn2", "layer4.1.act2", "fc"}
-    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert [result["passed"] for result in trace.probed()] == [True] * 3
     assert alarms(trace.path) == []

@@ -165,6 +165,30 @@ def test_the_first_module_that_mixes_is_named(model, inputs, culprit, sample_idx
     assert check_batch_independence(model, inputs, sample_idx=sample_idx).culprits == [culprit]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "within", "beyond"),
+    [(torch.float32, 4e-6, 2e-5), (torch.float16, 2**-9, 2**-7), (torch.bfloat16, 2**-6, 2**-4)],
+)
+def test_the_tolerance_follows_the_dtype(dtype, within, beyond):
+    """samples/tch/tests/checks.rs has the same cases."""
+    for leak in (within, beyond):
+        model = Apply(lambda _, x, leak=leak: x + leak * x.roll(1, 0))
+        assert check_batch_independence(model, torch.eye(3, 4, dtype=dtype)).passed == (leak == within)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_rounding_in_packed_sequences_is_not_mixing_and_a_missing_batch_first_is(dtype):
+    def forward(self, ids):
+        packed = nn.utils.rnn.pack_padded_sequence(self.embed(ids), (ids > 0).sum(1), True, enforce_sorted=False)
+        return self.rnn(packed)[1][0][-1]
+
+    torch.manual_seed(0)
+    ids = torch.randint(1, 300, (4, 32)) * (torch.arange(32) < torch.tensor([[9], [32], [20], [14]]))
+    packing = Apply(forward, embed=nn.Embedding(300, 128), rnn=nn.LSTM(128, 128, 2, batch_first=True))
+    check_batch_independence(packing.to(dtype), ids).assert_passed()
+    assert check_batch_independence(reader(False, False)().to(dtype), IMAGES.to(dtype)).culprits == ["rnn"]
+
+
 def test_an_output_must_depend_on_its_own_input():
     assert "depends on its input" in check_batch_independence(Apply(lambda _, x: x * 0), IMAGES).notes[0]
 
@@ -218,4 +242,4 @@ def test_the_probe_passes_a_sequence_first_language_model(recorded):
         return Apply(lambda self, ids: self.model(ids).flatten(0, 1), model=language_model(batch_first=False))
 
     trace = recorded(ordinary(make, [(TOKENS.T, TOKENS.T.flatten() % 8)]), probe=True)
-    assert trace.details("probe", "batch_independence")[0]["passed"]
+    assert trace.probed("batch_independence")[0]["passed"]

@@ -100,5 +100,5 @@ def test_no_snapshot_is_borrowed_while_a_closure_runs(recorded, monkeypatch, opt
 def test_the_probe_is_skipped_where_it_would_not_fit(recorded, monkeypatch):
     free_memory(monkeypatch, 1)
     trace = recorded(ordinary(mlp), probe=True, updates=False)
-    [result] = trace.details("probe", "batch_independence")
+    [result] = trace.probed("batch_independence")
     assert result["passed"] is None and "too little free memory" in result["notes"][0]

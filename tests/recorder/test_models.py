@@ -310,7 +310,7 @@ with traintape.record(model, None, {str(path)!r}, strict=True):
 def test_a_probed_run_keeps_its_bits_and_stores_three_results(recorded):
     trace = recorded(ordinary(lambda: mlp(nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout())), probe=True)
     assert trace.names("probe") == {"differentiable", "gradient_flow", "batch_independence"}
-    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert [result["passed"] for result in trace.probed()] == [True] * 3
     assert trace.of("pass")["step"].to_list() == [0, 1, 2]
 
 
@@ -356,13 +356,13 @@ def test_the_probe_leaves_no_mark_on_what_a_forward_pass_can_reach(recorded):
                 COLLECTED.clear(), features.clear()
         return model
 
-    assert [result["passed"] for result in recorded(train, probe=True).details("probe")] == [True] * 3
+    assert [result["passed"] for result in recorded(train, probe=True).probed()] == [True] * 3
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_the_probe_keeps_out_of_a_checkpoints_recomputation(recorded, use_reentrant):
     trace = recorded(ordinary(lambda: Checkpointed(use_reentrant=use_reentrant)), probe=True)
-    assert [result["passed"] for result in trace.details("probe")] == [True] * 3
+    assert [result["passed"] for result in trace.probed()] == [True] * 3
 
 
 def test_a_prefetching_thread_costs_no_observation(recorded):

@@ -1,18 +1,21 @@
-"""The probe takes a slice of the batch, little memory, and nothing from the compiler."""
+"""The probe stores measurements. It takes a slice of the batch, little memory, and nothing from the compiler."""
 
+import json
 import queue
+import zipfile
 from collections import Counter
 
+import polars as pl
 import pytest
 import torch
 import transformers
-from test_checks import Apply
+from test_checks import Apply, reader
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import traintape
-from harness import SHOWS_KEYWORDS, Trace, batches, fit, mlp
+from harness import SHOWS_KEYWORDS, Trace, alarms, analyze, batches, fit, mlp, ordinary, report
 from traintape._inspect.nested import tensors_in
 
 IDS = torch.randint(1, 300, (16, 200), generator=torch.Generator().manual_seed(0))
@@ -38,9 +41,84 @@ def probed(path, model, *args, batch_size=None, **kwargs):
     with traintape.record(model, None, path, probe=True, strict=True):
         for _ in DataLoader(TensorDataset(torch.zeros(batch_size)), batch_size) if batch_size else [None]:
             tensors_in(model(*args, **kwargs))[0].sum().backward()
-    [flow], [independence] = (Trace(path).details("probe", name) for name in ("gradient_flow", "batch_independence"))
+    [flow], [independence] = (Trace(path).probed(name) for name in ("gradient_flow", "batch_independence"))
     assert independence["passed"] is not None, independence
     return flow["passed"], independence["culprits"], {*[shapes.get() for _ in range(shapes.qsize())][1:]}
+
+
+def numbers_in(value):
+    if isinstance(value, dict | list):
+        return [
+            number for item in (value.values() if isinstance(value, dict) else value) for number in numbers_in(item)
+        ]
+    return [value] * isinstance(value, float)
+
+
+def with_detail(trace, check, detail):
+    is_it = (pl.col("kind") == "probe") & (pl.col("name") == check)
+    changed = pl.when(is_it).then(pl.lit(json.dumps(detail))).otherwise("detail")
+    trace.rows.with_columns(detail=changed).write_parquet(trace.path)
+    return trace.path
+
+
+def test_the_trace_holds_measurements_of_two_digits_and_no_verdict(recorded):
+    trace = recorded(ordinary(reader(False, False)), probe=True)
+    details = trace.details("probe")
+    assert [list(detail) for detail in details] == [["gradients"], ["changes"], ["without_gradient"]]
+    numbers = [number for number in numbers_in(details) if number]
+    assert len(numbers) > 8 and numbers == [float(f"{number:.1e}") for number in numbers]
+    [trial] = details[1]["changes"]["trials"]
+    [output] = trial["outputs"]
+    assert (output["dtype"], output["noise"]) == ("float32", 0) and output["to_others"] > 0.01
+    assert [(call["module"], "inputs" in call) for call in trial["calls"]] == [("rnn", False), ("", False)]
+    text = analyze(trace.path, "--no-plots").stdout
+    assert "  passed: gradient flow and differentiable\n" in text
+    assert "  batch independence: samples first mix in module rnn\n" in text
+
+
+@pytest.mark.parametrize(("dtype", "rules"), [("float16", ["batch-mixing"]), ("bfloat16", [])])
+def test_the_analyzer_judges_the_measurements(recorded, dtype, rules):
+    trace = recorded(ordinary(mlp), probe=True)
+    [detail] = trace.details("probe", "batch_independence")
+    detail["changes"]["trials"][0]["outputs"][0] |= {"dtype": dtype, "to_others": 0.01}
+    assert [finding["rule"] for finding in alarms(with_detail(trace, "batch_independence", detail))] == rules
+
+
+def test_a_verdict_of_format_1_still_gives_its_finding(recorded, tmp_path):
+    trace = recorded(ordinary(reader(False, True)), probe=True)
+    verdict = {"passed": False, "culprits": ["rnn"], "notes": ["samples first mix in module rnn"]}
+    [finding] = alarms(with_detail(trace, "batch_independence", verdict))
+    assert (finding["rule"], finding["where"]) == ("batch-mixing", ["rnn"])
+    analyze("share", trace.path, "--anonymize", "-o", bundle := tmp_path / "report.zip", status=0)
+    assert [finding["rule"] for finding in alarms(bundle)] == ["batch-mixing"]
+
+
+def test_an_anonymized_bundle_has_the_same_verdicts_under_other_names(path):
+    def forward(self, given):
+        return {"zorb_logits": self.zorb_head(self.zorb_body(given["zorb_pixels"]).detach())}
+
+    model = Apply(forward, zorb_body=nn.Linear(64, 8), zorb_head=nn.Sequential(nn.Linear(8, 3), nn.Softmax(0)))
+    with traintape.record({"zorb_model": model}, None, path, probe=True, strict=True):
+        model({"zorb_pixels": batches(1)[0][0]})["zorb_logits"][0, 0].backward()
+    analyze("share", path, "--anonymize", "-o", bundle := path.with_name("report.zip"), status=0)
+    with zipfile.ZipFile(bundle) as entries:
+        hidden = "".join(pl.read_parquet(entries.read("trace.parquet")).filter(kind="probe")["detail"])
+    plain = "".join(Trace(path).of("probe")["detail"])
+    assert all(f"zorb_{name}" in plain for name in ("model", "body", "logits", "pixels")) and "zorb" not in hidden
+    key, body = json.loads(path.with_name("report.key.json").read_text()), "zorb_model.zorb_body"
+    assert [(own["passed"], [key[name] for name in own["culprits"]]) for own in report(bundle)["run"]["probe"]] == [
+        (False, [body]),
+        (False, ["zorb_model.zorb_head.1"]),
+        (False, [f"{body}.weight", f"{body}.bias"]),
+    ]
+
+
+def test_a_gradient_that_is_not_finite_is_stored(path):
+    model = nn.Sequential(nn.Linear(64, 8), Apply(lambda _, x: (x * 0).sqrt()))
+    assert probed(path, model, batches(1)[0][0])[0] is False
+    assert Trace(path).details("probe", "gradient_flow")[0]["gradients"]["tensors"] == [
+        {"name": "input", "norm": "NaN"}
+    ]
 
 
 def gpt2():

@@ -7,6 +7,7 @@ mod job;
 mod load;
 mod notes;
 mod pass;
+pub mod probes;
 mod run;
 mod series;
 pub mod show;

@@ -7,6 +7,7 @@ use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
 use traintape_schemas::roles::{self, ModuleRole, OptimizerFamily};
 use traintape_schemas::{Kind, Phase, Role, column, name};
 
+use super::probes::ProbeResult;
 use super::{Described, Notes, Parameter, Pass, Point, Series, Signals, Site, within};
 
 /// One optimizer's part in a step.
@@ -64,7 +65,7 @@ pub struct Run {
     /// By layer, the share of its input's units that are off.
     pub units_off: BTreeMap<String, Series>,
     /// Each with its order and its check's name.
-    pub probes: Vec<(u64, String, detail::Probe)>,
+    pub probes: Vec<(u64, String, ProbeResult)>,
     pub id: Option<String>,
     pub start: Start,
     pub end: Option<End>,

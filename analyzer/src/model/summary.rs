@@ -6,6 +6,7 @@ use serde::Serialize;
 use traintape_schemas::detail::{End, Unseen};
 
 use crate::model::facts::{Facts, Track};
+use crate::model::probes::{self, Checked};
 use crate::model::{Ending, Job, Parameter, Point, Run, Series, Thinned};
 use crate::support::remark::Remark;
 
@@ -90,6 +91,8 @@ pub struct Summary {
     pub every: u64,
     #[serde(skip)]
     pub is_damaged: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probe: Vec<Checked>,
     pub unseen: Vec<Unseen>,
     pub skipped: Vec<Remark>,
 }
@@ -200,6 +203,7 @@ impl Summary {
             thinned: run.thinned,
             every: run.start.options.get("every").and_then(serde_json::Value::as_u64).unwrap_or(1),
             is_damaged: run.is_damaged,
+            probe: probes::distinct(&run.probes),
             unseen: run.unseen.clone(),
             ranks: Vec::new(),
             skipped: Vec::new(),

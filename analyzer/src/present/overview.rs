@@ -1,12 +1,13 @@
 //! The summary as labelled lines, for the formats that people read.
 
-use traintape_schemas::name::LEFT_OUT;
+use traintape_schemas::name::{BATCH_INDEPENDENCE, LEFT_OUT};
 
 use crate::model::Thinned;
 use crate::model::endings;
+use crate::model::probes::Checked;
 use crate::model::summary::{Ends, Summary};
 use crate::support::remark::Remark;
-use crate::support::words::{Count, Num, counted, listed, span, spans};
+use crate::support::words::{Count, Num, counted, listed, module, span, spans};
 
 fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))
@@ -36,6 +37,26 @@ fn thinned(Thinned { samples, tensors, batches, scalars }: Thinned) -> Option<St
     (!kinds.is_empty()).then(|| format!("to stay within max_size, only some steps have their {}", listed(kinds)))
 }
 
+/// One line for the checks that passed, and one for each of the others.
+fn probe(checks: &[Checked]) -> Vec<String> {
+    let name = |own: &Checked| own.check.replace('_', " ");
+    let (passed, others): (Vec<_>, Vec<_>) = checks.iter().partition(|own| own.result.passed == Some(true));
+    let line = |own: &Checked| match (own.result.passed, own.result.notes.first()) {
+        (None, reason) => {
+            format!("{} was not checked{}", name(own), reason.map_or(String::new(), |why| format!(": {why}")))
+        }
+        (_, Some(note)) => format!("{}: {note}", name(own)),
+        _ if own.check == BATCH_INDEPENDENCE => format!("{}: samples mix", name(own)),
+        _ => format!(
+            "{}: no gradient reaches {}",
+            name(own),
+            listed(own.result.culprits.iter().map(|name| module(name)))
+        ),
+    };
+    let passed = (!passed.is_empty()).then(|| format!("passed: {}", listed(passed.into_iter().map(name))));
+    passed.into_iter().chain(others.into_iter().map(line)).collect()
+}
+
 /// `wording` picks the words for the user's terminal, or those that name no file.
 pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static str, String)> {
     let from = if run.first_step > 0 { format!(", from step {}", run.first_step) } else { String::new() };
@@ -60,13 +81,15 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
     }
     lines.push(("parameters", parameters(run)));
     if let (Some(largest), Some(mean)) = (&run.largest_change, run.mean_change) {
-        let update = format!("{} on average, and at most {} (in {})", Num(mean), Num(largest.value), largest.name);
+        let update =
+            format!("{} per element on average, and at most {} (in {})", Num(mean), Num(largest.value), largest.name);
         lines.push(("weight update per step", update));
     }
     if run.batches > 0 {
         let (all, distinct) = (Count(run.batches as u64), Count(run.distinct_batches as u64));
         lines.push(("batches", format!("{all} in total, {distinct} distinct")));
     }
+    lines.extend(probe(&run.probe).into_iter().map(|line| ("probe", line)));
     lines.extend((run.every > 1).then(|| ("tensors", format!("measured every {} steps", Count(run.every)))));
     lines.extend(thinned(run.thinned).map(|thinned| ("thinned", thinned)));
     let label = |signal: &str| if signal == LEFT_OUT { LEFT_OUT } else { "not observed" };

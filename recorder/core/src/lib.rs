@@ -48,6 +48,7 @@ pub use recorder::BatchTensor;
 pub use signal::Place;
 pub use step::Step;
 pub use summary::{Summary, say};
+pub use traintape_schemas::checks;
 pub use writer::{key_of, run_at};
 
 /// Takes a lock even after a panic, since the trace is there to explain that panic.

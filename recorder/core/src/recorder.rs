@@ -2,6 +2,7 @@
 //! thread of its own.
 
 use traintape_schemas::detail::{self, ParameterState};
+use traintape_schemas::probe::Probe;
 use traintape_schemas::{Kind, Role, Row, Text, name, signals};
 
 use crate::event::{Ending, Event, Source};
@@ -55,7 +56,7 @@ impl Recorder {
     }
 
     /// Stores the result of an active check.
-    pub fn probe(&self, check: &str, result: &detail::Probe) {
+    pub fn probe(&self, check: &str, result: &Probe) {
         self.state().describe(Row::new(Kind::Probe, check).with_detail(result));
     }
 

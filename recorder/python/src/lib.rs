@@ -4,6 +4,7 @@
 
 mod activations;
 mod calls;
+mod checks;
 mod events;
 mod graphs;
 mod guard;
@@ -27,6 +28,8 @@ mod _native {
     use super::activations::{Activations, Tap};
     #[pymodule_export]
     use super::calls::{Call, Calls, Traits};
+    #[pymodule_export]
+    use super::checks::{exceeds_tolerance, judge_check};
     #[pymodule_export]
     use super::events::Emitter;
     #[pymodule_export]

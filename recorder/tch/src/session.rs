@@ -7,7 +7,8 @@ use std::thread::{self, ThreadId};
 
 use tch::{TchError, Tensor};
 use traintape_core::{self as core, Backward, BatchTensor, Component, Entry, Pass, Reading, Site};
-use traintape_schemas::detail::{End, Probe, Reason, Unseen};
+use traintape_schemas::detail::{End, Reason, Unseen};
+use traintape_schemas::probe::{Measurements, Probe};
 use traintape_schemas::{Kind, Text, name, signals};
 
 use crate::batch::Batches;
@@ -257,9 +258,8 @@ impl Session {
         };
         self.core.end_backward(state.terms.drain(..).filter_map(reached).collect());
         if std::mem::take(&mut state.is_probing) {
-            let culprits = state.variables.without_gradient(&self.core);
-            self.core
-                .probe(name::DIFFERENTIABLE, &Probe { passed: Some(culprits.is_empty()), culprits, notes: Vec::new() });
+            let measurements = Measurements::WithoutGradient(state.variables.without_gradient(&self.core));
+            self.core.probe(name::DIFFERENTIABLE, &Probe::measured(measurements));
         }
         state.variables.gradient_norms(&self.core, &mut state.meter, signals::GRAD_AFTER).and(tapped)
     }

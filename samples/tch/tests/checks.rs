@@ -22,7 +22,28 @@ fn images() -> Tensor {
     digits(Device::Cpu).unwrap().0.narrow(0, 0, 6)
 }
 
-/// One test, since the generator is the process's.
+/// `tests/recorder/test_checks.py` has the same cases.
+#[test]
+fn the_tolerance_follows_the_dtype() {
+    let cases =
+        [(Kind::Float, 4e-6, 2e-5), (Kind::Half, 1.0 / 512.0, 1.0 / 128.0), (Kind::BFloat16, 1.0 / 64.0, 1.0 / 16.0)];
+    for (kind, within, beyond) in cases {
+        for leak in [within, beyond] {
+            let forward = |inputs: &[Tensor], _| vec![&inputs[0] + inputs[0].roll(1, 0) * leak];
+            let check =
+                check_batch_independence(&[], forward, &[&Tensor::eye_m(3, 4, (kind, Device::Cpu))], 0).unwrap();
+            assert_eq!(check.passed(), leak == within, "{kind:?}, {leak}");
+        }
+    }
+}
+
+#[test]
+fn a_gradient_whose_square_is_too_small_for_float32_still_flows() {
+    let forward = |inputs: &[Tensor], _| vec![&inputs[0] * 1e-30];
+    check_gradient_flow(&[], forward, &[&Tensor::ones([2, 3], (Kind::Float, Device::Cpu))]).unwrap().assert_passed();
+}
+
+/// The only test that draws random numbers, since the generator is the process's.
 #[test]
 fn the_checks_name_culprits_and_change_nothing() {
     let (store, images) = (VarStore::new(Device::Cpu), images());
@@ -64,7 +85,7 @@ fn the_checks_name_culprits_and_change_nothing() {
     for mixer in mixers {
         let store = VarStore::new(Device::Cpu);
         let check = check_batch_independence(&[&store], model(&store, mixer), &[&images], 0).unwrap();
-        assert_eq!(check.notes(), ["samples first mix just before head"]);
+        assert_eq!(check.notes(), ["samples first mix just before module head"]);
     }
     let single = check_batch_independence(&[&store], &cut, &[&images.narrow(0, 0, 1)], 0).unwrap_err();
     assert!(single.to_string().contains("at least two"));

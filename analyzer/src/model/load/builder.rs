@@ -1,6 +1,7 @@
 //! Sorts one rank's rows, which may come in any order, into a [`Run`].
 
 use polars::prelude::{PlHashMap as HashMap, PlHashSet as HashSet};
+use traintape_schemas::probe::Probe;
 use traintape_schemas::{Kind, Phase, Role, detail};
 
 use super::history::History;
@@ -44,7 +45,9 @@ impl Builder {
             }
             Kind::Units if record.phase.is_some_and(|phase| phase != Phase::Train) => {}
             Kind::Scalar | Kind::Units => self.scalars.add(record),
-            Kind::Probe => self.run.probes.push((point.order, record.name.into(), record.parsed_detail())),
+            Kind::Probe => {
+                self.run.probes.push((point.order, record.name.into(), record.parsed_detail::<Probe>().into()))
+            }
             Kind::Pass | Kind::Batch | Kind::Criterion | Kind::Operand | Kind::Mode => self.passes.add(record, piece),
             Kind::Step => self.add_step(record),
             Kind::Module => named(&mut self.modules, record.name).push((point.when(), record.parsed_detail())),

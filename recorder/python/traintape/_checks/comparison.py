@@ -1,4 +1,4 @@
-"""Compares a tensor across runs of a model, with one copy of it and a flag for each element."""
+"""Measures how a tensor changes between forward passes, with one copy of it and two bytes for each change."""
 
 from collections.abc import Iterator
 
@@ -27,39 +27,41 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 class Comparison:
-    """It takes a tensor as it is; again; with one sample changed; and with the others changed."""
+    """One tensor in four passes: twice on the batch as it is, with one sample replaced, and with the others replaced.
+
+    Every change is relative to the largest absolute value of the first pass.
+    """
 
     def __init__(self, base: Tensor) -> None:
         # A copy, since later code may change it in place.
         self._base = base.detach().to("cpu", copy=True) if _is_plain(base) else None
-        self._tolerance: float | None = None
+        self._scale: float | None = None
         self.shape = torch.Size() if self._base is None else base.shape
-        #: The elements that changed with the sample, and those that changed with the others.
+        self.dtype = str(base.dtype).removeprefix("torch.")
+        #: The largest change between the two passes on the same batch.
+        self.noise = 0.0
+        #: Each element's change with the sample replaced, and with the others replaced.
         self.changes: list[Tensor] = []
-        #: By however little.
-        self.differs_with_sample = False
 
     @property
     def is_complete(self) -> bool:
         return len(self.changes) == 2
 
-    def add(self, run: Tensor) -> None:
+    def add(self, tensor: Tensor) -> None:
+        """Takes the tensor of the next pass."""
         base = self._base
-        if base is None or not _is_plain(run) or run.shape != self.shape:
+        if base is None or not _is_plain(tensor) or tensor.shape != self.shape:
             self._base = None
             return
-        distances = ((own - other).abs() for own, other in zip(_finite(base), _finite(run), strict=True))
-        if self._tolerance is None:
-            rounding = (
-                torch.finfo(base.dtype).eps * (64 if base.element_size() > 2 else 4) if base.is_floating_point() else 0
-            )
-            largest = max(float(piece.abs().max()) for piece in _finite(base))
-            self._tolerance = max(4 * max(float(piece.max()) for piece in distances), rounding * largest)
+        distances = ((own - other).abs() for own, other in zip(_finite(base), _finite(tensor), strict=True))
+        if self._scale is None:
+            self._scale = max(float(piece.abs().max()) for piece in _finite(base)) or 1.0
+            self.noise = max(float(piece.max()) for piece in distances) / self._scale
             return
-        flags = torch.empty(self.shape, dtype=torch.bool, device="cpu")
-        for own, distance in zip(flags.view(-1).split(_PIECE), distances, strict=True):
-            torch.gt(distance, self._tolerance, out=own)
-            self.differs_with_sample |= not self.changes and bool(distance.any())
-        self.changes.append(flags)
+        # bfloat16 has the range and the two digits that are needed, in little memory.
+        changes = torch.empty(self.shape, dtype=torch.bfloat16, device="cpu")
+        for own, distance in zip(changes.view(-1).split(_PIECE), distances, strict=True):
+            own.copy_(distance / self._scale)
+        self.changes.append(changes)
         if self.is_complete:
             self._base = None

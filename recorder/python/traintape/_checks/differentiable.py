@@ -47,6 +47,9 @@ def check_differentiable(loss: Tensor, model: Module | Sequence[Module] | Mappin
     Args:
         loss: What you would call `backward` on.
         model: A module, a list of them, or a dict that names them.
+
+    Example:
+        traintape.check_differentiable(criterion(model(images), labels), model).assert_passed()
     """
     if not isinstance(loss, Tensor):
         raise TypeError(f"loss is of type {type(loss).__name__}; give the tensor, before .item() or float()")

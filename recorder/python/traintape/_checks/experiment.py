@@ -1,4 +1,4 @@
-"""Changes one sample of a batch, and then all the others, and looks at what changes with them.
+"""Replaces one sample of a batch, and then all the others, and measures what changes with them.
 
 That needs no gradient, so it works for token ids.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from traintape._checks.comparison import Comparison
-from traintape._checks.result import CheckResult, shown
+from traintape._checks.measurements import CallChange, OutputChange, TensorChange, Trial, mixes
 from traintape._checks.sandbox import (
     Arguments,
     CannotCheck,
@@ -25,8 +25,8 @@ from traintape._checks.sandbox import (
 from traintape._inspect.nested import named_tensors, replaced, tensors_in
 
 Mapper = Callable[[Any], Any]
-#: What each run changes: nothing, twice; the sample; and the others.
-_RUNS = (None, None, True, False)
+#: What each pass replaces: nothing, twice; the sample; and the other samples.
+_PASSES = (None, None, True, False)
 
 
 @dataclass
@@ -46,6 +46,8 @@ class Experiment:
     sample: int = 0
     input_mapping: Mapper | None = None
     output_mapping: Mapper | None = None
+    #: The model's own name in the trace.
+    prefix: str = ""
 
     def _change(self, tensor: Tensor, the_sample: bool) -> None:
         """Puts other samples' values in its place, since those are valid whatever they mean."""
@@ -53,10 +55,10 @@ class Experiment:
         if axis is None:
             return
         samples = tensor.movedim(axis, 0)
-        unlike = [at for at in range(self.size) if not torch.equal(samples[at], samples[self.sample])]
+        different = [at for at in range(self.size) if not torch.equal(samples[at], samples[self.sample])]
         which = [self.sample] if the_sample else [at for at in range(self.size) if at != self.sample]
-        if unlike:
-            samples[which] = samples[unlike[0] if the_sample else self.sample].clone()
+        if different:
+            samples[which] = samples[different[0] if the_sample else self.sample].clone()
         elif tensor.is_floating_point() and self._is_uniform:
             samples[which] += torch.randn(samples[which].shape, generator=torch.Generator().manual_seed(0)).to(tensor)
 
@@ -68,6 +70,13 @@ class Experiment:
         ]
         return all(axis is None or bool((tensor == tensor.narrow(axis, 0, 1)).all()) for tensor, axis in tensors)
 
+    @property
+    def _has_nothing_to_replace(self) -> bool:
+        """Identical samples of floats get noise added, but no other integer is known to be valid."""
+        return self._is_uniform and not any(
+            map(torch.is_floating_point, batch_tensors(self.arguments, self.input_mapping))
+        )
+
     def _run(self, change_the_sample: bool | None, watch: Callable[[str, Any, Any], None] | None) -> Any:
         with sandbox([self.model], self.arguments), torch.no_grad():
             arguments = _copy(self.arguments, self.input_mapping)
@@ -77,28 +86,61 @@ class Experiment:
                     self._change(tensor, change_the_sample)
             ignore_the_batch(self.model)
             if watch is not None:
-                watch_outputs(self.model, watch)
+                watch_outputs(self.model, self.prefix, watch)
             output = self.model(*arguments[0], **arguments[1])
             return self.output_mapping(output) if self.output_mapping else output
 
     def outputs(self) -> dict[str, Comparison]:
         found = {name: Comparison(tensor) for name, tensor in named_tensors(self._run(None, None), "output")}
-        for change in _RUNS[1:]:
+        for change in _PASSES[1:]:
             outputs = dict(named_tensors(self._run(change, None), "output"))
             for name in found.keys() & outputs.keys():
                 found[name].add(outputs.pop(name))
         return {name: comparison for name, comparison in found.items() if comparison.is_complete}
 
-    def _is_mixed(self, comparison: Comparison) -> bool:
-        if not comparison.is_complete:
-            return False
-        with_sample, with_others = comparison.changes
+    def _mixing(self, comparisons: list[Comparison]) -> list[TensorChange]:
+        """For tensors inside the model, where any axis that is as long as the batch may be the batch axis."""
+        measured: list[TensorChange] = []
+        for comparison in (own for own in comparisons if own.is_complete):
+            with_sample, with_others = comparison.changes
+            axes = [axis for axis, size in enumerate(comparison.shape) if size == self.size]
+            outside = min((self._own_and_others(with_sample, axis)[1] for axis in axes), default=0.0)
+            if mixing := max(float(torch.minimum(with_sample, with_others).max()), outside):
+                measured.append({"dtype": comparison.dtype, "noise": comparison.noise, "mixing": mixing})
+        return measured
+
+    def _own_and_others(self, changes: Tensor, axis: int) -> tuple[float, float]:
+        """The largest change in the sample's part along an axis, and in the other samples' parts."""
+        by_sample: list[float] = changes.movedim(axis, 0).reshape(self.size, -1).amax(dim=1).tolist()
+        return by_sample.pop(self.sample), max(by_sample)
+
+    def _output_change(self, name: str, comparison: Comparison) -> OutputChange | None:
+        """Along the axis that keeps the samples apart best; `None` if no axis has a part for each sample.
+
+        Positions may be folded into the first axis, and a recurrent state has its layers there."""
+        shape, (with_sample, with_others) = comparison.shape, comparison.changes
+        if len(shape) == 2 and shape[0] != self.size and shape[0] % self.size == 0:
+            unfolded = (self.size, -1) if self.axis == 0 else (-1, self.size, shape[1])
+            with_sample, with_others = with_sample.reshape(unfolded), with_others.reshape(unfolded)
+
+        def along(axis: int) -> OutputChange:
+            own, to_others = self._own_and_others(with_sample, axis)
+            from_others, _ = self._own_and_others(with_others, axis)
+            return OutputChange(
+                name=name,
+                dtype=comparison.dtype,
+                noise=comparison.noise,
+                own=own,
+                to_others=to_others,
+                from_others=from_others,
+            )
+
         axes = [axis for axis, size in enumerate(with_sample.shape) if size == self.size]
-        strays = [with_sample.count_nonzero() > with_sample.select(axis, self.sample).count_nonzero() for axis in axes]
-        return bool((with_sample & with_others).any()) or (bool(strays) and all(strays))
+        candidates = map(along, sorted(axes, key=lambda axis: axis != self.axis))
+        return min(candidates, key=lambda change: max(change["to_others"], change["from_others"]), default=None)
 
     def _calls(self) -> list[_Call]:
-        """The modules' calls, for as long as all runs make the same ones."""
+        """The modules' calls, for as long as all passes make the same ones."""
         calls: list[_Call] = []
         seen = 0
 
@@ -116,64 +158,27 @@ class Experiment:
             seen += 1
 
         self._run(None, begin)
-        for change in _RUNS[1:]:
+        for change in _PASSES[1:]:
             seen = 0
             self._run(change, compare)
         return calls
 
-    def first_mixer(self) -> tuple[str, str]:
-        """The first module whose own code mixes, and where in it."""
-        calls = self._calls()
-        for call in calls:
-            if any(map(self._is_mixed, call.inputs)):
-                outer = call.name.rpartition(".")[0]
-                called = {other.name for other in calls}
-                while outer and outer not in called:
-                    outer = outer.rpartition(".")[0]
-                return outer, f"in the code of {shown(outer)}, just before module {call.name}"
-            if any(map(self._is_mixed, call.outputs)):
-                return call.name, f"in module {call.name}" if call.name else "in the model's own code"
-        return "", "in the model"
-
-    def judge(self, outputs: dict[str, Comparison]) -> CheckResult:
-        rows: list[dict[str, str | float | None]] = []
-        mixed, is_alive = [], False
-        for name, comparison in outputs.items():
-            by_sample = _by_sample(comparison.changes, self.axis, self.size, self.sample)
-            if not by_sample:
-                continue
-            own, reaches_others, is_reached = (
-                bool(by_sample[0][self.sample]),
-                by_sample[0].sum() > by_sample[0][self.sample],
-                by_sample[1][self.sample],
-            )
-            is_alive |= own or comparison.differs_with_sample
-            mixed += [name] * bool(reaches_others or is_reached)
-            answers = {"depends on its input": own, "depends on others": is_reached, "changes others": reaches_others}
-            rows.append(
-                {
-                    f"sample {self.sample} of": name,
-                    **{key: "yes" if answer else "no" for key, answer in answers.items()},
-                }
-            )
-        if not rows:
+    def measure(self, outputs: dict[str, Comparison]) -> Trial:
+        changes = [change for name, own in outputs.items() if (change := self._output_change(name, own))]
+        if not changes:
             raise CannotCheck(
                 f"no output has a part for each of the {self.size} samples; "
                 "check a model that returns predictions, or pick them with output_mapping"
             )
-        if mixed:
-            module, place = self.first_mixer()
-            return CheckResult(
-                "check_batch_independence", rows, [shown(module)], [f"samples first mix {place}"], [module]
-            )
-        if (
-            not is_alive
-            and self._is_uniform
-            and not any(map(torch.is_floating_point, batch_tensors(self.arguments, self.input_mapping)))
-        ):
-            raise CannotCheck("all samples of the batch are alike; give a batch whose samples differ")
-        notes = [] if is_alive else [f"no output of sample {self.sample} depends on its input"]
-        return CheckResult("check_batch_independence", rows, [] if is_alive else list(outputs), notes)
+        calls: list[CallChange] = []
+        if mixes(changes):
+            calls = [
+                {"module": call.name, "inputs": self._mixing(call.inputs), "outputs": self._mixing(call.outputs)}
+                for call in self._calls()
+            ]
+        elif not any(change["own"] for change in changes) and self._has_nothing_to_replace:
+            raise CannotCheck("all samples of the batch are identical; give a batch whose samples differ")
+        return {"axis": self.axis, "sample": self.sample, "outputs": changes, "calls": calls}
 
 
 def batch_tensors(arguments: Arguments, mapping: Mapper | None) -> list[Tensor]:
@@ -201,23 +206,6 @@ def _may_be_shared(tensor: Tensor, first: Tensor, size: int) -> bool:
 def _sample_axis(tensor: Tensor, usual: int, size: int) -> int | None:
     axes = [axis for axis, length in enumerate(tensor.shape) if length == size]
     return usual if usual in axes else axes[0] if axes else None
-
-
-def _by_sample(changes: list[Tensor], usual: int, size: int, sample: int) -> list[Tensor]:
-    """Whether each sample's part of an output changed, in both trials; nothing if it has no such parts.
-
-    Positions may be folded into the first axis, and a recurrent state has its layers there."""
-    shape = changes[0].shape
-    if len(shape) == 2 and shape[0] != size and shape[0] % size == 0:
-        folded = (size, -1) if usual == 0 else (-1, size, shape[1])
-        changes = [flags.reshape(folded) for flags in changes]
-    axes = sorted(
-        (axis for axis, length in enumerate(changes[0].shape) if length == size), key=lambda axis: axis != usual
-    )
-    views = [[flags.movedim(axis, 0).reshape(size, -1).any(dim=1) for flags in changes] for axis in axes]
-    return next(
-        (view for view in views if view[0].sum() == view[0][sample] and not view[1][sample]), views[0] if views else []
-    )
 
 
 def set_up(model: Module, arguments: Arguments, axis: int, input_mapping: Mapper | None = None) -> Experiment:

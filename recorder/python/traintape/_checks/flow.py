@@ -1,4 +1,4 @@
-"""How far back from a model's output the gradient comes."""
+"""How far back from a model's output the gradient reaches."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from traintape._checks.differentiable import norm_of
-from traintape._checks.result import CheckResult, shown
+from traintape._checks.measurements import Gradients, ModuleGradient, TensorGradient, judge
+from traintape._checks.result import CheckResult
 from traintape._checks.sandbox import (
     Arguments,
     CannotCheck,
@@ -64,10 +65,6 @@ class _Gradient:
         if (norm := norm_of(gradient)) is not None:
             self.norm = math.hypot(self.norm or 0, norm)
 
-    @property
-    def flows(self) -> bool:
-        return self.norm is not None and 0 < self.norm < math.inf
-
 
 def _backward(outputs: list[Tensor]) -> None:
     """With random weights, since a plain sum has no gradient behind a softmax or a norm layer."""
@@ -79,18 +76,19 @@ def _backward(outputs: list[Tensor]) -> None:
         torch.autograd.backward(roots, weights)
 
 
-def _watch_parameters(model: Module) -> dict[str, list[_Gradient]]:
+def _watch_parameters(model: Module, prefix: str) -> dict[str, list[_Gradient]]:
     """Within a sandbox. Each gradient is freed once its norm is known."""
     watched = {tensor: _Gradient() for tensor in model.parameters() if tensor.requires_grad}
     for tensor, gradient in watched.items():
         gradient.watch(tensor).register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
     return {
         name: [watched[tensor] for tensor in module.parameters(recurse=False) if tensor.requires_grad]
-        for name, module in named_modules(model)
+        for name, module in named_modules(model, prefix)
     }
 
 
-def check(model: Module, arguments: Arguments) -> CheckResult:
+def measure(model: Module, arguments: Arguments, prefix: str = "") -> Gradients:
+    """`prefix` is the model's own name in the trace."""
     model = checkable(model)
     at_modules: dict[str, _Gradient] = {}
     at_inputs = {
@@ -115,7 +113,7 @@ def check(model: Module, arguments: Arguments) -> CheckResult:
 
     with sandbox([model], arguments), torch.enable_grad():
         ignore_the_batch(model, lambda module: isinstance(module, nn.SyncBatchNorm))
-        watch_outputs(model, watch_output)
+        watch_outputs(model, prefix, watch_output)
         args, kwargs = replaced(arguments, watch_input)
         with uses:
             output = model(*args, **kwargs)
@@ -127,39 +125,27 @@ def check(model: Module, arguments: Arguments) -> CheckResult:
             inner.pop(next(iter(returned)))
         for name, gradient in inner.items():
             gradient.watch(returned[name])
-        own = _watch_parameters(model)
+        own = _watch_parameters(model, prefix)
         _backward([tensor for name, tensor in returned.items() if name not in inner])
-    return _result(at_modules, at_inputs | inner, own)
+    tensors: list[TensorGradient] = [{"name": name, "norm": at.norm} for name, at in (at_inputs | inner).items()]
+    return {"tensors": tensors, "modules": [_of_module(name, at, own.get(name, [])) for name, at in at_modules.items()]}
 
 
-def _result(
-    at_modules: dict[str, _Gradient], at_tensors: dict[str, _Gradient], own: dict[str, list[_Gradient]]
-) -> CheckResult:
-    def parameters_norm(name: str) -> str | float | None:
-        norms = [gradient.norm for gradient in own.get(name, []) if gradient.norm is not None]
-        return math.hypot(*norms) if norms else None if own.get(name) else ""
+def _of_module(name: str, at_output: _Gradient, at_parameters: list[_Gradient]) -> ModuleGradient:
+    norms = [gradient.norm for gradient in at_parameters if gradient.norm is not None]
+    together = math.hypot(*norms) if norms else None
+    return {"name": name, "norm": at_output.norm, "is_trainable": bool(at_parameters), "parameters_norm": together}
 
-    rows: list[dict[str, str | float | None]] = [
-        {"at": name, "gradient norm": gradient.norm, "of its parameters": ""} for name, gradient in at_tensors.items()
+
+def _table(gradients: Gradients) -> list[dict[str, str | float | None]]:
+    lines: list[tuple[str, float | None, str | float | None]] = [
+        *((tensor["name"], tensor["norm"], "") for tensor in gradients["tensors"]),
+        *(
+            (module["name"] or "(model)", module["norm"], module["parameters_norm"] if module["is_trainable"] else "")
+            for module in gradients["modules"]
+        ),
     ]
-    rows += [
-        {"at": shown(name), "gradient norm": gradient.norm, "of its parameters": parameters_norm(name)}
-        for name, gradient in at_modules.items()
-    ]
-    starved = [name for name in at_modules if parameters_norm(name) is None]
-    unreached = [name for name, gradient in at_tensors.items() if not gradient.flows]
-    modules, notes = starved[::-1], [f"no finite, non-zero gradient reaches {name}" for name in unreached]
-    order = list(at_modules)
-    blocked = [name for name in order if not at_modules[name].flows and (unreached or at_modules[name].norm is None)]
-    if blocked and (starved or unreached):
-        after = order[order.index(blocked[-1]) + 1 :][:1]
-        place = (
-            f"between {shown(blocked[-1])} and {shown(after[0])}"
-            if after and after[0]
-            else f"after {shown(blocked[-1])}"
-        )
-        modules, notes = list(dict.fromkeys([blocked[-1], *modules])), [f"the gradient stops {place}", *notes]
-    return CheckResult("check_gradient_flow", rows, [*map(shown, modules), *unreached], notes, modules)
+    return [{"at": name, "gradient norm": norm, "of its parameters": own} for name, norm, own in lines]
 
 
 def check_gradient_flow(model: Module, inputs: Any) -> CheckResult:
@@ -169,5 +155,9 @@ def check_gradient_flow(model: Module, inputs: Any) -> CheckResult:
     Args:
         model: The module to call.
         inputs: A tensor, or a tuple or dict of the arguments of `forward`, nested as it needs.
+
+    Example:
+        traintape.check_gradient_flow(model, images).assert_passed()
     """
-    return check(model, as_arguments(checkable(model), inputs))
+    gradients = measure(model, as_arguments(checkable(model), inputs))
+    return CheckResult("check_gradient_flow", _table(gradients), *judge({"gradients": gradients}))

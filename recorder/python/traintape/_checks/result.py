@@ -16,16 +16,9 @@ class CheckResult:
     __module__ = "traintape"
 
     def __init__(
-        self,
-        title: str,
-        rows: Sequence[dict[str, str | float | None]],
-        culprits: Sequence[str],
-        notes: Sequence[str],
-        modules: Sequence[str] = (),
+        self, title: str, rows: Sequence[dict[str, str | float | None]], culprits: Sequence[str], notes: Sequence[str]
     ) -> None:
         self._title = title
-        #: The culprits that are modules, by their bare names.
-        self._modules = list(modules)
         self.rows, self.culprits, self.notes = list(rows), list(culprits), list(notes)
         self.passed = not culprits
 
@@ -48,8 +41,3 @@ class CheckResult:
 
 def _cell(value: str | float | None) -> str:
     return "none" if value is None else value if isinstance(value, str) else f"{value:.3g}"
-
-
-def shown(module: str) -> str:
-    """The root module has no name."""
-    return module or "(model)"

@@ -179,9 +179,11 @@ def ignore_the_batch(model: Module, which: Callable[[Module], bool] = lambda _: 
                 )
 
 
-def watch_outputs(model: Module, watch: Callable[[str, Any, Any], Any]) -> None:
+def watch_outputs(model: Module, prefix: str, watch: Callable[[str, Any, Any], Any]) -> None:
     """Within a sandbox, calls `watch(name, inputs, output)` after each module, and takes its result for the output."""
-    for name, module in {id(module): (name, module) for name, module in reversed(list(named_modules(model)))}.values():
+    # A shared module goes by its first name.
+    distinct = {id(module): (name, module) for name, module in reversed(list(named_modules(model, prefix)))}
+    for name, module in distinct.values():
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_hook(
                 lambda _, args, kwargs, output, name=name: watch(name, (args, kwargs), output), with_kwargs=True

@@ -93,7 +93,7 @@ def _sample_cut(model: Module, arguments: Arguments, axis: int, taken: set[int])
     return cut
 
 
-def _liveliest(tensors: list[Tensor], axis: int, length: int) -> range:
+def _most_varied_positions(tensors: list[Tensor], axis: int, length: int) -> range:
     """The stretch of positions in which the samples differ most and have labels: not padding, nor a shared prompt."""
     first = tensors[0].movedim(axis, 0)
     signs = [first != first[:1]]
@@ -113,7 +113,7 @@ def _length_cuts(arguments: Arguments, axis: int, taken: set[int]) -> list[_Cut]
     cuts = []
     for size, length in zip(sizes, (length for length in _SHORT_LENGTHS if length not in taken), strict=False):
         is_firsts = sequences[0] is first and size == first.shape[1 - axis]
-        cut = _Cut(size, _liveliest(tensors, axis, length) if is_firsts else range(length), 1 - axis)
+        cut = _Cut(size, _most_varied_positions(tensors, axis, length) if is_firsts else range(length), 1 - axis)
         if not any(_may_point_past(cut, tensor) for tensor in _possible_indices(arguments, first)):
             cuts.append(cut)
     return cuts

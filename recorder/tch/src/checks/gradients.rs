@@ -1,13 +1,24 @@
-//! Where a gradient comes to. These checks ask autograd for gradients, and fill no `.grad()`.
+//! Which tensors a gradient reaches. These checks ask autograd for gradients, and fill no `.grad()`.
 
 use std::collections::BTreeMap;
 
 use tch::nn::VarStore;
-use tch::{Kind, TchError, Tensor};
+use tch::{Device, Kind, TchError, Tensor};
+use traintape_schemas::probe::{Gradients, Measurements, ModuleGradient, TensorGradient};
 
-use super::{Check, watch};
+use super::{Check, PIECE, watch};
+use crate::measure::pieces::{ranges, stretch};
 use crate::measure::values;
 use crate::{Error, taps};
+
+/// In double precision, where the squares of a tiny or a huge gradient neither vanish nor overflow.
+fn norm_of(gradient: &Tensor) -> Result<f64, TchError> {
+    let values = values(gradient)?;
+    ranges(0, values.numel() as i64, PIECE).try_fold(0f64, |norm, range| {
+        let piece = stretch(&values, range)?.f_to_device(Device::Cpu)?.f_to_kind(Kind::Double)?;
+        Ok(norm.hypot(piece.f_norm()?.f_double_value(&[])?))
+    })
+}
 
 /// The norm of the gradient at each tensor, where there is one.
 fn norms_at(root: &Tensor, tensors: &[&Tensor]) -> Result<Vec<Option<f64>>, TchError> {
@@ -17,7 +28,7 @@ fn norms_at(root: &Tensor, tensors: &[&Tensor]) -> Result<Vec<Option<f64>>, TchE
         if is_possible { Tensor::f_run_backward(&[root], &wanted, true, false)? } else { Vec::new() }.into_iter();
     let norm = |tensor: &&Tensor| {
         let gradient = tensor.requires_grad().then(|| gradients.next()).flatten().filter(Tensor::defined);
-        gradient.map(|gradient| values(&gradient)?.f_to_kind(Kind::Float)?.f_norm()?.f_double_value(&[])).transpose()
+        gradient.as_ref().map(norm_of).transpose()
     };
     tensors.iter().map(norm).collect()
 }
@@ -58,8 +69,8 @@ pub fn check_differentiable(loss: &Tensor, stores: &[&VarStore]) -> Result<Check
     let rows = [vec!["variable".into(), "gradient norm".into()]]
         .into_iter()
         .chain(results().map(|(name, norm)| vec![name.clone(), cell(*norm)]));
-    let culprits = results().filter(|(_, norm)| norm.is_none()).map(|(name, _)| name.clone()).collect();
-    Ok(Check { title: "check_differentiable", rows: rows.collect(), culprits, notes })
+    let missing = results().filter(|(_, norm)| norm.is_none()).map(|(name, _)| name.clone()).collect();
+    Ok(Check { notes, ..Check::judge("check_differentiable", rows.collect(), Measurements::WithoutGradient(missing)) })
 }
 
 /// A sum with uneven weights, since a plain one has no gradient behind a softmax or a norm layer.
@@ -105,33 +116,23 @@ pub fn check_gradient_flow(
     let (at_ends, rest) = norms.split_at(ends.len());
     let (at_layers, at_variables) = rest.split_at(layers.len());
 
-    let flows = |norm: &Option<f64>| norm.is_some_and(|norm| norm > 0.0 && norm.is_finite());
-    let unreached: Vec<_> =
-        ends.iter().zip(at_ends).filter(|(_, norm)| !flows(norm)).map(|(name, _)| name.clone()).collect();
-    let is_starved = |layer: &&String| {
-        variables
-            .keys()
-            .zip(at_variables)
-            .any(|(name, norm)| norm.is_none() && name.rsplit_once('.').is_some_and(|(own, _)| own == *layer))
+    let module = |(layer, norm): (&String, &Option<f64>)| {
+        let is_own = |name: &str| name.rsplit_once('.').is_some_and(|(owner, _)| owner == layer);
+        let own: Vec<_> = variables.keys().zip(at_variables).filter(|(name, _)| is_own(name)).collect();
+        ModuleGradient {
+            name: layer.clone(),
+            norm: norm.map(Into::into),
+            is_trainable: !own.is_empty(),
+            parameters_norm: own.iter().filter_map(|(_, norm)| **norm).reduce(f64::hypot).map(Into::into),
+        }
     };
-    let mut culprits: Vec<String> = layers.iter().rev().filter(is_starved).cloned().collect();
-    let mut notes: Vec<_> =
-        unreached.iter().map(|name| format!("no finite, non-zero gradient reaches {name}")).collect();
-    let blocked = at_layers.iter().rposition(|norm| !flows(norm) && (norm.is_none() || !unreached.is_empty()));
-    if let Some(at) = blocked.filter(|_| !(culprits.is_empty() && unreached.is_empty())) {
-        let place = layers
-            .get(at + 1)
-            .map_or(format!("after {}", layers[at]), |next| format!("between {} and {next}", layers[at]));
-        notes.insert(0, format!("the gradient stops {place}"));
-        culprits.retain(|layer| *layer != layers[at]);
-        culprits.insert(0, layers[at].clone());
-    }
-    culprits.extend(unreached);
+    let tensor =
+        |(name, norm): (&String, &Option<f64>)| TensorGradient { name: name.clone(), norm: norm.map(Into::into) };
+    let gradients = Gradients {
+        tensors: ends.iter().zip(at_ends).map(tensor).collect(),
+        modules: layers.iter().zip(at_layers).map(module).collect(),
+    };
     let rows = ends.iter().chain(&layers).zip(&norms).map(|(name, norm)| vec![name.clone(), cell(*norm)]);
-    Ok(Check {
-        title: "check_gradient_flow",
-        rows: [vec!["at".into(), "gradient norm".into()]].into_iter().chain(rows).collect(),
-        culprits,
-        notes,
-    })
+    let rows = [vec!["at".into(), "gradient norm".into()]].into_iter().chain(rows).collect();
+    Ok(Check::judge("check_gradient_flow", rows, Measurements::Gradients(gradients)))
 }

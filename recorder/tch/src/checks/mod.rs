@@ -10,8 +10,13 @@ pub(crate) mod watch;
 
 use std::fmt;
 
+use traintape_schemas::probe::Measurements;
+
 pub use gradients::{check_differentiable, check_gradient_flow};
 pub use independence::check_batch_independence;
+
+/// The number of elements that are copied to the host at once.
+const PIECE: i64 = 1 << 18;
 
 /// What a check found. It displays as a table.
 #[derive(Clone, Debug)]
@@ -20,11 +25,17 @@ pub struct Check {
     title: &'static str,
     /// The first row is the heading.
     rows: Vec<Vec<String>>,
+    measurements: Measurements,
     culprits: Vec<String>,
     notes: Vec<String>,
 }
 
 impl Check {
+    fn judge(title: &'static str, rows: Vec<Vec<String>>, measurements: Measurements) -> Self {
+        let verdict = measurements.verdict();
+        Self { title, rows, measurements, culprits: verdict.culprits(), notes: verdict.notes }
+    }
+
     /// Whether nothing is at fault.
     pub fn passed(&self) -> bool {
         self.culprits.is_empty()

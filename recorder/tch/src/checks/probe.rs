@@ -1,8 +1,8 @@
-//! Runs the checks on a batch, and stores what they find in the trace.
+//! Runs the checks on a batch, and stores what they measure in the trace.
 
 use tch::Tensor;
-use traintape_schemas::detail::Probe;
 use traintape_schemas::name;
+use traintape_schemas::probe::Probe;
 
 use super::{Check, check_batch_independence, check_gradient_flow};
 use crate::session::without_panics;
@@ -10,7 +10,7 @@ use crate::{Error, Recorder};
 
 impl Recorder {
     /// Runs [`check_gradient_flow`] and [`check_batch_independence`] on a batch, and stores their
-    /// results in the trace. The next backward pass adds which variables it reaches.
+    /// measurements in the trace. The next backward pass adds which variables it reaches.
     pub fn probe(&self, forward: impl Fn(&[Tensor], bool) -> Vec<Tensor>, inputs: &[&Tensor]) {
         let Some(stores) = self.session.observe(|state| Ok(state.variables.stores())) else { return };
         let stores: Vec<_> = stores.iter().collect();
@@ -26,17 +26,9 @@ impl Recorder {
         ];
         for (name, check) in checks {
             let result = match check {
-                Ok(check) => {
-                    let layers = check.culprits().iter().filter(|culprit| !culprit.contains(['[', '('])).cloned();
-                    // An output that depends on nothing mixes nothing.
-                    let passed =
-                        check.passed() || (name == name::BATCH_INDEPENDENCE && check.culprits()[0].contains('['));
-                    Probe { passed: Some(passed), culprits: layers.collect(), notes: check.notes().into() }
-                }
-                Err(Error::Check(reason)) => Probe { notes: vec![reason], ..Probe::default() },
-                Err(_) => {
-                    Probe { notes: vec!["libtorch refused an operation of the check's".into()], ..Probe::default() }
-                }
+                Ok(check) => Probe::measured(check.measurements),
+                Err(Error::Check(reason)) => Probe::skipped(reason),
+                Err(_) => Probe::skipped("an operation of the check failed in libtorch"),
             };
             self.session.core.probe(name, &result);
         }

@@ -31,16 +31,27 @@ pub(crate) struct Meter {
     simulated: Option<Arc<dyn Link>>,
 }
 
+/// As PyTorch spells it.
+pub(crate) fn dtype_name(kind: Kind) -> String {
+    match kind {
+        Kind::ComplexHalf => "complex32".into(),
+        Kind::ComplexFloat => "complex64".into(),
+        Kind::ComplexDouble => "complex128".into(),
+        _ => host::dtype(kind).map_or_else(
+            || format!("{kind:?}").to_lowercase().replace("float8", "float8_"),
+            |dtype| <&str>::from(dtype).into(),
+        ),
+    }
+}
+
 fn layout(tensor: &Tensor, kind: Kind) -> Layout {
-    let dtype =
-        host::dtype(kind).map_or_else(|| format!("{kind:?}").to_lowercase(), |dtype| <&str>::from(dtype).into());
     let device = match tensor.device() {
         Device::Cuda(index) => format!("cuda:{index}"),
         other => format!("{other:?}").to_lowercase(),
     };
     Layout {
         shape: tensor.size().into_iter().map(|size| size as usize).collect(),
-        dtype: dtype.into(),
+        dtype: dtype_name(kind).into(),
         device: device.into(),
     }
 }

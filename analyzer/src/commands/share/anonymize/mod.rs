@@ -11,6 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use traintape_schemas::probe::Probe;
 use traintape_schemas::roles::ModuleRole;
 use traintape_schemas::{Kind, Role, Row, Text, detail, name, signals};
 
@@ -202,9 +203,9 @@ impl Anonymizer {
         }
     }
 
-    /// A failed check's notes name modules, inputs and outputs in free text.
-    fn probe(&mut self, check: &str, probe: &mut detail::Probe) {
-        self.rename_paths(&mut probe.culprits);
+    /// In format 1, a failed check's notes name modules, inputs and outputs in free text.
+    fn probe(&mut self, check: &str, probe: &mut Probe) {
+        probe.rename(|path| self.rename_paths([path]), |name| *name = HIDDEN.into());
         if probe.passed.is_none() && self.knows_front_end {
             let raised = probe.notes.iter_mut().filter(|note| note.starts_with("the model raised "));
             raised.for_each(|note| self.rename_exception(note, 3));

@@ -60,7 +60,7 @@ mod tests {
     use crate::diagnose::kit::*;
 
     fn probed(passed: bool) -> TestRun {
-        let probe = traintape_schemas::detail::Probe {
+        let probe = crate::model::probes::ProbeResult {
             passed: Some(passed),
             culprits: vec!["fc2".into()],
             notes: vec!["first in fc2".into()],
