@@ -1,10 +1,12 @@
 """`python -m traintape`, on scripts that know nothing of it."""
 
 import os
+import re
 
 import pytest
 
 from harness import PROGRAMS, ROOT, Trace, first_line, launch_and_compare, python, report, with_private
+from traintape._launch.command import _parser
 
 CLASSIFY = PROGRAMS / "classify.py"
 NAMES = {"0.weight", "0.bias", "3.weight", "3.bias"}
@@ -79,7 +81,7 @@ def test_the_exit_status_stays_and_the_trace_is_whole(how, status, reason):
 def test_a_script_that_never_trains_is_told_so_and_costs_no_earlier_trace(path):
     path.write_bytes(earlier := (ROOT / "tests" / "golden" / "whole.parquet").read_bytes())
     said = launch_and_compare([], CLASSIFY, "inference").stderr
-    assert "never trained" in said and "trace.parquet is of an earlier run" in said
+    assert "never trained" in said and "trace.parquet is from an earlier run" in said
     assert (os.listdir(), path.read_bytes()) == (["trace.parquet"], earlier)
 
 
@@ -139,3 +141,11 @@ def test_ranks_that_resume_continue_their_run():
 )
 def test_a_bad_command_line_fails_before_the_script_runs(arguments, message):
     assert message in python("-m", "traintape", *arguments, status=2).stderr
+
+
+def test_each_example_in_the_help_is_a_valid_command():
+    examples = re.findall(r"^  \S.* -m traintape (.+)$", python("-m", "traintape", "--help").stdout, re.MULTILINE)
+    assert len(examples) == 4
+    for example in examples:
+        given = vars(_parser().parse_args(example.split()))
+        assert (given.pop("module", None) or given["script"])[0] in ("train.py", "package.train")

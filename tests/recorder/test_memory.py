@@ -69,7 +69,7 @@ def test_borrowed_snapshots_give_the_updates_of_kept_ones(recorded, monkeypatch,
 
 def test_a_step_that_creates_state_needs_more_room_than_later_ones(recorded, monkeypatch):
     free_memory(monkeypatch, 5)
-    with pytest.warns(RuntimeWarning, match="no memory to spare"):
+    with pytest.warns(RuntimeWarning, match="too little free memory to copy the weights"):
         assert recorded(ordinary(mlp)).of("update", "0.weight")["step"].to_list() == [1, 2]
 
 

@@ -130,7 +130,7 @@ class Discovery(Observer):
                 self._new.append(entry)  # Its own thread may still be setting it up.
             elif inner_optimizer(found) is found and held_by(found) and id(found) not in self.optimizers.tracked:
                 fresh.append(found)
-        known = [optimizer for _, optimizer in self.optimizers.live()]
+        known = self.optimizers.live()
         if not fresh:
             return
         if not self._is_open():

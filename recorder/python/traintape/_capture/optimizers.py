@@ -62,8 +62,8 @@ class Optimizers:
         self.describe(optimizer, tracked)
         return tracked
 
-    def live(self) -> list[tuple[str, Optimizer]]:
-        return [(own.name, found) for own in list(self.tracked.values()) if (found := own.optimizer()) is not None]
+    def live(self) -> list[Optimizer]:
+        return [found for tracked in list(self.tracked.values()) if (found := tracked.optimizer()) is not None]
 
     def forget(self) -> None:
         self.tracked.clear()

@@ -86,9 +86,10 @@ def _lazy_backends(private_name: str, private: Any) -> list[tuple[str, Any]]:
 
 def accelerators_in_use(only_current: bool) -> list[Backend]:
     """It starts no backend. MPS does not tell whether it has started, so it counts once a tensor on it was seen."""
-    found = (
-        [own for own in list(_backends.values()) if own.module and not own.has("is_initialized")] if _backends else []
-    )
+    found = []
+    for own in list(_backends.values()):
+        if own.module and not own.has("is_initialized"):
+            found.append(own)
     for name, module in _lazy_backends(private := _torch.private_backend_name(), vars(torch).get(private)):
         if module.is_initialized() and hasattr(module, "get_rng_state"):
             indices = [module.current_device()] if only_current else range(module.device_count())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -156,9 +156,9 @@ class Meter:
 
     def updates(self, weights: Sequence[Tensor], snapshots: Sequence[Tensor]) -> list[WeightAndUpdate]:
         """Each weight and its change since its snapshot, which becomes a copy of it."""
-        found: list[WeightAndUpdate | None] = list(_native.read_updates(weights, snapshots))
+        found: list[Any] = _native.read_updates(weights, snapshots)
         if None not in found:
-            return cast(list[WeightAndUpdate], found)
+            return found
         rest = {at: local(weights[at]) for at, both in enumerate(found) if both is None}
         if alike := {
             at: weight

@@ -21,10 +21,10 @@ class GradientNorms(Subscriber):
         signal, parameters = GRAD_BEFORE if type(event) is BackwardBegan else GRAD_AFTER, self.context.parameters
         if parameters.has_other_trainer():
             return
-        optimizers = self.optimizers.live()
-        for name, optimizer in optimizers:
-            self._record_norm(signal, name, list(itertools.chain(*parameters.source.groups(optimizer))))
-        if not optimizers:
+        for tracked in list(self.optimizers.tracked.values()):
+            if (optimizer := tracked.optimizer()) is not None:
+                self._record_norm(signal, tracked.name, list(itertools.chain(*parameters.source.groups(optimizer))))
+        if not self.optimizers.tracked:
             self._record_norm(signal, "", parameters.everything().tensors)
 
     def _record_norm(self, signal: Signal, optimizer: str, parameters: list[Tensor]) -> None:

@@ -63,10 +63,10 @@ def _kind(node: Node) -> str:
 
 
 def _summands(node: Node) -> list[Node]:
-    operands = operands_of(node) if _kind(node).startswith(SUMS + _REDUCTIONS) else []
-    if _kind(node).startswith(_REDUCTIONS) and operands and _kind(operands[0]).startswith("StackBackward"):
-        return operands_of(operands[0])
-    return operands if _kind(node).startswith(SUMS) and len(operands) > 1 else []
+    if _kind(node).startswith(SUMS):
+        return operands if len(operands := operands_of(node)) > 1 else []
+    operands = operands_of(node) if _kind(node).startswith(_REDUCTIONS) else []
+    return operands_of(operands[0]) if operands and _kind(operands[0]).startswith("StackBackward") else []
 
 
 _Found = tuple[Node, _Label] | None

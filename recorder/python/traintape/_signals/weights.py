@@ -1,7 +1,6 @@
 """The statistics of each weight, of its update, and of each buffer."""
 
 from itertools import compress
-from typing import cast
 
 from torch import Tensor
 
@@ -121,9 +120,10 @@ class Weights(Subscriber):
 
     def _measure(self, step: Step, selection: Selection, is_certain: bool) -> None:
         """It also brings the snapshots up to date."""
-        snapshots = list(map(self._copies.get, selection.listing.names))
-        has_snapshot = [snapshot is not None for snapshot in snapshots]
-        copies = cast(list[Tensor], list(compress(snapshots, has_snapshot)))
+        # A copy, since a dying module takes its snapshots away at any moment.
+        snapshots, names = self._copies.copy(), selection.listing.names
+        has_snapshot = list(map(snapshots.__contains__, names))
+        copies = list(map(snapshots.__getitem__, compress(names, has_snapshot)))
         found = self.meter.updates(list(compress(selection.tensors, has_snapshot)), copies)
         if step.is_detailed:
             self._steps += 1
