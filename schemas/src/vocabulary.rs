@@ -24,7 +24,7 @@ pub enum Kind {
     Update,
     /// A running statistic or other buffer after the step.
     Buffer,
-    /// The loss, a rate, a loss component or a logged number.
+    /// The loss, a learning rate, a loss component or a logged number.
     Scalar,
     /// A measurement of one of the [signals](crate::signals).
     Signal,
@@ -34,7 +34,7 @@ pub enum Kind {
     Criterion,
     /// What a loss function was given: index 0 is the prediction, and 1 the target.
     Operand,
-    /// The share of a layer's input units that have been off for some calls.
+    /// The fraction of a layer's input units that have been 0 for several calls.
     Units,
     /// The dropout and norm layers that ran in a pass in one mode.
     Mode,

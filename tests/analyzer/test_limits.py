@@ -169,7 +169,7 @@ def test_a_file_beyond_a_limit_is_refused_by_its_name(limit, path):
 @pytest.mark.parametrize("step", [-1, 2**53 + 1, 1e300, pa.scalar(2**64 - 1, pa.uint64())])
 def test_a_step_beyond_the_limit_is_refused(step, path):
     pq.write_table(table(step=step), path)
-    assert "9,007,199,254,740,992 for step numbers" in capped(path)
+    assert "9,007,199,254,740,992 for a step number" in capped(path)
 
 
 def test_the_largest_steps_cost_nothing(path):
@@ -297,6 +297,6 @@ def test_rank_files_of_unequal_length(tmp_path):
 
 def test_files_of_different_runs_are_told_apart(path):
     line = capped(HEALTHY, VANISHING)
-    assert f"{VANISHING}: it is of another run than {HEALTHY}" in line
+    assert f"{VANISHING}: it belongs to a different run than {HEALTHY}" in line
     pl.concat([pl.read_parquet(HEALTHY), pl.read_parquet(VANISHING)]).write_parquet(path)
     assert all(report(trace)["run"]["id"] in capped(path) for trace in (HEALTHY, VANISHING))

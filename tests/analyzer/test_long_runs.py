@@ -45,7 +45,7 @@ def long_trace(tmp_path_factory):
 def test_late_faults_are_found_and_dated_as_in_the_whole_trace(long_trace):
     whole, thinned = map(report, long_trace)
     [remark] = thinned["run"]["skipped"]
-    assert int(re.search(r"all but (\d+) of 1,200 steps", remark)[1]) < STEPS * 0.6
+    assert int(re.search(r"loaded for (\d+) of 1,200 steps", remark)[1]) < STEPS * 0.6
     whole, thinned = (
         [(finding["rule"], finding["first_step"], finding["where"]) for finding in found["findings"]]
         for found in (whole, thinned)

@@ -259,7 +259,7 @@ def test_a_command_writes_over_its_own_output_and_nothing_else(whole, tmp_path):
         ["share", trace, "-o", "new.zip", "--anonymize"],
         [trace, "--no-plots", "--html", "train.py"],
     ):
-        assert "never written over" in analyze(*arguments, cwd=tmp_path, status=2).stderr
+        assert "never overwritten" in analyze(*arguments, cwd=tmp_path, status=2).stderr
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
     for _ in range(2):
         analyze("recover", trace, "-o", tmp_path / "copy.parquet", status=0)

@@ -121,7 +121,7 @@ def test_of_a_zip_with_two_runs_the_later_is_read_and_the_other_named(faulty, tm
     assert found["findings"] == faulty[1]["findings"]
     web_page, earlier = found["run"]["skipped"]
     assert "runs.zip/c.parquet: this is an HTML web page" in web_page
-    assert earlier == "1 file of earlier runs: b.parquet"
+    assert earlier == "1 file from earlier runs: b.parquet"
 
 
 def zip_of(name, method=zipfile.ZIP_DEFLATED):
@@ -186,7 +186,9 @@ def test_without_a_column_a_fault_is_found_or_said_to_be_unchecked_and_none_is_m
         found = report(path)
         raised = {finding["rule"] for finding in found["findings"] if finding["severity"] != "note"}
         assert raised <= expected <= raised | {rule for rule, why in reasons(found).items() if column in why}, column
-        assert found["run"]["skipped"] == [f"what needs a column that the trace lacks: {column}"]
+        assert found["run"]["skipped"] == [
+            f"the checks that need these columns, which the trace does not have: {column}"
+        ]
 
 
 def test_five_columns_are_enough_for_a_vanishing_gradient(path):

@@ -94,7 +94,7 @@ def test_the_input_is_never_the_output_and_a_failure_leaves_no_file(path):
     shutil.copy(HEALTHY, path)
     (link := path.with_name("link.parquet")).symlink_to(path)
     for output in (path, link, path.parent / ".." / path.parent.name / path.name):
-        assert "never written over" in analyze("recover", path, "-o", output, status=2).stderr
+        assert "never overwritten" in analyze("recover", path, "-o", output, status=2).stderr
     assert "is not a file" in analyze("recover", path, "-o", path.parent, status=2).stderr
     assert "cannot write" in analyze("recover", path, "-o", path / "out.parquet", status=2).stderr
     assert path.read_bytes() == HEALTHY.read_bytes()

@@ -68,7 +68,8 @@ def test_an_anonymized_bundle_keeps_the_order_of_pieces_and_tells_no_date(piece,
     analyze("share", tmp_path, "--anonymize", "-o", bundle := tmp_path / "report.zip", status=0)
     with zipfile.ZipFile(bundle) as archive:
         rows = [pl.read_parquet(archive.read(name)) for name in ("trace.parquet", "trace.part2.parquet")]
-    times = [json.loads(detail)["time"] for detail in pl.concat(rows).filter(kind="run")["detail"]]
+    details = map(json.loads, pl.concat(rows).filter(kind="run")["detail"])
+    times = [detail["time"] for detail in details if "time" in detail]
     assert len(times) == 4 and times == sorted(times) and max(map(abs, times)) < 86_400
     assert report(bundle)["run"]["steps"] == 40
 

@@ -67,7 +67,7 @@ def test_the_bundle_holds_the_trace_the_reports_and_the_plots_and_every_command_
     assert report(bundle) == report(BROKEN)
     assert shown(bundle) == shown(BROKEN) and "grad_output" in shown(bundle)
     analyze("compare", BROKEN, bundle, "--no-plots", status=0)
-    assert "never written over" in analyze("share", bundle, "-o", bundle, status=2).stderr
+    assert "never overwritten" in analyze("share", bundle, "-o", bundle, status=2).stderr
     assert "ends in .zip" in analyze("share", BROKEN, "-o", tmp_path / "trace.parquet", status=2).stderr
 
 

@@ -248,7 +248,7 @@ def test_the_private_file_follows_a_trace_that_is_renamed_saved_again_or_moved_a
     assert report(good)["findings"] == report(parts)["findings"] == report(resaved)["findings"] == at_home
     record(path, mlp(), batches(2))
     assert alarms(path.with_name("trace.1.parquet"))[0]["rule"] == "label-conflict"
-    assert "keep this file to yourself" in analyze(f"{path}.private", status=2).stderr
+    assert "never share this file" in analyze(f"{path}.private", status=2).stderr
 
 
 def test_a_private_file_that_is_cut_off_or_damaged_costs_only_its_own_rows(path):
@@ -318,7 +318,7 @@ def test_compare_tells_data_from_computation_with_private_files_and_without(chan
     for good, bad in (paths, map(alone, paths), (paths[0], shared(paths[1]))):
         first = json.loads(analyze("compare", good, bad, "--format=json", "--no-plots").stdout)["first_difference"]
         if change == "order" and bad != paths[1]:
-            assert "to rule the data out" in first["message"]
+            assert "to rule out the data" in first["message"]
         else:
             assert (first and first["cause"]) == cause
 

@@ -29,8 +29,8 @@ impl BatchTensor {
 
     /// Whether NaN has taken so much of it that unlike samples may share a fingerprint.
     pub fn is_wiped_out(&self) -> bool {
-        const LARGEST_SHARE: f64 = 0.1;
-        self.point.nans as f64 > LARGEST_SHARE * self.point.count() as f64
+        const LARGEST_FRACTION: f64 = 0.1;
+        self.point.nans as f64 > LARGEST_FRACTION * self.point.count() as f64
     }
 }
 

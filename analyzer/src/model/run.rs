@@ -62,7 +62,7 @@ pub struct Run {
     pub generator: Vec<GeneratorState>,
     /// By optimizer, the steps that its state has seen.
     pub optimizer_steps: BTreeMap<String, Series>,
-    /// By layer, the share of its input's units that are off.
+    /// By layer, the fraction of its input's units that are inactive.
     pub units_off: BTreeMap<String, Series>,
     /// Each with its order and its check's name.
     pub probes: Vec<(u64, String, ProbeResult)>,
@@ -73,7 +73,7 @@ pub struct Run {
     pub end_step: Option<u64>,
     /// How the pieces before the last one ended, each with its last step.
     pub earlier_ends: Vec<(u64, End)>,
-    /// The rows that the recorder gave up.
+    /// The rows that the recorder dropped.
     pub dropped_rows: u64,
     pub unseen: Vec<Unseen>,
     pub thinned: Thinned,

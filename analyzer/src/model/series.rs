@@ -2,10 +2,10 @@
 
 use std::ops::{Bound, RangeBounds};
 
-/// The value below which `share` of the values lie. NaN does not count.
-pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
+/// The value below which a `fraction` of the values lie. NaN does not count.
+pub fn quantile(values: impl IntoIterator<Item = f64>, fraction: f64) -> Option<f64> {
     let mut values: Vec<f64> = values.into_iter().filter(|value| !value.is_nan()).collect();
-    let at = (values.len().checked_sub(1)? as f64 * share).round() as usize;
+    let at = (values.len().checked_sub(1)? as f64 * fraction).round() as usize;
     Some(*values.select_nth_unstable_by(at, f64::total_cmp).1)
 }
 

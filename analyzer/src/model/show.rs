@@ -174,7 +174,7 @@ fn gather(traces: &Traces, filter: &Filter, steps: &RangeInclusive<u64>) -> Resu
                     entries.push(Entry { rank, row: Row { value, ..row }, layout: None });
                 }
                 _ => bail!(
-                    "more than {} rows match; narrow them with --steps, --name or --kind",
+                    "more than {} rows match; select fewer with --steps, --name or --kind",
                     Count(MOST_ROWS as u64)
                 ),
             }
@@ -217,11 +217,11 @@ fn list_known(traces: &Traces, filter: &Filter, known: Steps) -> Result<Listing>
     let asked = span(first.max(*steps.start()), last.min(*steps.end()));
     let lacks_tensors = wants_tensors && known.with_tensors.range(steps.clone()).next().is_none();
     let elsewhere = known.nearest(*steps.start()).filter(|_| lacks_tensors);
-    let elsewhere = elsewhere.map(|nearest| format!("the trace has no tensors of layers for {asked}; {nearest}"));
+    let elsewhere = elsewhere.map(|nearest| format!("the trace has no tensor statistics for {asked}; {nearest}"));
     match elsewhere {
         Some(reason) if listing.entries.is_empty() => bail!(reason),
         None if listing.entries.is_empty() => {
-            bail!("no row of {asked} matches; choose another --step, or leave out --name, --kind and --rank to see all")
+            bail!("no row of {asked} matches; choose another --step, or leave out --name, --kind and --rank")
         }
         _ => listing.remarks.extend(elsewhere),
     }

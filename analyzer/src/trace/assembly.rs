@@ -44,7 +44,7 @@ impl LeftOut {
     fn remarks(&self) -> Vec<Remark> {
         let damaged = self.errors.iter().map(|error| Remark { local: error.to_string(), public: error.without_path() });
         let others = (!self.other_runs.is_empty()).then(|| {
-            let words = |names: &str| format!("{} of earlier runs{names}", counted(self.other_runs.len(), "file"));
+            let words = |names: &str| format!("{} from earlier runs{names}", counted(self.other_runs.len(), "file"));
             Remark::naming(&format!(": {}", listed(&self.other_runs)), "", words)
         });
         damaged.chain(others).collect()

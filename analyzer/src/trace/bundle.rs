@@ -37,7 +37,7 @@ pub fn names_a_trace(path: &str) -> bool {
 
 fn problem(error: ZipError) -> Problem {
     match error {
-        ZipError::UnsupportedArchive(_) | ZipError::CompressionMethodNotSupported(_) => Problem::Packed,
+        ZipError::UnsupportedArchive(_) | ZipError::CompressionMethodNotSupported(_) => Problem::UnsupportedZip,
         error => Problem::Damaged(error.to_string()),
     }
 }
@@ -52,7 +52,7 @@ fn copy(archive: &mut Archive, index: usize, into: &mut impl Write) -> Result<()
             Ok(0) if copied == size => return Ok(()),
             Ok(0) | Err(_) => return Err(Problem::damaged("it fails the zip's checksum")),
             Ok(count) => {
-                into.write_all(&buffer[..count]).map_err(|error| Problem::NoRoom(error.into()))?;
+                into.write_all(&buffer[..count]).map_err(|error| Problem::CannotUnpack(error.into()))?;
                 copied += count as u64;
             }
         }
@@ -75,7 +75,7 @@ fn place(archive: &mut Archive, index: usize, zip: &Store, unpacked: &mut Spoole
         return Ok(Place::InZip(zip.part(start..start.saturating_add(size))?));
     }
     if method != CompressionMethod::Deflated {
-        return Err(Problem::Packed);
+        return Err(Problem::UnsupportedZip);
     }
     let start = io::Seek::stream_position(unpacked)?;
     copy(archive, index, unpacked).map(|()| Place::Unpacked(start, size))
@@ -84,7 +84,7 @@ fn place(archive: &mut Archive, index: usize, zip: &Store, unpacked: &mut Spoole
 /// The entries that are named like traces, by name.
 pub fn traces(zip: &Store) -> Result<Vec<Entry>, Problem> {
     let mut archive = ZipArchive::new(BufReader::new(zip.clone())).map_err(|error| match error {
-        ZipError::InvalidArchive(_) => Problem::CutOff("list of zipped files, or that is damaged"),
+        ZipError::InvalidArchive(_) => Problem::CutOff("list of zipped files, or that list is damaged"),
         error => problem(error),
     })?;
     limits::ZIP_ENTRIES.check(archive.len())?;
@@ -106,7 +106,7 @@ pub fn traces(zip: &Store) -> Result<Vec<Entry>, Problem> {
     }
     if found.is_empty() {
         let remedy = "a trace in a zip needs a name that ends in .parquet";
-        return Err(Problem::Foreign { what: "a zip of other files or a PyTorch checkpoint", remedy });
+        return Err(Problem::NotATrace { what: "a PyTorch checkpoint or a zip of other files", remedy });
     }
     found.sort();
     let mut unpacked = SpooledTempFile::new(IN_MEMORY);

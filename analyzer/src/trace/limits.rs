@@ -25,7 +25,7 @@ pub const NAMES: Limit = Limit { most: 500_000, what: "distinct names" };
 pub const OPTIMIZERS: Limit = Limit { most: 10_000, what: "optimizers" };
 pub const RANKS: Limit = Limit { most: 65_536, what: "ranks" };
 pub const PIECES: Limit = Limit { most: 1024, what: "pieces of a resumed run in one table" };
-pub const STEP: Limit = Limit { most: 1 << 53, what: "for step numbers, which begin at 0" };
+pub const STEP: Limit = Limit { most: 1 << 53, what: "for a step number, which also must not be negative" };
 pub const ZIP_ENTRIES: Limit = Limit { most: 20_000, what: "entries in a zip" };
 
 /// How far a zip of `size` bytes may expand.
@@ -53,7 +53,7 @@ impl Expansion {
 
 impl Limit {
     pub fn check(self, count: impl TryInto<u64>) -> Result<(), Problem> {
-        if count.try_into().is_ok_and(|count| count <= self.most) { Ok(()) } else { Err(Problem::Beyond(self)) }
+        if count.try_into().is_ok_and(|count| count <= self.most) { Ok(()) } else { Err(Problem::OverLimit(self)) }
     }
 }
 

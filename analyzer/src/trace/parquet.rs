@@ -102,7 +102,7 @@ impl Parquet {
             limits::GROUP_BYTES.check(sizes.fold(0, u64::saturating_add))?;
         }
         if (0..file.groups()).map(|group| file.rows(group)).sum::<u64>() != file.metadata.num_rows as u64 {
-            return Err(Problem::damaged("its footer disagrees with itself on the number of rows"));
+            return Err(Problem::damaged("the row counts in its footer do not add up"));
         }
         Ok(file)
     }
@@ -187,7 +187,7 @@ impl Parquet {
             let (arrays, _) = column_iter_to_arrays(leaves, types, field.clone(), Some(Filter::Range(0..rows)))?;
             concatenate(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())
         })?;
-        if values.len() == rows { Ok(values) } else { Err(Problem::damaged("a page lacks values")) }
+        if values.len() == rows { Ok(values) } else { Err(Problem::damaged("a page has too few values")) }
     }
 
     /// Decodes a row group's columns beyond the format's. `charge` is told how far they expand.
@@ -281,7 +281,7 @@ impl Group<'_> {
                 Series::try_from((chunk.field, arrays))
             })?;
             let is_whole = series.len() == filter.num_rows(self.rows);
-            is_whole.then_some((chunk.name, series)).ok_or_else(|| Problem::damaged("a page lacks values"))
+            is_whole.then_some((chunk.name, series)).ok_or_else(|| Problem::damaged("a page has too few values"))
         };
         let constants = self.constants.iter().filter(|constant| columns.contains(&constant.column.as_str()));
         let constants = constants.filter_map(|constant| repeated(constant, filter.num_rows(self.rows)));

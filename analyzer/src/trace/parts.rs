@@ -44,7 +44,7 @@ impl Lost {
             self.remarks.push(Remark::naming(file, "the trace", |file| format!("{before} of {file}, {after}")));
         };
         if self.has_damaged_seal {
-            remark("the checksums".into(), "which are damaged; so its values may be too");
+            remark("the checksums".into(), "which are damaged, so its values could not be verified");
         }
         if self.damaged_rows > 0 {
             remark(

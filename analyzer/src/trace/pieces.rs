@@ -30,7 +30,7 @@ pub fn drop_copies(traces: &mut Vec<Trace>) -> Option<Remark> {
         }
     }
     *traces = kept;
-    let words = |files: &str| format!("{files}: the same recording is in another file");
+    let words = |files: &str| format!("{files}, because the same recording is in another file");
     (!copies.is_empty()).then(|| Remark::naming(&listed(copies), "a copy", words))
 }
 

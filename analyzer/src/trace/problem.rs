@@ -8,47 +8,52 @@ use traintape_schemas::FORMAT_VERSION;
 
 use super::limits::Limit;
 
-pub const RECORD_ONE: &str = "give the file that the recorder named when training ended";
+/// The remedy for a path that holds no trace.
+pub const GIVE_THE_TRACE: &str = "give the file whose path the recorder printed when training ended";
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Problem {
-    #[error("no such file; {RECORD_ONE}")]
+    #[error("no such file; {GIVE_THE_TRACE}")]
     Missing,
-    #[error("this is an address, and analyze reads only local files; download the trace, and give that file's path")]
-    Address,
-    #[error("cannot be read ({0}); check the path and its permissions")]
+    #[error("this is a URL, and analyze reads only local files; download the trace and give the path of that file")]
+    Url,
+    #[error("it cannot be read ({0}); check the path and its permissions")]
     Unreadable(Arc<io::Error>),
-    #[error("the file is empty; if it was copied or downloaded, fetch it again, or else record the run again")]
+    #[error("the file is empty; if it was copied or downloaded, fetch it again; otherwise record the run again")]
     Empty,
     #[error("this is {what}, not a trace; {remedy}")]
-    Foreign { what: &'static str, remedy: &'static str },
-    #[error("this Parquet file has no `{0}` column, so it is not a trace; {RECORD_ONE}")]
+    NotATrace { what: &'static str, remedy: &'static str },
+    #[error("this Parquet file has no `{0}` column, so it is not a trace; {GIVE_THE_TRACE}")]
     LacksColumn(&'static str),
-    #[error("none of its rows is a trace's; {RECORD_ONE}")]
+    #[error("it contains no rows of a trace; {GIVE_THE_TRACE}")]
     NoRows,
     #[error(
-        "the run has written no rows: it has just begun, was killed at once, or its disk was full; analyze it once it \
-         has run for a few seconds"
+        "the run has not written any rows: it has just started, was killed right away, or its disk was full; try \
+         again after it has run for a few seconds"
     )]
     NoRowsYet,
     #[error("the file is cut off before its {0}; copy or download it again")]
     CutOff(&'static str),
     #[error("the file is damaged ({0}); copy or download it again")]
     Damaged(String),
-    #[error("it is beyond the limit of {0}; fetch it again in case it is damaged, or save a smaller part of it")]
-    Beyond(Limit),
+    #[error(
+        "it exceeds the limit of {0}; copy or download it again in case it is damaged, or save a smaller part of it"
+    )]
+    OverLimit(Limit),
     #[error("its format is version {0}, and this analyzer reads version {FORMAT_VERSION}; upgrade traintape")]
     Newer(u64),
-    #[error("it holds run {0}, and the rows before it are of run {1}; analyze one run at a time")]
+    #[error("it contains rows of run {0} after rows of run {1}; analyze one run at a time")]
     OtherRun(String, String),
-    #[error("it is of another run than {}; analyze one run at a time, or two with `analyze compare`", .0.display())]
+    #[error("it belongs to a different run than {}; analyze one run at a time, or use `analyze compare` for two", .0.display())]
     OtherRunThan(PathBuf),
-    #[error("this folder holds no trace; {RECORD_ONE}")]
+    #[error("this folder contains no trace; {GIVE_THE_TRACE}")]
     NoTraces,
-    #[error("it is encrypted, or packed by a method other than Deflate; unpack the zip first")]
-    Packed,
-    #[error("it cannot be unpacked into a temporary file ({0}); set TMPDIR to a folder with room, or unpack the zip")]
-    NoRoom(Arc<io::Error>),
+    #[error("it is encrypted, or compressed with a method other than Deflate; unpack the zip first")]
+    UnsupportedZip,
+    #[error(
+        "it cannot be unpacked into a temporary file ({0}); set TMPDIR to a folder with free space, or unpack the zip first"
+    )]
+    CannotUnpack(Arc<io::Error>),
     #[error("it has no step in that range; its steps are {0} to {1}")]
     NoSuchSteps(u64, u64),
 }
@@ -85,7 +90,7 @@ impl Error {
     pub(super) fn without_path(&self) -> String {
         match &self.problem {
             // The system's words may name the temporary folder.
-            Problem::NoRoom(error) => format!("a file: {}", Problem::NoRoom(Arc::new(error.kind().into()))),
+            Problem::CannotUnpack(error) => format!("a file: {}", Problem::CannotUnpack(Arc::new(error.kind().into()))),
             problem => format!("a file: {problem}"),
         }
     }

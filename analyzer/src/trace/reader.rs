@@ -70,7 +70,10 @@ impl OpenFile {
         let metadata = self.path.metadata()?;
         // Opening a pipe would wait for its writer.
         if !metadata.is_file() {
-            return Err(Problem::Foreign { what: "a pipe, a device or a folder", remedy: "give the trace as a file" });
+            return Err(Problem::NotATrace {
+                what: "a pipe, a device or a folder",
+                remedy: "give the trace as a file",
+            });
         }
         guard::allow_for(metadata.len());
         let (size, modified) = (metadata.len(), metadata.modified().ok());
@@ -92,7 +95,7 @@ impl Input {
     /// Lists its files anew and refreshes each. Returns whether anything has changed.
     fn refresh(&mut self) -> Result<bool, Problem> {
         if self.path.to_string_lossy().contains("://") && !self.path.exists() {
-            return Err(Problem::Address);
+            return Err(Problem::Url);
         }
         let is_folder = self.path.is_dir();
         let paths = if is_folder { folders::traces_in(&self.path)? } else { vec![self.path.clone()] };

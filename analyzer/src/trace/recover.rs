@@ -23,7 +23,7 @@ pub struct Recovery {
     pub sparse_from: Option<u64>,
     pub has_ended: bool,
     pub was_journal: bool,
-    /// By rank, the rows that the recorder says that it gave up.
+    /// By rank, the rows that the recorder says that it dropped.
     dropped: BTreeMap<u32, u64>,
     /// The lowest rank, whose notes a report shows, with its first step and its run.
     first: Option<(u32, u64, Option<String>)>,
@@ -64,7 +64,7 @@ impl Recovery {
 
 pub fn recover(traces: &Traces, output: &Path) -> Result<Recovery> {
     if !traces.fits_one_table() {
-        bail!("these pieces lack the `start` rows that would tell them apart in one file; recover one at a time");
+        bail!("these files of a resumed run have no `start` rows, so they cannot be joined; recover one at a time");
     }
     let mut draft = Draft::new(output, &traces.inputs)?;
     Output::RecoveredTrace.ensure_replaceable(output)?;
@@ -77,7 +77,7 @@ pub fn recover(traces: &Traces, output: &Path) -> Result<Recovery> {
         copy.push(table).with_context(|| failure.clone())
     })?;
     let Some((rank, step, run)) = &recovery.first else {
-        bail!("{}: none of its rows is a trace's, so there is nothing to recover", traces.files[0].path.display());
+        bail!("{}: it contains no rows of a trace, so there is nothing to recover", traces.files[0].path.display());
     };
     recovery.damage = damage(&recovery.lost, traces);
     for reason in recovery.damage.iter().cloned() {

@@ -2,7 +2,7 @@
 
 use traintape_schemas::{journal, privacy};
 
-use super::problem::RECORD_ONE;
+use super::problem::GIVE_THE_TRACE;
 use super::store::Store;
 use super::{Problem, bundle};
 
@@ -15,7 +15,7 @@ pub enum Format {
     Zip,
 }
 
-fn foreign(head: &[u8]) -> Problem {
+fn not_a_trace(head: &[u8]) -> Problem {
     let text = String::from_utf8_lossy(head).trim_start_matches(['\u{feff}', ' ', '\n', '\r', '\t']).to_lowercase();
     let (what, remedy) = if text.starts_with("version https://git-lfs") {
         ("a Git LFS pointer", "run `git lfs pull` to fetch the file itself")
@@ -24,15 +24,15 @@ fn foreign(head: &[u8]) -> Problem {
     } else if head.starts_with(&[0x1f, 0x8b]) {
         ("a gzip archive", "unpack it first")
     } else if head.starts_with(privacy::file::MAGIC) {
-        ("a trace's private file", "give the trace that lies beside it, and keep this file to yourself")
+        ("a trace's private file", "give the trace that is in the same folder, and never share this file")
     } else if head.starts_with(b"PARE") {
         ("an encrypted Parquet file", "save it without encryption")
     } else if head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace()) {
-        ("a text file", RECORD_ONE)
+        ("a text file", GIVE_THE_TRACE)
     } else {
-        ("some other binary file", RECORD_ONE)
+        ("a binary file of an unknown type", GIVE_THE_TRACE)
     };
-    Problem::Foreign { what, remedy }
+    Problem::NotATrace { what, remedy }
 }
 
 pub fn format(store: &Store) -> Result<Format, Problem> {
@@ -44,6 +44,6 @@ pub fn format(store: &Store) -> Result<Format, Problem> {
         _ if head.starts_with(bundle::MAGIC) => Ok(Format::Zip),
         _ if journal::MAGIC.starts_with(&head) || PARQUET_MAGIC.starts_with(&head) => Err(Problem::CutOff("first row")),
         Some([version @ b'2'..=b'9', ..]) => Err(Problem::Newer((version - b'0').into())),
-        _ => Err(foreign(&head)),
+        _ => Err(not_a_trace(&head)),
     }
 }

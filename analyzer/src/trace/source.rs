@@ -35,7 +35,10 @@ impl Source {
                 Format::Parquet => Parts::of_parquet(store.clone(), &location)?,
                 Format::Journal => Parts::of_journal(store.clone(), earlier.map(|earlier| &earlier.parts))?,
                 Format::Zip => {
-                    return Err(Problem::Foreign { what: "a zip within a zip", remedy: "unpack the outer one" });
+                    return Err(Problem::NotATrace {
+                        what: "a zip inside a zip",
+                        remedy: "unpack the outer zip first",
+                    });
                 }
             };
             expansion.rows.check(parts.rows)?;

@@ -91,7 +91,7 @@ impl<A: StaticArray> Column<A> {
         };
         match decoded(cast)? {
             (_, true) if name == column::STEP && series.dtype().is_primitive_numeric() => {
-                Err(Problem::Beyond(limits::STEP))
+                Err(Problem::OverLimit(limits::STEP))
             }
             (array, _) => Ok(Self(array)),
         }

@@ -125,8 +125,9 @@ pub fn pieces(trace: Trace, progress: &Progress, remarks: &mut Vec<Remark>) -> R
     let guessed = ranks.into_values().filter_map(|keys| assign(keys, &mut owners)).min();
     remarks.extend(guessed.map(|step| {
         Remark::plain(format!(
-            "telling two pieces apart from step {step} on: they began at about the same step, and their rows were \
-             saved together and reordered, so the report may mix them; analyze the original files"
+            "the separation of two recordings of this resumed run, from step {step} on: they started at about the \
+             same step, and their rows were saved in one table and reordered, so the report may mix them; analyze the \
+             original files instead"
         ))
     }));
     let outlined = |mut piece: Trace| piece.extend_outline(progress).map(|()| piece);

@@ -75,7 +75,7 @@ impl Ranks {
 
     fn builder(&mut self, rank: u32) -> Result<&mut Builder, Problem> {
         if self.builders.len() as u64 >= limits::RANKS.most && !self.builders.contains_key(&rank) {
-            return Err(Problem::Beyond(limits::RANKS));
+            return Err(Problem::OverLimit(limits::RANKS));
         }
         Ok(self.builders.entry(rank).or_default())
     }
@@ -104,8 +104,8 @@ impl Ranks {
         }
         let absent_columns = traces.absent_columns(&self.filled_columns);
         if !absent_columns.is_empty() {
-            skipped
-                .push(Remark::plain(format!("what needs a column that the trace lacks: {}", listed(&absent_columns))));
+            let checks = "the checks that need these columns, which the trace does not have";
+            skipped.push(Remark::plain(format!("{checks}: {}", listed(&absent_columns))));
         }
         let is_journal = traces.files.iter().any(|trace| trace.is_journal);
         let notebooks: BTreeMap<_, _> = traces.files.iter().map(|trace| (trace.id(), &trace.notebook)).collect();

@@ -43,8 +43,9 @@ impl Selection {
 
     pub fn remark(&self) -> Option<String> {
         let (kept, all) = (Count(self.counts.0 as u64), Count(self.counts.1 as u64));
-        (kept.0 < all.0)
-            .then(|| format!("the tensors of all but {kept} of {all} steps, for speed; --steps A..B looks closer"))
+        let left_out =
+            format!("the tensor statistics of some steps, to save time; they were loaded for {kept} of {all} steps");
+        (kept.0 < all.0).then(|| left_out + ", and --steps A..B loads more of them within a range")
     }
 }
 

@@ -15,20 +15,20 @@ pub struct Draft {
 }
 
 fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}; choose another place", path.display())
+    format!("cannot write {}; choose another path", path.display())
 }
 
 impl Draft {
     pub fn new(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
         if path.to_string_lossy().contains("://") {
-            bail!("{} is an address, and analyze writes only local files; give a file's path", path.display());
+            bail!("{} is a URL, and analyze writes only local files; give the path of a file", path.display());
         }
         let destination = path.canonicalize().unwrap_or_else(|_| path.into());
         if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == destination)) {
-            bail!("{} is being read, and is never written over; choose another name", path.display());
+            bail!("{} is an input file, and those are never overwritten; choose another name", path.display());
         }
         if destination.exists() && !destination.is_file() {
-            bail!("{} is there and is not a file; give a file's name", path.display());
+            bail!("{} exists and is not a file; give the name of a file", path.display());
         }
         let folder = destination.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
         // Opened like any file, since a temporary one would be its owner's alone to read.

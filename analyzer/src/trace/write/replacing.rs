@@ -1,4 +1,4 @@
-//! A command writes over nothing but what it wrote before, so that a mistyped name costs no file.
+//! A command overwrites nothing but what it wrote before, so that a mistyped name costs no file.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -60,7 +60,7 @@ impl Output {
                 Self::RecoveredTrace => "a copy that `analyze recover` wrote",
             };
             let path = path.display();
-            bail!("{path} exists and is not {what}, so it is never written over; choose another name, or remove it");
+            bail!("{path} exists and is not {what}, so it is never overwritten; choose another name, or remove it");
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ pub fn damage(lost: &Lost, originals: &Traces) -> Vec<String> {
     let part = originals.lacks_a_part.then(|| "part files of the original, which were damaged".into());
     let own = match (lost.damaged_rows, lost.damaged_bytes) {
         (0, 0) if !lost.has_damaged_seal => None,
-        (0, 0) => Some("the original's checksums, which were damaged; so its values may be too".into()),
+        (0, 0) => Some("the original's checksums, which were damaged, so its values could not be verified".into()),
         (0, bytes) => Some(format!("{} of the original, which were damaged", Bytes(bytes))),
         (rows, _) => Some(format!("{} of the original, which were damaged", counted(rows as usize, "row"))),
     };
