@@ -11,7 +11,7 @@ use traintape_schemas::Kind;
 
 use super::output::{print, print_to_stderr};
 use super::values;
-use crate::model::show::{self, Filter};
+use crate::model::listing::{Filter, KINDS, list};
 use crate::present::listing;
 use crate::trace::Traces;
 
@@ -22,7 +22,7 @@ enum Format {
 }
 
 fn kind() -> impl TypedValueParser<Value = Kind> {
-    PossibleValuesParser::new(show::KINDS.map(<&str>::from)).try_map(|kind| kind.parse())
+    PossibleValuesParser::new(KINDS.map(<&str>::from)).try_map(|kind| kind.parse())
 }
 
 const AFTER_HELP: &str = "\
@@ -64,7 +64,7 @@ impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
         let steps = self.steps.or(self.step.map(|step| step..=step));
         let filter = Filter::new(steps, &self.name, self.kind, self.rank);
-        let listing = show::list(&Traces::open(&self.traces)?, &filter)?;
+        let listing = list(&Traces::open(&self.traces)?, &filter)?;
         print(&match self.format {
             Format::Text => listing::text(&listing.entries),
             Format::Csv => listing::csv(&listing.entries),

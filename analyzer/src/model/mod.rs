@@ -4,19 +4,21 @@ mod ending;
 pub mod endings;
 pub mod facts;
 mod job;
+pub mod listing;
 mod load;
 mod notes;
 mod pass;
 pub mod probes;
 mod run;
 mod series;
-pub mod show;
 mod signals;
 pub mod summary;
 mod tensors;
 
 pub use ending::{Ending, is_crash, is_failure, is_interrupt};
 pub use job::Job;
+#[cfg(test)]
+pub use load::Loader;
 pub use notes::Notes;
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use run::{Backward, GeneratorState, Run, Step, Thinned};

@@ -27,8 +27,8 @@ impl BatchTensor {
         self.role != Some(Role::Computed)
     }
 
-    /// Whether NaN has taken so much of it that unlike samples may share a fingerprint.
-    pub fn is_wiped_out(&self) -> bool {
+    /// Whether so much of it is NaN that different samples may have the same fingerprint.
+    pub fn has_many_nans(&self) -> bool {
         const LARGEST_FRACTION: f64 = 0.1;
         self.point.nans as f64 > LARGEST_FRACTION * self.point.count() as f64
     }
@@ -58,7 +58,7 @@ impl Criterion {
 
 /// The class targets of one call of a loss function.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct TargetCounts {
     pub valid: Option<f64>,
     pub entropy: Option<f64>,
 }
@@ -67,7 +67,7 @@ pub struct Tally {
 pub struct Pass {
     pub order: u64,
     /// By call.
-    pub tallies: BTreeMap<u32, Tally>,
+    pub tallies: BTreeMap<u32, TargetCounts>,
     pub in_training_mode: Option<Arc<detail::Mode>>,
     pub in_eval_mode: Option<Arc<detail::Mode>>,
     pub step: u64,
@@ -115,7 +115,7 @@ impl Pass {
 
     /// One fingerprint for the whole batch, if its inputs are data.
     pub fn fingerprint(&self) -> Option<u64> {
-        self.inputs.iter().find(|tensor| tensor.is_data()).filter(|tensor| !tensor.is_wiped_out())?.fingerprint?;
+        self.inputs.iter().find(|tensor| tensor.is_data()).filter(|tensor| !tensor.has_many_nans())?.fingerprint?;
         let mut hasher = DefaultHasher::new();
         self.inputs
             .iter()

@@ -97,9 +97,9 @@ impl Series {
         self.iter().skip(self.len().saturating_sub(count)).collect()
     }
 
-    /// The last `share` of the points, and at least one.
-    pub fn last_share(&self, share: f64) -> Self {
-        self.tail(((self.len() as f64 * share) as usize).max(1))
+    /// The last `fraction` of the points, and at least one.
+    pub fn last_fraction(&self, fraction: f64) -> Self {
+        self.tail(((self.len() as f64 * fraction) as usize).max(1))
     }
 
     pub fn median(&self) -> Option<f64> {

@@ -30,7 +30,7 @@ pub struct Layer<'a> {
 }
 
 fn late_norm<'a>(points: impl Iterator<Item = &'a Point>) -> Option<f64> {
-    Series::norm_of(points.filter_map(|point| Some((point.step, point.norm()?)))).last_share(LATE).median()
+    Series::norm_of(points.filter_map(|point| Some((point.step, point.norm()?)))).last_fraction(LATE).median()
 }
 
 fn first_non_finite(run: &Run, sites: &[&Site], parameters: &[&Parameter]) -> Option<u64> {
@@ -68,7 +68,7 @@ pub fn layers<'a>(run: &'a Run, findings: &[Finding]) -> Vec<Layer<'a>> {
                 .and_then(|site| run.layout(Role::Output, name, site.call, site.index, site.points.first()?))
                 .map(|layout| &layout.shape[..]),
             elements: parameters.iter().filter_map(size).reduce(u64::saturating_add),
-            output: output.and_then(|site| site.scales().last_share(LATE).median()),
+            output: output.and_then(|site| site.scales().last_fraction(LATE).median()),
             weight,
             gradient: late_norm(parameters.iter().flat_map(|own| &own.grads)),
             update_ratio: update.zip(weight.filter(|norm| *norm > 0.0)).map(|(update, weight)| update / weight),

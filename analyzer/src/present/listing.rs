@@ -4,7 +4,7 @@ use traintape_schemas::{Kind, Phase, Row};
 
 use super::table::table;
 use super::text::BOLD;
-use crate::model::show::Entry;
+use crate::model::listing::Entry;
 use crate::support::words::{Count, Num, label, printable, shape};
 
 const TEXT_HEADINGS: [&str; 13] =

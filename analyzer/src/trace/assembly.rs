@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Error, Problem, Trace, Traces, datasets, pieces, untangle};
+use super::{Error, Problem, Trace, Traces, datasets, mixed_pieces, pieces};
 use crate::support::progress::Progress;
 use crate::support::remark::Remark;
 use crate::support::words::{counted, listed};
@@ -67,7 +67,7 @@ pub fn one_run(found: Vec<Vec<Found>>, inputs: Vec<PathBuf>, progress: &Progress
     for table in datasets::join_parts(files).into_iter().filter(|table| !table.outline.ranks.is_empty()) {
         lacks_a_part |=
             table.is_in_parts() && left_out.errors.iter().any(|error| error.is_damage_within(&table.root()));
-        traces.extend(untangle::pieces(table, progress, &mut skipped)?);
+        traces.extend(mixed_pieces::pieces(table, progress, &mut skipped)?);
     }
     skipped.extend(pieces::drop_copies(&mut traces));
     pieces::put_in_order(&mut traces);

@@ -4,7 +4,7 @@ use traintape_schemas::privacy::Key;
 use traintape_schemas::{Kind, column};
 
 use super::parts::Lost;
-use super::privacy::Lens;
+use super::privacy::Adjuster;
 use super::private_rows::PrivateRows;
 use super::scan::{Choice, Request};
 use super::{Error, Problem, Record, Table, Trace};
@@ -28,31 +28,31 @@ pub struct Cursor {
     trace: Trace,
     /// The number of rows that have been read, or passed over as damaged.
     position: u64,
-    lens: Lens,
+    adjuster: Adjuster,
     /// A journal's latest rows. The recorder writes the private file second, so that may still lack their numbers.
     held_back: Option<Table>,
     /// The parts that passed their checksums, and could not be decoded.
     undecodable: Lost,
 }
 
-fn pass_on(table: &Table, trace: &Trace, lens: &mut Lens, sink: &mut impl Sink) -> Result<(), Error> {
+fn pass_on(table: &Table, trace: &Trace, adjuster: &mut Adjuster, sink: &mut impl Sink) -> Result<(), Error> {
     sink.note_filled(table.filled());
     let pass_on_row = |(row, step, kind): (usize, u64, Kind)| {
         let record = table.record(row, step, kind);
         let is_wanted = sink.inspect(trace, &record)?;
-        if !lens.concerns(record.rank, kind, record.name, record.point.order) {
+        if !adjuster.concerns(record.rank, kind, record.name, record.point.order) {
             return if is_wanted { sink.add(trace, record) } else { Ok(()) };
         }
         if !is_wanted {
-            lens.private_rows().and_then(|rows| rows.take(record.rank, record.point.order));
+            adjuster.private_rows().and_then(|rows| rows.take(record.rank, record.point.order));
             return Ok(());
         }
         let mut adjusted = table.row(row, step, kind);
-        lens.apply(record.run, record.rank, &mut adjusted);
+        adjuster.apply(record.run, record.rank, &mut adjusted);
         sink.add(trace, record.adjusted_to(&adjusted))
     };
     table.keys().try_for_each(pass_on_row).map_err(|problem| trace.error(problem))?;
-    if let Some(rows) = lens.private_rows() {
+    if let Some(rows) = adjuster.private_rows() {
         rows.note_passed(table.last_order());
     }
     Ok(())
@@ -61,8 +61,8 @@ fn pass_on(table: &Table, trace: &Trace, lens: &mut Lens, sink: &mut impl Sink) 
 impl Cursor {
     /// `key` is that of the run's other files, so that all fingerprints can be compared.
     pub fn new(trace: &Trace, key: Option<Key>) -> Self {
-        let lens = Lens::of(trace, key);
-        Self { trace: trace.clone(), position: 0, lens, held_back: None, undecodable: Lost::default() }
+        let adjuster = Adjuster::of(trace, key);
+        Self { trace: trace.clone(), position: 0, adjuster, held_back: None, undecodable: Lost::default() }
     }
 
     pub fn trace(&self) -> &Trace {
@@ -70,7 +70,7 @@ impl Cursor {
     }
 
     pub fn key(&self) -> Option<Key> {
-        self.lens.key()
+        self.adjuster.key()
     }
 
     /// Turns to a later state of its trace, and reads what is new in the private file. Returns false if the rows that
@@ -78,7 +78,7 @@ impl Cursor {
     pub fn follow(&mut self, later: &Trace) -> bool {
         let continues = later.continues(&self.trace);
         self.trace = later.clone();
-        continues && self.lens.private_rows().is_none_or(PrivateRows::refresh)
+        continues && self.adjuster.private_rows().is_none_or(PrivateRows::refresh)
     }
 
     pub fn rows_left(&self) -> u64 {
@@ -88,12 +88,12 @@ impl Cursor {
     /// Passes on those of the new rows that `choice` takes, except for a journal's latest ones.
     pub fn advance(&mut self, choice: Option<Choice>, progress: &Progress, sink: &mut impl Sink) -> Result<(), Error> {
         if self.rows_left() > 0 {
-            let Self { trace, lens, held_back, undecodable, position } = self;
+            let Self { trace, adjuster, held_back, undecodable, position } = self;
             let request = Request { choice, from: *position, ..trace.request(&column::ALL) };
             let visit = |table: Table| {
                 let settled =
                     if trace.is_journal { [held_back.replace(table), None] } else { [held_back.take(), Some(table)] };
-                settled.iter().flatten().try_for_each(|table| pass_on(table, trace, lens, sink))
+                settled.iter().flatten().try_for_each(|table| pass_on(table, trace, adjuster, sink))
             };
             trace.read(request, undecodable, progress, |table| table, visit)?;
             *position = trace.rows;
@@ -101,14 +101,14 @@ impl Cursor {
         if !self.trace.is_journal {
             self.release(sink)?;
         }
-        if let Some(rows) = self.lens.private_rows() {
+        if let Some(rows) = self.adjuster.private_rows() {
             rows.free_memory(self.trace.is_journal);
         }
         Ok(())
     }
 
     fn release(&mut self, sink: &mut impl Sink) -> Result<(), Error> {
-        self.held_back.take().map_or(Ok(()), |table| pass_on(&table, &self.trace, &mut self.lens, sink))
+        self.held_back.take().map_or(Ok(()), |table| pass_on(&table, &self.trace, &mut self.adjuster, sink))
     }
 
     /// Passes on the rows that were held back, and returns what could not be read.

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::bundle::names_a_trace;
-use super::partitions::{Constant, is_named_like_a_part};
+use super::partitions::{FolderColumn, is_named_like_a_part};
 
 /// Links may lead in a circle.
 const DEEPEST: usize = 12;
@@ -32,7 +32,7 @@ fn search(folder: &Path, depth: usize, depth_by_value: usize, found: &mut Vec<Pa
     found.extend(files);
     for inner in folders.iter().filter(|_| depth < DEEPEST) {
         let (name, is_search_open) = (name(inner), !has_own_traces && depth_by_value < DEEPEST_BY_VALUE);
-        let by_value = match Constant::of_folder(&name) {
+        let by_value = match FolderColumn::of_folder(&name) {
             Some(constant) if constant.is_of_the_format() || !has_own_traces => false,
             None if names_a_trace(&name) && depth_by_value == 0 => false,
             None if is_search_open && !name.starts_with(['.', '_']) => true,

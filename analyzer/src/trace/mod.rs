@@ -6,6 +6,7 @@ mod cursor;
 mod datasets;
 mod folders;
 pub mod limits;
+mod mixed_pieces;
 mod notebook;
 mod outline;
 mod parquet;
@@ -32,7 +33,6 @@ pub mod test_files;
 #[cfg(test)]
 mod tests;
 mod thrift;
-mod untangle;
 mod verbatim;
 pub mod write;
 

@@ -17,7 +17,7 @@ use polars_parquet_format::PageHeader;
 use polars_parquet_format::thrift::protocol::TCompactInputProtocol;
 use traintape_schemas::{column, seal};
 
-use super::partitions::{Constant, Partition};
+use super::partitions::{FolderColumn, Partition};
 use super::source::Location;
 use super::store::Store;
 use super::table::Table;
@@ -67,7 +67,7 @@ fn byte_range(chunk: &ColumnChunkMetadata) -> Range<u64> {
 }
 
 /// A partition's value for some rows. pandas makes floats of integers that may be null, so `3.0` is a step too.
-fn repeated(constant: &Constant, rows: usize) -> Option<(&'static str, Series)> {
+fn repeated(constant: &FolderColumn, rows: usize) -> Option<(&'static str, Series)> {
     let (name, text) = (column::ALL.into_iter().find(|name| *name == constant.column)?, constant.value.as_deref()?);
     let one = match Table::dtype(name)? {
         DataType::String => Series::new(name.into(), [text]),
@@ -217,7 +217,7 @@ pub struct Group<'a> {
     slice_rows: usize,
     pub unpacked_bytes: u64,
     chunks: Vec<Chunk<'a>>,
-    constants: Vec<&'a Constant>,
+    constants: Vec<&'a FolderColumn>,
 }
 
 impl Group<'_> {

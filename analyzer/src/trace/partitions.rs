@@ -10,7 +10,7 @@ const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// A column that has one value throughout a file.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Constant {
+pub struct FolderColumn {
     pub column: String,
     pub value: Option<String>,
 }
@@ -19,7 +19,7 @@ fn decoded(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
-impl Constant {
+impl FolderColumn {
     /// Reads a folder's name of the form `column=value`.
     pub fn of_folder(folder: &str) -> Option<Self> {
         let (column, value) = folder.split_once('=').filter(|(column, _)| !column.is_empty())?;
@@ -64,7 +64,7 @@ fn column_for(value: &str, lacking: &[&'static str]) -> Option<&'static str> {
 #[derive(Clone, Debug, Default)]
 pub struct Partition {
     /// Only of columns that the file does not have itself.
-    pub constants: Vec<Constant>,
+    pub constants: Vec<FolderColumn>,
     /// How many of the folders above the file belong to the table.
     depth: usize,
 }
@@ -81,9 +81,9 @@ impl Partition {
             let by_value = || {
                 let value = decoded(&folder);
                 let column = column_for(&value, &lacking).filter(|_| partition.depth < below_given)?;
-                Some(Constant { column: column.into(), value: Some(value) })
+                Some(FolderColumn { column: column.into(), value: Some(value) })
             };
-            let Some(constant) = Constant::of_folder(&folder).or_else(by_value) else { break };
+            let Some(constant) = FolderColumn::of_folder(&folder).or_else(by_value) else { break };
             let is_known = partition.constants.iter().any(|known| known.column == constant.column);
             let is_the_tables = constant.is_of_the_format() || partition.depth < below_given;
             lacking.retain(|name| *name != constant.column);

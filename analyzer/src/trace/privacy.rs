@@ -25,7 +25,7 @@ impl Redactors {
 
 /// How the rows of one trace are changed as they are read.
 #[derive(Clone)]
-pub enum Lens {
+pub enum Adjuster {
     Private(PrivateRows),
     Posted(Redactors),
 }
@@ -41,7 +41,7 @@ fn in_todays_format(start: &str) -> Option<String> {
     serde_json::to_string(&start).ok()
 }
 
-impl Lens {
+impl Adjuster {
     /// `key` is that of the run's other files, so that all fingerprints can be compared.
     pub fn of(trace: &Trace, key: Option<Key>) -> Self {
         match &trace.redactors {

@@ -9,12 +9,12 @@ use std::time::SystemTime;
 
 use traintape_schemas::column;
 
+use super::mixed_pieces::PieceOfEachRow;
 use super::outline::Outline;
 use super::privacy::Redactors;
 use super::scan::{Request, Scan};
 use super::source::Source;
 use super::table::Table;
-use super::untangle::Owners;
 use super::{Error, Notebook, Problem};
 
 #[derive(Clone)]
@@ -38,7 +38,7 @@ pub struct Trace {
     /// The files of its table.
     pub(super) sources: Arc<[Arc<Source>]>,
     /// Where the table holds several pieces: each row's piece, and its own.
-    pub(super) piece: Option<(Arc<Owners>, u16)>,
+    pub(super) piece: Option<(Arc<PieceOfEachRow>, u16)>,
     /// If it is read as it may be posted. They have surveyed all its rows.
     pub(super) redactors: Option<Arc<Redactors>>,
     pub notebook: Notebook,
@@ -158,7 +158,7 @@ impl Trace {
     }
 
     /// The pieces of its table.
-    pub(super) fn divided(self, owners: Owners, count: u16) -> impl Iterator<Item = Self> {
+    pub(super) fn divided(self, owners: PieceOfEachRow, count: u16) -> impl Iterator<Item = Self> {
         let owners = Arc::new(owners);
         (0..count).map(move |piece| {
             let rows = owners.iter().filter(|owner| **owner == piece).count() as u64;

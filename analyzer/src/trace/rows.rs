@@ -3,7 +3,7 @@
 use traintape_schemas::{Kind, Row, column};
 
 use super::parts::{Lost, Part};
-use super::privacy::Lens;
+use super::privacy::Adjuster;
 use super::scan::{Request, Scan};
 use super::{Error, Problem, Table, Trace};
 use crate::support::parallel;
@@ -95,10 +95,10 @@ impl Trace {
         is_wanted: impl Fn(u64, Kind) -> bool + Sync,
         mut visit: impl FnMut(&str, u32, Row) -> Result<(), E>,
     ) -> Result<Lost, E> {
-        let mut lens = Lens::of(self, None);
+        let mut adjuster = Adjuster::of(self, None);
         let adjusted = |run: &str, rank, mut row: Row| {
-            if lens.concerns(rank, row.kind, &row.name, row.order) {
-                lens.apply(Some(run).filter(|run| !run.is_empty()), rank, &mut row);
+            if adjuster.concerns(rank, row.kind, &row.name, row.order) {
+                adjuster.apply(Some(run).filter(|run| !run.is_empty()), rank, &mut row);
             }
             if is_wanted(row.step, row.kind) { visit(run, rank, row) } else { Ok(()) }
         };

@@ -282,7 +282,7 @@ impl Table {
 
     /// Whether its tensor is missing or all zeros.
     #[inline]
-    pub fn is_void(&self, row: usize) -> bool {
+    pub fn is_missing_or_zero(&self, row: usize) -> bool {
         self.numel.get(row) == self.zeros.get(row)
     }
 

@@ -101,7 +101,7 @@ impl Observation {
     }
 
     /// Whether it is of a tensor that is known to hold a NaN or an Inf.
-    pub fn is_spoilt(&self) -> bool {
+    pub fn has_non_finite(&self) -> bool {
         let Source::Tensor { reading, .. } = &self.source else { return false };
         reading.moments().is_some_and(|moments| moments.finite < moments.numel())
     }
@@ -138,7 +138,8 @@ impl Observation {
                 row = with_value(row, total * unscaling(scale.as_ref())?);
             }
             Source::Units { on, count } => {
-                row.value = Some(ages.share_off(&row.name, bytemuck::cast_slice(on.fingerprints()?).get(..count)?));
+                row.value =
+                    Some(ages.inactive_fraction(&row.name, bytemuck::cast_slice(on.fingerprints()?).get(..count)?));
             }
         }
         Some((row, self.pass))

@@ -144,7 +144,7 @@ impl Ledger {
             Event::Step { optimizer, ending, mut observations, checks } => {
                 if self.outcomes.first_harm.is_none()
                     && !ending.is_skipped()
-                    && checks.iter().any(Observation::is_spoilt)
+                    && checks.iter().any(Observation::has_non_finite)
                 {
                     observations.extend(checks);
                 }

@@ -34,7 +34,7 @@ pub(crate) struct Ages(HashMap<Text, Vec<u8>>);
 impl Ages {
     /// Takes in a call, with a byte for each unit that is not 0 if it was on. Returns the share
     /// of units that count as off.
-    pub fn share_off(&mut self, layer: &Text, on: &[u8]) -> f64 {
+    pub fn inactive_fraction(&mut self, layer: &Text, on: &[u8]) -> f64 {
         let ages = self.0.entry(layer.clone()).or_default();
         if ages.len() != on.len() {
             *ages = vec![CALLS_OFF; on.len()];
@@ -54,7 +54,7 @@ mod tests {
     fn a_unit_that_is_on_now_and_then_is_not_off() {
         let (mut ages, layer) = (Ages::default(), Text::from("layer"));
         let shares: Vec<_> = (0..40)
-            .map(|call| ages.share_off(&layer, &[1, u8::from(call % 10 == 0), u8::from(call == 0), 0]))
+            .map(|call| ages.inactive_fraction(&layer, &[1, u8::from(call % 10 == 0), u8::from(call == 0), 0]))
             .collect();
         assert_eq!((shares[0], shares[15], shares[16], shares[39]), (0.25, 0.25, 0.5, 0.5));
     }

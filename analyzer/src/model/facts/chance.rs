@@ -157,12 +157,16 @@ impl Chance {
     pub fn is_not_beaten(&self) -> bool {
         if self.floor() >= (1.0 - MARGIN) * self.level {
             // A regression's level is only an estimate, and its loss is noisier.
-            let longer =
-                self.loss.finite().last_share(0.4).mean().filter(|_| self.classes.is_none() && !self.trend.has_fallen);
+            let longer = self
+                .loss
+                .finite()
+                .last_fraction(0.4)
+                .mean()
+                .filter(|_| self.classes.is_none() && !self.trend.has_fallen);
             return self.trend.end.max(longer.unwrap_or(0.0)) >= self.level * (1.0 - MARGIN);
         }
         // With skewed classes the median batch is an easy one, and the first gains are small.
-        self.loss.finite().last_share(0.2).mean() >= Some(self.floor() * (1.0 - MARGIN / 4.0))
+        self.loss.finite().last_fraction(0.2).mean() >= Some(self.floor() * (1.0 - MARGIN / 4.0))
     }
 
     /// Whether the run ends at chance, neither better nor worse.

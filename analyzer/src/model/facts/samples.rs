@@ -13,7 +13,7 @@ const DISTINCTIVE: u64 = 16;
 /// A fingerprint for each sample, over all its inputs. `None` where the first axis is not known to run over samples.
 pub fn samples_of(pass: &Pass) -> Option<Vec<u64>> {
     let first =
-        pass.inputs.first().filter(|first| first.is_data() && !first.is_wiped_out() && !first.samples.is_empty())?;
+        pass.inputs.first().filter(|first| first.is_data() && !first.has_many_nans() && !first.samples.is_empty())?;
     let count = first.samples.len();
     let fits_loader = pass.detail.loader.and_then(|loader| loader.batch_size).map(|size| count as u64 <= size);
     let fits_targets =

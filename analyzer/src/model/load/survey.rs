@@ -37,18 +37,18 @@ pub const COLUMNS: [&str; 10] = [
 
 /// A step's tensor rows, over all ranks.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct TensorRows {
     rows: u64,
     /// The gradients and updates that are missing or all zeros.
-    void: u64,
+    missing_or_zero: u64,
 }
 
 /// What a first reading finds out.
 #[derive(Clone, Default)]
 pub struct Survey {
-    tallies: BTreeMap<u64, Tally>,
-    /// The step and tally of the latest rows, which spares most rows the map.
-    latest: (u64, Tally),
+    tensor_rows: BTreeMap<u64, TensorRows>,
+    /// The step and counts of the latest rows, which spares most rows the map.
+    latest: (u64, TensorRows),
     ranks: BTreeSet<u32>,
     non_finite: BTreeMap<Kind, BTreeSet<u64>>,
     skipped: BTreeSet<u64>,
@@ -65,11 +65,12 @@ impl Survey {
             return self.add_event(&table.record(row, step, kind));
         }
         if self.latest.0 != step {
-            let latest = std::mem::replace(&mut self.latest, (step, Tally::default()));
+            let latest = std::mem::replace(&mut self.latest, (step, TensorRows::default()));
             self.count(latest);
         }
         self.latest.1.rows += 1;
-        self.latest.1.void += u64::from(matches!(kind, Kind::Grad | Kind::Update) && table.is_void(row));
+        self.latest.1.missing_or_zero +=
+            u64::from(matches!(kind, Kind::Grad | Kind::Update) && table.is_missing_or_zero(row));
     }
 
     fn add_event(&mut self, record: &Record) {
@@ -87,15 +88,18 @@ impl Survey {
         self.peaks[which].entry(step).and_modify(|peak| *peak = peak.max(value)).or_insert(value);
     }
 
-    fn count(&mut self, (step, more): (u64, Tally)) {
+    fn count(&mut self, (step, more): (u64, TensorRows)) {
         if more.rows > 0 {
-            let tally = self.tallies.entry(step).or_default();
-            *tally = Tally { rows: tally.rows + more.rows, void: tally.void + more.void };
+            let counts = self.tensor_rows.entry(step).or_default();
+            *counts = TensorRows {
+                rows: counts.rows + more.rows,
+                missing_or_zero: counts.missing_or_zero + more.missing_or_zero,
+            };
         }
     }
 
     pub fn merge(&mut self, other: Self) {
-        other.tallies.into_iter().chain([other.latest]).for_each(|tally| self.count(tally));
+        other.tensor_rows.into_iter().chain([other.latest]).for_each(|counts| self.count(counts));
         self.ranks.extend(other.ranks);
         self.skipped.extend(other.skipped);
         for (kind, steps) in other.non_finite {
@@ -106,11 +110,12 @@ impl Survey {
         }
     }
 
-    /// The first and the last steps at which more gradients or updates are void than in the two steps before.
+    /// The first and the last steps at which more gradients or updates are missing or zero than in the two steps before.
     fn onsets(&self) -> Vec<u64> {
-        let applied = self.tallies.iter().filter(|(step, _)| !self.skipped.contains(step));
-        let void: Vec<_> = applied.map(|(step, tally)| (*step, tally.void)).collect();
-        let rises = void.windows(3).filter(|three| three[2].1 > three[0].1.max(three[1].1)).map(|three| three[2].0);
+        let applied = self.tensor_rows.iter().filter(|(step, _)| !self.skipped.contains(step));
+        let missing_or_zero: Vec<_> = applied.map(|(step, counts)| (*step, counts.missing_or_zero)).collect();
+        let rises =
+            missing_or_zero.windows(3).filter(|three| three[2].1 > three[0].1.max(three[1].1)).map(|three| three[2].0);
         rises.clone().take(ONSETS).chain(rises.rev().take(ONSETS)).collect()
     }
 
@@ -138,14 +143,14 @@ impl Survey {
 
     /// The steps that have tensor rows.
     pub fn steps(&self) -> impl ExactSizeIterator<Item = u64> {
-        self.tallies.keys().copied()
+        self.tensor_rows.keys().copied()
     }
 
     /// The steps of the first `groups` that fit in `room` rows, and of at least `least` groups.
     fn fitting<'a>(&self, groups: impl Iterator<Item = &'a [u64]>, room: u64, least: usize) -> Vec<u64> {
         let mut rows = 0;
         let fits = |(count, group): &(usize, &[u64])| {
-            rows += group.iter().map(|step| self.tallies[step].rows).sum::<u64>();
+            rows += group.iter().map(|step| self.tensor_rows[step].rows).sum::<u64>();
             *count < least || rows <= room
         };
         groups.enumerate().take_while(fits).flat_map(|(_, group)| group).copied().collect()
@@ -153,7 +158,8 @@ impl Survey {
 
     /// The steps to keep. Each end and the spikes get an eighth of `budget` rows, and evenly spaced steps get the rest.
     pub fn select(&self, budget: u64) -> BTreeSet<u64> {
-        let (steps, rows) = (Vec::from_iter(self.steps()), self.tallies.values().map(|tally| tally.rows).sum::<u64>());
+        let (steps, rows) =
+            (Vec::from_iter(self.steps()), self.tensor_rows.values().map(|counts| counts.rows).sum::<u64>());
         if rows <= budget {
             return steps.into_iter().collect();
         }
@@ -185,7 +191,9 @@ mod tests {
     fn survey(steps: u64, rows_of_a_step: u64) -> Survey {
         let losses = (0..steps).map(|step| (step, if step == 4321 { 9.0 } else { 1.0 })).collect();
         Survey {
-            tallies: (0..steps).map(|step| (step, Tally { rows: rows_of_a_step, void: 0 })).collect(),
+            tensor_rows: (0..steps)
+                .map(|step| (step, TensorRows { rows: rows_of_a_step, missing_or_zero: 0 }))
+                .collect(),
             peaks: [losses, BTreeMap::new()],
             ..Survey::default()
         }

@@ -17,7 +17,7 @@ use traintape_schemas::{Kind, Role, Row, Text, detail, name, signals};
 
 use crate::model::Job;
 use crate::support::words::module;
-use names::{Names, Space};
+use names::{Names, Namespace};
 use vocabulary::{FRONT_ENDS, LIBRARIES, REDUCTIONS, has};
 
 const HIDDEN: &str = "(hidden)";
@@ -53,13 +53,13 @@ impl Anonymizer {
             let parameters = run.parameters.iter().map(|parameter| &parameter.name);
             run.modules.keys().chain(run.buffers.keys()).chain(run.optimizers.keys()).chain(parameters)
         });
-        names.reserve(Space::Part, paths.flat_map(|path| path.split('.')));
+        names.reserve(Namespace::Part, paths.flat_map(|path| path.split('.')));
         names.reserve(
-            Space::Scalar,
+            Namespace::Scalar,
             runs().flat_map(|run| run.components.keys().chain(run.logged.keys())).map(String::as_str),
         );
         names.reserve(
-            Space::Evaluation,
+            Namespace::Evaluation,
             runs().flat_map(|run| &run.passes).filter_map(|pass| pass.detail.evaluation.as_deref()),
         );
         let knows_front_end = runs().all(|run| has(FRONT_ENDS, &run.start.front_end));
@@ -88,16 +88,18 @@ impl Anonymizer {
 
     pub fn row(&mut self, row: Row) -> Row {
         let name = match row.kind {
-            Kind::Scalar => self.names.of(Space::Scalar, &row.name),
-            Kind::Criterion | Kind::Operand => self.names.of(Space::Function, &row.name),
-            Kind::Tensor if row.role == Some(Role::Operand) => self.names.of(Space::Function, &row.name),
-            Kind::Tensor if row.role == Some(Role::Batch) => self.names.of(Space::Row, &row.name),
+            Kind::Scalar => self.names.of(Namespace::Scalar, &row.name),
+            Kind::Criterion | Kind::Operand => self.names.of(Namespace::Function, &row.name),
+            Kind::Tensor if row.role == Some(Role::Operand) => self.names.of(Namespace::Function, &row.name),
+            Kind::Tensor if row.role == Some(Role::Batch) => self.names.of(Namespace::Row, &row.name),
             Kind::Signal => {
                 let (signal, module) = signals::split_row_name(&row.name);
                 let module = module.map(|module| self.names.of_path(module));
-                signals::row_name(&self.names.of(Space::Row, signal), module.as_deref()).into()
+                signals::row_name(&self.names.of(Namespace::Row, signal), module.as_deref()).into()
             }
-            Kind::Batch | Kind::Mode | Kind::Probe | Kind::Backward | Kind::Run => self.names.of(Space::Row, &row.name),
+            Kind::Batch | Kind::Mode | Kind::Probe | Kind::Backward | Kind::Run => {
+                self.names.of(Namespace::Row, &row.name)
+            }
             _ => self.names.of_path(&row.name),
         };
         let rekeyed = |fingerprint: &u64| self.hasher.hash_one(fingerprint);
@@ -110,7 +112,7 @@ impl Anonymizer {
         }
     }
 
-    fn rename(&mut self, space: Space, name: &mut String) {
+    fn rename(&mut self, space: Namespace, name: &mut String) {
         *name = self.names.of(space, name).to_string();
     }
 
@@ -129,7 +131,7 @@ impl Anonymizer {
                 how.reduction.iter_mut().filter(|own| !has(REDUCTIONS, own)).for_each(|own| *own = HIDDEN.into());
             }),
             (Kind::Pass, _) => rewritten(text, |pass: &mut detail::Pass| {
-                pass.evaluation.iter_mut().for_each(|name| self.rename(Space::Evaluation, name));
+                pass.evaluation.iter_mut().for_each(|name| self.rename(Namespace::Evaluation, name));
             }),
             (Kind::Mode, _) => rewritten(text, |mode: &mut detail::Mode| {
                 self.rename_paths(mode.modules.iter_mut().chain(&mut mode.alone))
@@ -137,7 +139,7 @@ impl Anonymizer {
             (Kind::Probe, _) => rewritten(text, |probe| self.probe(row, probe)),
             (Kind::Run, name::START) => rewritten(text, |start| self.start(start)),
             (Kind::Run, name::END) => rewritten(text, |end: &mut detail::End| {
-                end.exception.iter_mut().for_each(|class| self.rename(Space::Exception, class));
+                end.exception.iter_mut().for_each(|class| self.rename(Namespace::Exception, class));
                 self.rename_paths(&mut end.module);
                 end.time = self.time(end.time);
             }),
@@ -157,16 +159,17 @@ impl Anonymizer {
     /// The roles are written out, since they cannot be guessed from the new name of the class.
     fn module(&mut self, module: &mut detail::Module) {
         module.roles.get_or_insert_with(|| ModuleRole::guess(&module.class).collect());
-        self.rename(Space::Class, &mut module.class);
+        self.rename(Namespace::Class, &mut module.class);
     }
 
     fn optimizer(&mut self, optimizer: &mut detail::Optimizer) {
         optimizer.family = Some(optimizer.family());
-        self.rename(Space::OptimizerClass, &mut optimizer.class);
+        self.rename(Namespace::OptimizerClass, &mut optimizer.class);
         for group in &mut optimizer.groups {
             let numbers = std::mem::take(group).into_iter().filter(|(_, value)| !holds_text(value));
-            *group =
-                numbers.map(|(setting, value)| (self.names.of(Space::Setting, &setting).to_string(), value)).collect();
+            *group = numbers
+                .map(|(setting, value)| (self.names.of(Namespace::Setting, &setting).to_string(), value))
+                .collect();
         }
     }
 
@@ -188,8 +191,8 @@ impl Anonymizer {
     /// The recorder's sentences name the class of an exception as the word at `position`.
     fn rename_exception(&mut self, sentence: &mut String, position: usize) {
         let words = sentence.split(' ').enumerate();
-        let words =
-            words.map(|(at, word)| if at == position { self.names.of(Space::Exception, word) } else { word.into() });
+        let words = words
+            .map(|(at, word)| if at == position { self.names.of(Namespace::Exception, word) } else { word.into() });
         *sentence = words.collect::<Vec<_>>().join(" ");
     }
 

@@ -14,7 +14,7 @@ const LONGEST_POSITION: usize = 5;
 
 /// Each has names of its own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Space {
+pub enum Namespace {
     /// A part of the path of a module, parameter or buffer; or an optimizer, whose name may begin one.
     Part,
     Class,
@@ -31,7 +31,7 @@ fn is_position(text: &str) -> bool {
     text.len() <= LONGEST_POSITION && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-impl Space {
+impl Namespace {
     fn is_public(self, name: &str) -> bool {
         match self {
             Self::Part => {
@@ -78,7 +78,7 @@ struct Aliases {
 
 #[derive(Default)]
 pub struct Names {
-    spaces: HashMap<Space, Aliases>,
+    spaces: HashMap<Namespace, Aliases>,
     paths: HashMap<String, Text>,
     /// From each new name that was used to the old one.
     pub key: BTreeMap<String, String>,
@@ -91,14 +91,14 @@ fn split_number(name: &str) -> (&str, &str) {
 
 impl Names {
     /// Numbers these in their alphabetical order, since that breaks the rules' ties.
-    pub fn reserve<'a>(&mut self, space: Space, names: impl IntoIterator<Item = &'a str>) {
+    pub fn reserve<'a>(&mut self, space: Namespace, names: impl IntoIterator<Item = &'a str>) {
         let names: BTreeSet<_> = names.into_iter().map(|name| split_number(name).0).collect();
         let own: Vec<_> = names.into_iter().filter(|name| !space.is_public(name)).collect();
         self.spaces.entry(space).or_default().digits = own.len().to_string().len();
         own.into_iter().for_each(|name| _ = self.alias(space, name));
     }
 
-    fn alias(&mut self, space: Space, name: &str) -> Text {
+    fn alias(&mut self, space: Namespace, name: &str) -> Text {
         if let Some(known) = self.spaces.entry(space).or_default().known.get(name) {
             return known.clone();
         }
@@ -122,7 +122,7 @@ impl Names {
         alias
     }
 
-    pub fn of(&mut self, space: Space, name: &str) -> Text {
+    pub fn of(&mut self, space: Namespace, name: &str) -> Text {
         let alias = self.alias(space, name);
         self.noted(alias, name)
     }
@@ -132,7 +132,7 @@ impl Names {
         if let Some(known) = self.paths.get(path) {
             return known.clone();
         }
-        let alias = path.split('.').map(|part| self.alias(Space::Part, part)).collect::<Vec<_>>().join(".");
+        let alias = path.split('.').map(|part| self.alias(Namespace::Part, part)).collect::<Vec<_>>().join(".");
         let alias = self.noted(alias.into(), path);
         self.paths.insert(path.into(), alias.clone());
         alias
@@ -146,7 +146,7 @@ mod tests {
     #[test]
     fn a_path_keeps_its_structure_and_the_librarys_words() {
         let mut names = Names::default();
-        names.reserve(Space::Part, ["tower", "gate_weight"]);
+        names.reserve(Namespace::Part, ["tower", "gate_weight"]);
         let paths = [
             "",
             "tower.3.weight_ih_l0",
@@ -170,8 +170,11 @@ mod tests {
     #[test]
     fn a_class_keeps_no_word_and_a_scalar_keeps_its_role() {
         let mut names = Names::default();
-        let given =
-            [(Space::Class, "LlamaRMSNorm"), (Space::OptimizerClass, "FusedAdam"), (Space::Scalar, "mine/dev_loss")];
+        let given = [
+            (Namespace::Class, "LlamaRMSNorm"),
+            (Namespace::OptimizerClass, "FusedAdam"),
+            (Namespace::Scalar, "mine/dev_loss"),
+        ];
         assert_eq!(
             given.map(|(space, name)| names.of(space, name).to_string()),
             ["Class1", "Optimizer1", "scalar1_val_loss"]

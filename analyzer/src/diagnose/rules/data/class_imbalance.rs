@@ -45,7 +45,7 @@ fn check(facts: &Facts) -> Verdict {
         let chance = track.chance().filter(|_| track.label.is_none())?;
         let prior = chance.prior.filter(|prior| *prior > 0.0 && *prior < SKEWED * chance.level)?;
         // The mean, since a median batch holds no rare class at all.
-        let end = chance.loss.finite().last_share(0.4).mean().filter(|end| NEAR.contains(&(end / prior)))?;
+        let end = chance.loss.finite().last_fraction(0.4).mean().filter(|end| NEAR.contains(&(end / prior)))?;
         let largest = chance
             .largest_class
             .map(|fraction| format!("{} of the targets are of one class, and ", Percent(fraction)))

@@ -83,7 +83,7 @@ fn sorted(facts: &Facts) -> Option<Sorted> {
     let is_still_the_first = fractions.len() == 1
         && classes > Some(2)
         && first_loader.is_some_and(|loader| loader.batches > Some(batches.len() as u64));
-    if purities.len() < 3 || !(is_still_the_first || level(&purities.last_share(0.5))? > SORTED) {
+    if purities.len() < 3 || !(is_still_the_first || level(&purities.last_fraction(0.5))? > SORTED) {
         return None;
     }
     let is_sorted = |window: &[(u64, f64)]| {

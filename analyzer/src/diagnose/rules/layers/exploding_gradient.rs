@@ -101,7 +101,7 @@ fn with_time(facts: &Facts, track: &Track) -> Option<Finding> {
     let norms = track.gradient_norm.within(..broke_at.unwrap_or(u64::MAX)).filter(|_, norm| norm > 0.0);
     // The highest early level, since a gradient that starts near zero has to grow.
     let usual = norms.head((norms.len() / 10).clamp(1, 50)).peak()?.1.min(norms.head(3).peak()?.1 * 10.0);
-    let final_level = if broke_at.is_some() { norms.tail(3).peak()?.1 } else { norms.last_share(0.1).median()? };
+    let final_level = if broke_at.is_some() { norms.tail(3).peak()?.1 } else { norms.last_fraction(0.1).median()? };
     if final_level < usual * GROWN || (broke_at.is_none() && track.learning.has_reached(Degree::Well)) {
         return None;
     }

@@ -42,7 +42,7 @@ const NOT_LEARNING: f64 = 1e-5;
 const LASTING: f64 = 0.5;
 
 fn late_norm(layer: &Parameter) -> Option<f64> {
-    layer.grad_norms().last_share(LASTING).median()
+    layer.grad_norms().last_fraction(LASTING).median()
 }
 
 fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
@@ -60,7 +60,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let starved: Vec<_> =
         profile[..top].iter().filter(|(_, norm)| *norm < last_norm * DECAYED).map(|(layer, _)| *layer).collect();
 
-    let update = first.update_ratios().last_share(LASTING).median();
+    let update = first.update_ratios().last_fraction(LASTING).median();
     let is_still = update.map_or(!track.learning.has_learned(), |ratio| ratio < NOT_LEARNING);
     let is_vanishing = if is_gradual {
         decay < DECAYED && (is_still || !track.learning.has_learned())

@@ -61,7 +61,7 @@ fn pace(facts: &Facts, layer: &Parameter, since: u64) -> Option<f64> {
 
 fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
     let (layer, ratio) = track.largest_layer(|layer| pace(facts, layer, 0))?;
-    let rates = track.rate.last_share(0.25);
+    let rates = track.rate.last_fraction(0.25);
     let is_warming_up = rates.first().zip(rates.last()).is_some_and(|(earlier, last)| last.1 > earlier.1);
     let is_at_chance = track.learning.state == State::AtChance;
     let is_slow =

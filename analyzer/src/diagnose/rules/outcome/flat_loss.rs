@@ -65,7 +65,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     // Falling to chance only unlearns the initial weights.
     let sits_at_chance = sign.is_some()
         && track.chance().is_some_and(|chance| {
-            let later = Trend::of(&chance.loss.last_share(0.6));
+            let later = Trend::of(&chance.loss.last_fraction(0.6));
             chance.is_met()
                 && chance.trend.best.1 > chance.floor() * 0.9
                 && later.is_some_and(|later| !later.has_fallen)

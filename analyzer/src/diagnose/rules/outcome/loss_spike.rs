@@ -144,8 +144,8 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
             track.chance().map_or(0.0, |chance| {
                 LEAST_JUMP
                     * chance.floor()
-                    * (track.loss.last_share(0.5).mean().unwrap_or(0.0)
-                        / chance.loss.last_share(0.5).mean().unwrap_or(1.0))
+                    * (track.loss.last_fraction(0.5).mean().unwrap_or(0.0)
+                        / chance.loss.last_fraction(0.5).mean().unwrap_or(1.0))
                     .min(1.0)
             }),
         ),

@@ -14,11 +14,11 @@ use crate::support::progress::Progress;
 use crate::support::remark::Remark;
 
 /// The piece of each row, by the row's position. A rank's pieces are numbered in the order in which they began.
-pub type Owners = Vec<u16>;
+pub type PieceOfEachRow = Vec<u16>;
 const NO_OWNER: u16 = u16::MAX;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Mark {
+enum Boundary {
     Start,
     End,
     None,
@@ -28,7 +28,7 @@ struct Key {
     order: u64,
     step: u64,
     position: usize,
-    mark: Mark,
+    boundary: Boundary,
     time: Option<f64>,
 }
 
@@ -42,20 +42,20 @@ struct Piece {
 
 fn keys(table: Table) -> Vec<(u32, Key)> {
     let key = |(row, step, kind)| {
-        let mark = match (kind, table.name(row)) {
-            (Kind::Run, name::START) => Mark::Start,
-            (Kind::Run, name::END) => Mark::End,
-            _ => Mark::None,
+        let boundary = match (kind, table.name(row)) {
+            (Kind::Run, name::START) => Boundary::Start,
+            (Kind::Run, name::END) => Boundary::End,
+            _ => Boundary::None,
         };
-        let time = if mark == Mark::None { None } else { table.time(row) };
-        (table.rank(row), Key { order: table.order(row), step, position: table.position(row) as usize, mark, time })
+        let time = if boundary == Boundary::None { None } else { table.time(row) };
+        (table.rank(row), Key { order: table.order(row), step, position: table.position(row) as usize, boundary, time })
     };
     table.keys().map(key).collect()
 }
 
 fn pieces_of(keys: &[Key]) -> Vec<Piece> {
     let mut pieces: Vec<Piece> = Vec::new();
-    for key in keys.iter().filter(|key| key.mark == Mark::Start) {
+    for key in keys.iter().filter(|key| key.boundary == Boundary::Start) {
         let start = Start { step: key.step, time: key.time };
         if pieces.iter().all(|piece| piece.start != start) {
             pieces.push(Piece { start, start_position: key.position, latest: None, has_ended: false });
@@ -70,9 +70,11 @@ fn pieces_of(keys: &[Key]) -> Vec<Piece> {
 
 /// The piece that a row fits best. `before` is the piece of the row that is stored before it.
 fn owner(key: &Key, pieces: &[Piece], before: Option<u16>) -> Option<usize> {
-    match (key.mark, key.time) {
-        (Mark::Start, time) => return pieces.iter().position(|piece| piece.start == Start { step: key.step, time }),
-        (Mark::End, Some(time)) if pieces.iter().all(|piece| piece.start.time.is_some()) => {
+    match (key.boundary, key.time) {
+        (Boundary::Start, time) => {
+            return pieces.iter().position(|piece| piece.start == Start { step: key.step, time });
+        }
+        (Boundary::End, Some(time)) if pieces.iter().all(|piece| piece.start.time.is_some()) => {
             return pieces.iter().rposition(|piece| piece.start.time <= Some(time));
         }
         _ => {}
@@ -88,11 +90,11 @@ fn owner(key: &Key, pieces: &[Piece], before: Option<u16>) -> Option<usize> {
 }
 
 /// Fills in the owners of one rank's rows. Returns the first step, if any, at which they had to be guessed.
-fn assign(mut keys: Vec<Key>, owners: &mut Owners) -> Option<u64> {
+fn assign(mut keys: Vec<Key>, owners: &mut PieceOfEachRow) -> Option<u64> {
     let mut pieces = pieces_of(&keys);
     let descents = keys.windows(2).filter(|pair| pair[1].order < pair[0].order).count();
     let is_shuffled = 4 * descents > keys.len();
-    keys.sort_unstable_by_key(|key| (key.order, key.mark as u8, key.step, key.position));
+    keys.sort_unstable_by_key(|key| (key.order, key.boundary as u8, key.step, key.position));
     let are_twins = |pair: &&[Key]| pair[0].order > 0 && (pair[0].order, pair[0].step) == (pair[1].order, pair[1].step);
     let guessed_from = keys.windows(2).find(are_twins).filter(|_| is_shuffled).map(|pair| pair[0].step);
     for key in keys {
@@ -101,7 +103,7 @@ fn assign(mut keys: Vec<Key>, owners: &mut Owners) -> Option<u64> {
         owners[key.position] = at as u16;
         if let Some(piece) = pieces.get_mut(at) {
             piece.latest = Some((key.order, key.step));
-            piece.has_ended |= key.mark == Mark::End;
+            piece.has_ended |= key.boundary == Boundary::End;
         }
     }
     guessed_from
