@@ -8,6 +8,8 @@
 
 pub mod commands;
 mod diagnose;
+#[cfg(test)]
+mod layering;
 mod model;
 mod present;
 pub mod support;

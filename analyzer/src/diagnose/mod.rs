@@ -6,6 +6,8 @@ mod discarded;
 mod effects;
 pub mod finding;
 #[cfg(test)]
+mod growth_tests;
+#[cfg(test)]
 mod kit;
 mod needs;
 mod phrases;
