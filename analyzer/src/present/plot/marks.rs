@@ -41,7 +41,7 @@ impl<'a> Marks<'a> {
     /// Those of the second of two runs, with the step and the name at which it first differs from the other.
     pub fn of_difference(run: &Run, difference: Option<(u64, &'a str)>) -> Self {
         Self {
-            flags: difference.map(|(step, _)| ("the first difference".into(), step)).into_iter().collect(),
+            flags: difference.map(|(step, _)| ("the difference".into(), step)).into_iter().collect(),
             places: difference.map(|(_, name)| name).into_iter().collect(),
             ..Self::new(run, [])
         }
