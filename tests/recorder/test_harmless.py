@@ -121,6 +121,7 @@ SPARSE = {
     "bsr": lambda dense: dense.to_sparse_bsr((2, 3), dense_dim=dense.dim() - 2),
     "bsc": lambda dense: dense.to_sparse_bsc((2, 3), dense_dim=dense.dim() - 2),
 }
+PADDED = torch.tensor([[7, 0, 3, 0, 0, 0], [0] * 6, [0, 0, 0, 0, 0, 9], [-1, 2, 0, 0, 0, 0]])
 EXACT = {
     **{
         f"{name}, {axes} axes": make(noise(*(4, 6, 2)[:axes]).relu())
@@ -130,6 +131,7 @@ EXACT = {
     "batched csr": noise(3, 4, 6).triu().to_sparse_csr(),
     "batched bsc": noise(3, 4, 6).triu().to_sparse_bsc((2, 2)),
     "integers": (noise(5, 5) * 2).int().to_sparse_csr(),
+    **{f"padded token ids, {name}": SPARSE[name](PADDED) for name in SPARSE if "duplicates" not in name},
     "flags with duplicates": torch.sparse_coo_tensor([[0, 0, 2]], [True, True, True], (4,)),
     "half with duplicates": with_duplicates(noise(4, 6).half()),
     "no elements": torch.zeros(3, 3).to_sparse_csc(),

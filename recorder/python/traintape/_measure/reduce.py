@@ -12,6 +12,7 @@ from traintape._measure.backends import backend_of
 from traintape._measure.pieces import in_pieces, stretch
 from traintape._native import CHUNK, GOLDEN, ROUNDS
 
+TOKEN_DTYPES = (torch.int32, torch.int64)
 _WIDER_THAN_FLOAT32 = {"float64", "int32", "int64", "uint32", "uint64"}
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -79,7 +80,7 @@ def sample_bits(tensor: Tensor) -> tuple[Tensor, int]:
 def is_token_ids(tensor: Tensor) -> bool:
     """Zeros at the end of such rows are padding."""
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return is_plain and tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 2
+    return is_plain and tensor.dtype in TOKEN_DTYPES and tensor.dim() == 2
 
 
 def fingerprints(tensor: Tensor) -> list[Tensor]:

@@ -89,6 +89,15 @@ def fingerprints(tensor: Tensor) -> Tensor:
         position = position + index * stride
     words, mask = reduce.sample_bits(values.reshape(1, -1))
     changes = reduce.mixed(words.reshape(values.shape).long() & mask, position) - reduce.mixed(0, position)
-    length = math.prod(shape)
-    sums = changes.new_full((count,), _of_zeros(length) if length <= _MOST_DENSE else 0)
-    return sums.index_add_(0, sample.expand_as(changes).reshape(-1), changes.reshape(-1))
+    length, sample = math.prod(shape), sample.expand_as(changes).reshape(-1)
+    if length > _MOST_DENSE:
+        sums = changes.new_zeros(count)
+    elif len(shape) == 1 and tensor.dim() == 2 and tensor.dtype in reduce.TOKEN_DTYPES:
+        # Zeros at the end of such a row are padding, so only those before its last other element count.
+        ends = ((values != 0) * (position + 1)).reshape(-1)
+        lengths = changes.new_zeros(count).scatter_reduce_(0, sample, ends, "amax")
+        of_zeros = reduce.mixed(0, torch.arange(length, device=values.device)).cumsum(0)
+        sums = torch.nn.functional.pad(of_zeros, (1, 0)).index_select(0, lengths)
+    else:
+        sums = changes.new_full((count,), _of_zeros(length))
+    return sums.index_add_(0, sample, changes.reshape(-1))
