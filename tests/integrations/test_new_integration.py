@@ -17,4 +17,5 @@ def test_one_file_makes_a_library_with_flat_parameters_give_the_rows_of_a_plain_
         assert flat.values(norm, "signal") == pytest.approx(plain.values(norm, "signal"))
     last_description = flat.details("tensor", "0.weight")[-1]["parameter"]
     assert last_description == {"requires_grad": True, "optimizer": "SGD", "group": 0, "shard": 0}
+    assert flat.details("probe", "differentiable") == plain.details("probe", "differentiable")
     assert flat.values("done") == [1]

@@ -41,7 +41,7 @@ for name in ("plain", "flat"):
     torch.manual_seed(0)
     model = network() if name == "plain" else Engine(network())
     optimizer = torch.optim.SGD(model.parameters() if name == "plain" else [model.flat], lr=0.1)
-    with traintape.record(model, None if name == "flat" else optimizer, f"{name}.parquet", strict=True):
+    with traintape.record(model, None if name == "flat" else optimizer, f"{name}.parquet", strict=True, probe=True):
         for number, (inputs, labels) in enumerate(DataLoader(data(96), batch_size=16)):
             F.cross_entropy(model(inputs), labels).backward()
             if number % 2:

@@ -54,17 +54,16 @@ class Probe(Subscriber):
         """The program's own first backward pass shows which parameters its loss reaches."""
         for kind in (BatchMatched, ModuleReturned, BackwardEnded):
             self.listen(kind, False)
-        returned = event.returned
+        source, returned = self.context.parameters.source, event.returned
         if not self._probed:
             self._store("batch_independence", {"notes": ["no call of a trainable model was seen"]})
-        if self.context.parameters.source.why_hidden is not None:
+        if source.why_hidden is not None:
             self._store("differentiable", {"notes": ["the model is sharded"]})
             return
-        missing = [
-            name
-            for name, parameter in self.models.scan().parameters.items()
-            if parameter.requires_grad and (parameter.grad if returned is None else returned.get(id(parameter))) is None
-        ]
+        trainable = {name: tensor for name, tensor in source.scan().parameters.items() if tensor.requires_grad}
+        tensors = list(trainable.values())
+        gradients = source.gradients(tensors) if returned is None else [returned.get(id(tensor)) for tensor in tensors]
+        missing = [name for name, gradient in zip(trainable, gradients, strict=True) if gradient is None]
         self._store("differentiable", {"without_gradient": missing})
 
     def _store(self, check: str, detail: Detail) -> None:
