@@ -90,7 +90,8 @@ impl Arguments {
             |rule: &Rule| (self.only.is_empty() || self.only.contains(&rule.id)) && !self.ignore.contains(&rule.id);
         let (mut report, mut run) = Report::of_traces(&traces, &steps, is_wanted)?;
         // Markdown and HTML are made to be posted, so they know no more of the data than a bundle does.
-        let as_posted = || Report::of_traces(&traces.posted()?, &steps, is_wanted);
+        let notes = report.notes.clone();
+ let as_posted = || Report::of_traces(&traces.posted(notes.clone())?, &steps, is_wanted);
         if self.format == Format::Markdown {
             (report, run) = as_posted()?;
         }

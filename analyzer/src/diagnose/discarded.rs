@@ -8,10 +8,10 @@ use std::sync::Arc;
 use crate::diagnose::causes;
 use crate::diagnose::effects::Onset;
 use crate::diagnose::finding::{Discarded, Finding};
-use crate::diagnose::ranks;
+use crate::diagnose::ranks::{self, Checked};
 use crate::diagnose::rule::Rule;
 use crate::support::words::span;
-use crate::trace::{Error, Rollback, Traces};
+use crate::trace::{Error, Notebook, Rollback, Traces};
 
 /// Onsets are estimates, and may differ by this many steps between two tries.
 const SLACK_STEPS: u64 = 3;
@@ -27,7 +27,7 @@ fn tells_of(known: &Finding, found: &Finding, resumed_from: u64) -> bool {
 
 /// A run that is cut short may look stuck, or wrecked by a spike, and then recover. So a finding does not count if
 /// the kept steps show it too when they are cut there, or if it was already plain before the rollback's step.
-fn drop_what_was_outgrown(found: &mut Vec<Finding>, rollback: &Rollback, last_step: u64) -> Result<(), Error> {
+fn drop_what_was_outgrown(found: &mut Vec<Finding>, rollback: &Rollback, last_step: u64, notes: &mut Notebook) -> Result<(), Error> {
     for last in [Some(last_step), rollback.first_step.checked_sub(1)].into_iter().flatten() {
         let is_suspect = |finding: &Finding| finding.first_step <= last;
         let suspects = found.iter().filter(|finding| is_suspect(finding));
@@ -35,7 +35,8 @@ fn drop_what_was_outgrown(found: &mut Vec<Finding>, rollback: &Rollback, last_st
         if suspects.is_empty() {
             break;
         }
-        let (shown, _) = ranks::check(&rollback.kept.load(&(0..=last), 0)?, &suspects);
+        let Checked { findings: shown, notes: taken, .. } = ranks::check(&rollback.kept.load(&(0..=last), 0)?, &suspects);
+ notes.merge(taken);
         let is_shown = |finding: &Finding| shown.iter().any(|own| tells_of(own, finding, rollback.first_step));
         found.retain(|finding| !(is_suspect(finding) && is_shown(finding)));
     }
@@ -47,16 +48,18 @@ fn of_rollback(
     steps: &RangeInclusive<u64>,
     rules: &[&Rule],
     known: &[&Finding],
+ notes: &mut Notebook,
 ) -> Result<Vec<Finding>, Error> {
     let (first_step, last_step) = (rollback.first_step, rollback.last_step.min(*steps.end()));
     let job = rollback.abandoned.load(&(0..=last_step), 0)?;
-    let (mut found, _) = ranks::check(&job, rules);
+    let Checked { findings: mut found, notes: taken, .. } = ranks::check(&job, rules);
+ notes.merge(taken);
     found.retain(|finding| {
         finding.is_alarm()
             && finding.last_step >= first_step.max(*steps.start())
             && !known.iter().any(|known| tells_of(known, finding, first_step))
     });
-    drop_what_was_outgrown(&mut found, rollback, last_step)?;
+    drop_what_was_outgrown(&mut found, rollback, last_step, notes)?;
     let (mut found, run) = (causes::arrange(found), Arc::new(job.into_pooled()));
     for finding in &mut found {
         let reaches_it = |step: &u64| *step <= finding.first_step.max(first_step);
@@ -81,13 +84,14 @@ pub fn findings(
     steps: &RangeInclusive<u64>,
     rules: &[&Rule],
     kept: &[Finding],
+ notes: &mut Notebook,
 ) -> Result<Vec<Finding>, Error> {
     // The rules about a run's end see the ends of its earlier pieces themselves.
     let rules: Vec<_> = rules.iter().copied().filter(|rule| rule.effects.onset != Onset::AtTheEnd).collect();
     let mut all = Vec::new();
     for rollback in traces.rollbacks() {
         if rollback.first_step <= *steps.end() && rollback.last_step >= *steps.start() {
-            let found = of_rollback(&rollback, steps, &rules, &kept.iter().chain(&all).collect::<Vec<_>>())?;
+            let found = of_rollback(&rollback, steps, &rules, &kept.iter().chain(&all).collect::<Vec<_>>(), notes)?;
             all.extend(found);
         }
     }

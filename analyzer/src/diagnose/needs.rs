@@ -37,6 +37,8 @@ pub enum Need {
     Batches,
     /// The inputs and outputs of layers.
     Activations,
+    /// The model's inputs: those of its first layer, or the batches.
+    Inputs,
     /// The modes of dropout and norm layers.
     Modes,
     /// The gradients of parameters.
@@ -106,7 +108,7 @@ impl Need {
             Self::Probe | Self::Descriptions => &[ROLE, DETAIL],
             Self::Columns(columns) => columns,
             Self::Steps(_) | Self::AnyStep | Self::FirstStep | Self::ChanceLevel => &[],
-            Self::Activations | Self::Gradients | Self::Ranks => &[],
+            Self::Activations | Self::Inputs | Self::Gradients | Self::Ranks => &[],
         }
     }
 
@@ -121,6 +123,7 @@ impl Need {
             Self::EvaluationLosses(_) | Self::EvaluationBatches => Support::With("`recorder.eval`"),
             Self::Batches => Support::With("`recorder.batch`"),
             Self::Activations => Support::With("`recorder.layer`"),
+            Self::Inputs => Support::With("`recorder.layer` or `recorder.batch`"),
             Self::Modes => Support::With("`recorder.layer_t`"),
             Self::Probe => Support::With("`recorder.probe`"),
             Self::LossScale => Support::Never("tch has no loss scaler"),
@@ -158,6 +161,7 @@ impl Need {
                 facts.flow().leaves.iter().any(|leaf| !leaf.is_empty())
                     || (run.modules.len() == 1 && !run.sites.is_empty())
             }
+            Self::Inputs => Self::Activations.is_met(facts) || Self::Batches.is_met(facts),
             // A model without such layers has no modes to show.
             Self::Modes => {
                 run.passes.iter().any(|pass| pass.in_eval_mode.is_some() || pass.in_training_mode.is_some())
@@ -211,7 +215,7 @@ impl Need {
                 "the trace has no validation loss; evaluate while recording, or log one as val_loss".into()
             }
             Self::EvaluationBatches => "the trace has no evaluation samples; evaluate while recording".into(),
-            Self::Batches => format!("the trace has no batches; say what they are with {}", facts.batch_call()),
+            Self::Batches | Self::Inputs => format!("the trace has no batches; say what they are with {}", facts.batch_call()),
             Self::Activations | Self::Modes if run.is_from_tch() => {
                 "the trace has no activations; wrap layers with recorder.layer(...)".into()
             }
@@ -277,7 +281,7 @@ pub fn from_samples<T>(facts: &Facts, of: &str, count: impl FnOnce() -> T) -> Re
 where
     T: Serialize + DeserializeOwned,
 {
-    facts.run.notes.counted(of, count).ok_or_else(|| {
+    facts.sample_counts.get(of, count).ok_or_else(|| {
         let is_keyed = facts.run.passes.iter().flat_map(|pass| &pass.inputs).any(|tensor| tensor.is_keyed);
         let otherwise = || absent(facts, &[SAMPLES]).unwrap_or("the trace has no samples' fingerprints".into());
         if is_keyed { NO_PRIVATE_FILE.into() } else { otherwise() }

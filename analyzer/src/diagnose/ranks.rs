@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use crate::diagnose::finding::{Finding, NotChecked};
 use crate::diagnose::rule::{Rule, Scope};
 use crate::model::facts::Facts;
-use crate::model::{Job, Run};
+use crate::model::{Job, Notebook, Run};
 use crate::support::parallel;
 use crate::support::progress::Progress;
 use crate::support::words::{counted, listed};
@@ -47,7 +47,15 @@ fn combined(rule: &Rule, mut by_rank: Vec<(u32, Vec<Finding>)>, job: &Job) -> Ve
     findings
 }
 
-pub fn check(job: &Job, rules: &[&Rule]) -> (Vec<Finding>, Vec<NotChecked>) {
+#[derive(Default)]
+pub struct Checked {
+    pub findings: Vec<Finding>,
+    pub not_checked: Vec<NotChecked>,
+    pub notes: Notebook,
+}
+
+pub fn check(job: &Job, rules: &[&Rule]) -> Checked {
+    let mut checked = Checked::default();
     let mut verdicts: Vec<_> = rules.iter().map(|_| (Vec::new(), None)).collect();
     let progress = Progress::new("checking", (job.ranks.len() * rules.len()) as u64);
     let judge = |run: &Run, emit: &mut dyn FnMut(_) -> bool| {
@@ -56,9 +64,11 @@ pub fn check(job: &Job, rules: &[&Rule]) -> (Vec<Finding>, Vec<NotChecked>) {
             progress.advance(1);
             (run.rank == job.ranks[0].rank || rule.scope != Scope::AcrossRanks).then(|| rule.apply(&facts))
         };
-        emit((run.rank, rules.iter().map(apply).collect::<Vec<_>>()));
+        let verdicts: Vec<_> = rules.iter().map(apply).collect();
+        emit((run.rank, verdicts, facts.sample_counts.into_notebook()));
     };
-    let Ok(()) = parallel::in_order(&job.ranks, judge, |(rank, own)| {
+    let Ok(()) = parallel::in_order(&job.ranks, judge, |(rank, own, counts)| {
+        checked.notes.merge(counts);
         for (verdict, (by_rank, lacking)) in own.into_iter().zip(&mut verdicts) {
             match verdict {
                 Some(Ok(findings)) => by_rank.push((rank, findings)),
@@ -68,17 +78,17 @@ pub fn check(job: &Job, rules: &[&Rule]) -> (Vec<Finding>, Vec<NotChecked>) {
         }
         Ok::<_, Infallible>(())
     });
-    let (mut findings, mut not_checked) = (Vec::new(), Vec::new());
+    let notes = &job.ranks[0].notes;
     for (rule, (by_rank, lacking)) in rules.iter().zip(verdicts) {
         let (is_unjudged, mut found) = (by_rank.is_empty(), combined(rule, by_rank, job));
-        if let Some(exact) =
-            job.ranks[0].notes.overruling(rule.id.as_str(), found.iter().map(Finding::outline).collect())
-        {
-            found = exact.into_iter().filter_map(|outline| Finding::of_outline(rule, outline)).collect();
+        let (verdict, overrules) = notes.verdict(rule.id.as_str(), found.iter().map(Finding::outline).collect());
+        if overrules {
+            found = verdict.findings.iter().filter_map(|outline| Finding::of_outline(rule, outline.clone())).collect();
         }
+        checked.notes.verdicts.insert(notes.subject(rule.id.as_str()), verdict);
         let lacking = lacking.filter(|_| is_unjudged && found.is_empty());
-        not_checked.extend(lacking.map(|reason| NotChecked { rule: rule.id, reason }));
-        findings.extend(found);
+        checked.not_checked.extend(lacking.map(|reason| NotChecked { rule: rule.id, reason }));
+        checked.findings.extend(found);
     }
-    (findings, not_checked)
+    checked
 }

@@ -5,11 +5,11 @@ use std::ops::RangeInclusive;
 use crate::diagnose::causes;
 use crate::diagnose::discarded;
 use crate::diagnose::finding::{Finding, NotChecked, Severity};
-use crate::diagnose::ranks;
+use crate::diagnose::ranks::{self, Checked};
 use crate::diagnose::rule::Rule;
 use crate::diagnose::rules;
 use crate::model::summary::Summary;
-use crate::model::{Job, Run};
+use crate::model::{Job, Notebook, Run};
 use crate::trace::{self, Traces};
 
 pub struct Report {
@@ -19,6 +19,8 @@ pub struct Report {
     pub not_checked: Vec<NotChecked>,
     /// Those that were asked for.
     pub rules: Vec<&'static Rule>,
+    /// What it takes to reach the same findings from the numbers that may be posted.
+    pub notes: Notebook,
 }
 
 impl Report {
@@ -26,12 +28,12 @@ impl Report {
     /// Also returns the run that the summary is of.
     pub fn of(job: Job, last_part: Option<Job>, wanted: impl Fn(&Rule) -> bool) -> (Self, Run) {
         let rules: Vec<_> = rules::ALL.iter().filter(|rule| wanted(rule)).collect();
-        let (mut findings, not_checked) = ranks::check(&job, &rules);
+        let Checked { mut findings, not_checked, notes } = ranks::check(&job, &rules);
         let (summary, run) = Summary::of(last_part.unwrap_or(job));
         findings.retain(|finding| finding.last_step >= run.first_step());
         let mut findings = causes::arrange(findings);
         findings.iter_mut().for_each(|finding| finding.first_step = finding.first_step.max(run.first_step()));
-        (Self { run: summary, findings, not_checked, rules }, run)
+        (Self { run: summary, findings, not_checked, rules, notes }, run)
     }
 
     /// Reports on some steps of a run, and on those among them that a rollback discarded.
@@ -50,7 +52,7 @@ impl Report {
 
     /// Adds the faults that lay in steps which a rollback discarded, after those of the steps that were kept.
     pub fn add_discarded(&mut self, traces: &Traces, steps: &RangeInclusive<u64>) -> Result<(), trace::Error> {
-        let found = discarded::findings(traces, steps, &self.rules, &self.findings)?;
+        let found = discarded::findings(traces, steps, &self.rules, &self.findings, &mut self.notes)?;
         let notes = self.findings.iter().position(|own| !own.is_alarm() && own.caused_by.is_none());
         let at = notes.unwrap_or(self.findings.len());
         self.findings.splice(at..at, found);

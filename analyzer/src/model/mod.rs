@@ -19,7 +19,7 @@ pub use ending::{Ending, is_crash, is_failure, is_interrupt};
 pub use job::Job;
 #[cfg(test)]
 pub use load::Loader;
-pub use notes::Notes;
+pub use notes::{Notes, SampleCounts};
 pub use pass::{BatchTensor, Criterion, Pass};
 pub use run::{Backward, GeneratorState, Run, Step, Thinned};
 pub use series::{Series, median, quantile};

@@ -1,42 +1,66 @@
-//! One run's view of its trace's [`Notebook`].
+//! One run's part of a [`Notebook`].
+
+use std::cell::RefCell;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use traintape_schemas::detail::Found;
 
-use crate::trace::{Notebook, Subject};
+use crate::trace::{Notebook, NotedVerdict, Subject};
 
-/// The notes on one run.
+/// What was noted down when the run was judged with all its numbers. Empty for a trace as it was recorded.
 #[derive(Clone, Debug, Default)]
 pub struct Notes {
-    pub notebook: Notebook,
-    pub rank: u32,
-    pub steps: (u64, u64),
+    pub notebook: Arc<Notebook>,
+    /// The run, with no topic.
+    pub subject: Subject,
     /// Whether the run has its samples' fingerprints.
     pub has_samples: bool,
-    /// Whether it was loaded as it may be posted, after it was judged with all its numbers.
-    pub is_posted: bool,
 }
 
 impl Notes {
-    fn subject(&self, of: &str) -> Subject {
-        (self.rank, self.steps, of.into())
+    pub fn subject(&self, topic: &str) -> Subject {
+        Subject { topic: topic.into(), ..self.subject }
+    }
+
+    /// The verdict that counts when a rule has `found` something: the noted one if there is one.
+    /// Also returns whether that overrules the rule.
+    pub fn verdict(&self, rule: &str, found: Vec<Found>) -> (NotedVerdict, bool) {
+        let Some(noted) = self.notebook.verdicts.get(&self.subject(rule)) else {
+            return (NotedVerdict { findings: found, is_needed: false }, false);
+        };
+        let gist = |found: &[Found]| {
+            Vec::from_iter(found.iter().map(|own| (own.severity.clone(), own.places.first().cloned())))
+        };
+        let differs = gist(&noted.findings) != gist(&found);
+        (NotedVerdict { findings: noted.findings.clone(), is_needed: noted.is_needed || differs }, differs)
+    }
+}
+
+/// Gives the counts that follow from a run's samples, and keeps those that it gave.
+pub struct SampleCounts<'a> {
+    notes: &'a Notes,
+    given: RefCell<Notebook>,
+}
+
+impl<'a> SampleCounts<'a> {
+    pub fn new(notes: &'a Notes) -> Self {
+        Self { notes, given: RefCell::default() }
     }
 
     /// What `count` finds in the samples' fingerprints; or without those, what it found where they were.
-    pub fn counted<T: Serialize + DeserializeOwned>(&self, of: &str, count: impl FnOnce() -> T) -> Option<T> {
-        if !self.has_samples {
-            return serde_json::from_value(self.notebook.counts(&self.subject(of))?).ok();
-        }
-        let counts = count();
-        if let Ok(value) = serde_json::to_value(&counts) {
-            self.notebook.note_counts(self.subject(of), value);
-        }
+    pub fn get<T: Serialize + DeserializeOwned>(&self, topic: &str, count: impl FnOnce() -> T) -> Option<T> {
+        let subject = self.notes.subject(topic);
+        let counts = match self.notes.has_samples {
+            true => count(),
+            false => T::deserialize(self.notes.notebook.counts.get(&subject)?).ok()?,
+        };
+        self.given.borrow_mut().counts.extend(serde_json::to_value(&counts).map(|value| (subject, value)));
         Some(counts)
     }
 
-    /// Takes what a rule has `found`. Returns what it found with all numbers, if that is something else.
-    pub fn overruling(&self, rule: &str, found: Vec<Found>) -> Option<Vec<Found>> {
-        self.notebook.overruling(self.subject(rule), found, self.is_posted)
+    pub fn into_notebook(self) -> Notebook {
+        self.given.into_inner()
     }
 }

@@ -42,7 +42,7 @@ use std::path::PathBuf;
 use traintape_schemas::column;
 
 pub use cursor::{Cursor, Sink};
-pub use notebook::{Notebook, Subject};
+pub use notebook::{Notebook, NotedVerdict, Subject};
 pub use parts::Lost;
 pub use point::Point;
 pub use problem::{Error, Problem};

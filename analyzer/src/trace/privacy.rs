@@ -8,7 +8,7 @@ use traintape_schemas::privacy::{Audience, Key, Precision, Redactor};
 use traintape_schemas::{FORMAT_VERSION, Kind, Row, detail, name};
 
 use super::private_rows::PrivateRows;
-use super::{Error, Problem, Trace, Traces};
+use super::{Notebook, Error, Problem, Trace, Traces};
 
 /// One for each rank of a trace.
 #[derive(Clone)]
@@ -82,13 +82,9 @@ impl Adjuster {
 }
 
 impl Traces {
-    pub fn is_posted(&self) -> bool {
-        self.files[0].redactors.is_some()
-    }
-
     /// The same run as it may be posted, whatever version recorded it. Its fingerprints are under a key that is
-    /// never stored. It shares its notes with this one, so judge this one first.
-    pub fn posted(&self) -> Result<Self, Error> {
+    /// never stored. The `notes` from judging this one stand in for the numbers that it loses.
+    pub fn posted(&self, notes: Notebook) -> Result<Self, Error> {
         let key = Key::random().map_err(|error| self.files[0].error(Problem::from(error)))?;
         let surveyed = |trace: &Trace| {
             let mut redactors = Redactors { key, ranks: BTreeMap::new() };
@@ -100,6 +96,12 @@ impl Traces {
             Ok(Trace { redactors: Some(Arc::new(redactors)), ..trace.clone() })
         };
         let files = self.files.iter().map(surveyed).collect::<Result<_, Error>>()?;
-        Ok(Self { files, skipped: self.skipped.clone(), inputs: self.inputs.clone(), ..*self })
+        Ok(Self { files, skipped: self.skipped.clone(), inputs: self.inputs.clone(), ..*self }.with_notes(notes))
+    }
+
+    pub fn with_notes(mut self, notes: Notebook) -> Self {
+        let notes = Arc::new(notes);
+        self.files.iter_mut().for_each(|trace| trace.notes = notes.clone());
+        self
     }
 }

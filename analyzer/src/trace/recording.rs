@@ -41,7 +41,8 @@ pub struct Trace {
     pub(super) piece: Option<(Arc<PieceOfEachRow>, u16)>,
     /// If it is read as it may be posted. They have surveyed all its rows.
     pub(super) redactors: Option<Arc<Redactors>>,
-    pub notebook: Notebook,
+    /// Notes on its run that are in none of its rows.
+    pub notes: Arc<Notebook>,
 }
 
 /// Sorts `part-9` before `part-10`, which keeps the rows of a table without `order` in their order.
@@ -86,7 +87,7 @@ impl Trace {
             sources: [Arc::new(source)].into(),
             piece: None,
             redactors: None,
-            notebook: Notebook::default(),
+            notes: Arc::default(),
         }
     }
 
@@ -163,8 +164,8 @@ impl Trace {
         (0..count).map(move |piece| {
             let rows = owners.iter().filter(|owner| **owner == piece).count() as u64;
             let size = (self.size as f64 * rows as f64 / self.rows as f64) as u64;
-            let (id, (outline, notebook)) = (derived_id((self.id, piece)), Default::default());
-            Self { id, rows, size, piece: Some((owners.clone(), piece)), outline, notebook, ..self.clone() }
+            let (id, outline) = (derived_id((self.id, piece)), Outline::default());
+            Self { id, rows, size, piece: Some((owners.clone(), piece)), outline, ..self.clone() }
         })
     }
 

@@ -58,7 +58,7 @@ impl Copies {
                     row.map_or(Ok(()), |row| push(run, rank, row))
                 },
             )?;
-            for (rank, note) in trace.notebook.rows() {
+            for (rank, note) in trace.notes.rows(trace.id()) {
                 firsts.get(&rank).map_or(Ok(()), |(run, step)| push(run, rank, Row { step: *step, ..note }))?;
             }
             let Some(rank) =

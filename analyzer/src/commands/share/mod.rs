@@ -160,9 +160,11 @@ pub fn share(traces: &Traces, request: &Request) -> Result<Shared> {
     let anonymizer = request.anonymize.then(|| Anonymizer::new(&job));
     let (mut original, _) = Report::of(job, None, |_| true);
     original.add_discarded(traces, &ALL_STEPS)?;
-    // Judging it notes down the verdicts that its rounded numbers would not give.
-    let traces = &traces.posted()?;
-    Report::of_traces(traces, &ALL_STEPS, |_| true)?;
+    let posted = traces.posted(original.notes.clone())?;
+    // Judging it shows which verdicts its rounded numbers would not give, so that the bundle stores only those.
+    let mut notes = original.notes.clone();
+    notes.merge(Report::of_traces(&posted, &ALL_STEPS, |_| true)?.0.notes);
+    let traces = &posted.with_notes(notes);
     let mut packer = Packer { traces, request, original, anonymizer, least_size: u64::MAX };
     let (likeness, bundle) = packer.best()?;
     let key = packer.anonymizer.map(|anonymizer| -> Result<_> {

@@ -8,7 +8,7 @@ use traintape_schemas::roles::NameRole;
 
 use super::Trend;
 use super::samples::{class_fractions, classes_of, has_integer_targets};
-use crate::model::{Criterion, Pass, Run, Series, median};
+use crate::model::{SampleCounts, Criterion, Pass, Run, Series, median};
 use crate::support::words::Num;
 
 /// How near to chance a loss must be to count as being there.
@@ -61,7 +61,7 @@ fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
 impl Chance {
     /// For each loss function that has one, classification first. Where no loss function was
     /// seen, integer targets make `fallbacks` that start at ln(classes) count as cross-entropy.
-    pub fn all<'a>(run: &Run, passes: &[&Pass], fallbacks: impl Iterator<Item = &'a Series>) -> Vec<Self> {
+    pub fn all<'a>(run: &Run, counts: &SampleCounts, passes: &[&Pass], fallbacks: impl Iterator<Item = &'a Series>) -> Vec<Self> {
         let mut calls: HashMap<(&str, u32), Vec<(u64, &Criterion)>> = HashMap::new();
         for pass in passes {
             for criterion in &pass.criteria {
@@ -75,12 +75,12 @@ impl Chance {
         calls.sort_by_key(|((function, call), _)| (*function == "mse_loss", *function, *call));
         let mut all: Vec<_> = calls.iter().filter_map(|(_, calls)| Self::by_calls(run, calls)).collect();
         if let Some(main) = all.first_mut().filter(|main| main.classes.is_some()) {
-            main.find_prior(run, passes);
+            main.find_prior(run, counts, passes);
         }
         all
     }
 
-    fn find_prior(&mut self, run: &Run, passes: &[&Pass]) {
+    fn find_prior(&mut self, run: &Run, counts: &SampleCounts, passes: &[&Pass]) {
         let entropy = |fractions: &[f64]| {
             -fractions.iter().filter(|fraction| **fraction > 0.0).map(|fraction| fraction * fraction.ln()).sum::<f64>()
         };
@@ -93,7 +93,7 @@ impl Chance {
             }
         };
         let counts =
-            passes.first().and_then(|first| run.notes.counted(&format!("classes from pass {}", first.id), count));
+            passes.first().and_then(|first| counts.get(&format!("classes from pass {}", first.id), count));
         let counts = counts.filter(|counts| counts.classes > 1 && Some(counts.classes) <= self.classes);
         let calls = || passes.iter().filter_map(|pass| pass.criteria.first());
         let ones: Series = calls()

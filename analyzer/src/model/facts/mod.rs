@@ -23,7 +23,7 @@ pub use optimizer::{OVERWRITING_GRADIENT, Scaling};
 pub use track::Track;
 pub use trend::Trend;
 
-use crate::model::{Parameter, Run};
+use crate::model::{Parameter, Run, SampleCounts};
 
 /// A step that changes the layers by this fraction of their size, and by ten times the usual, has drawn
 /// or loaded them anew.
@@ -34,6 +34,7 @@ pub struct Facts<'a> {
     /// All ranks of the job, this one among them.
     pub ranks: &'a [Run],
     pub tracks: Vec<Track<'a>>,
+    pub sample_counts: SampleCounts<'a>,
     flow: OnceCell<Flow<'a>>,
     layers: OnceCell<Vec<Layer<'a>>>,
     evaluations: OnceCell<Vec<Evaluation<'a>>>,
@@ -42,10 +43,12 @@ pub struct Facts<'a> {
 
 impl<'a> Facts<'a> {
     pub fn new(run: &'a Run, ranks: &'a [Run]) -> Self {
+        let sample_counts = SampleCounts::new(&run.notes);
         Self {
             run,
             ranks,
-            tracks: Track::all(run),
+            tracks: Track::all(run, &sample_counts),
+ sample_counts,
             flow: OnceCell::new(),
             layers: OnceCell::new(),
             evaluations: OnceCell::new(),

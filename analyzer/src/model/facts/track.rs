@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Chance, Learning, Scaling, Trend};
-use crate::model::{Parameter, Pass, Run, Series, median};
+use crate::model::{SampleCounts, Parameter, Pass, Run, Series, median};
 
 pub struct Track<'a> {
     /// The optimizer's name or the model's number, where the run has several tracks.
@@ -79,7 +79,7 @@ fn handovers(run: &Run) -> Vec<u64> {
 }
 
 impl<'a> Track<'a> {
-    pub fn all(run: &'a Run) -> Vec<Self> {
+    pub(super) fn all(run: &'a Run, counts: &SampleCounts) -> Vec<Self> {
         let mut tracks = partition(run);
         if let ([(_, steps)], handovers @ [_, ..]) = (&mut tracks[..], &handovers(run)[..]) {
             let mut later: Vec<_> = handovers.iter().rev().map(|step| steps.split_off(step)).collect();
@@ -88,10 +88,10 @@ impl<'a> Track<'a> {
                 later.into_iter().rev().zip(1..).map(|(steps, number)| (format!("model {number}"), steps)).collect();
         }
         let are_several = tracks.len() > 1;
-        tracks.into_iter().map(|(label, steps)| Self::new(run, are_several.then_some(label), steps)).collect()
+        tracks.into_iter().map(|(label, steps)| Self::new(run, counts, are_several.then_some(label), steps)).collect()
     }
 
-    fn new(run: &'a Run, label: Option<String>, steps: BTreeSet<u64>) -> Self {
+    fn new(run: &'a Run, counts: &SampleCounts, label: Option<String>, steps: BTreeSet<u64>) -> Self {
         let own = |series: &Series| series.filter(|step, _| steps.contains(&step));
         let has_gradient =
             |parameter: &&Parameter| parameter.grads.iter().any(|point| point.exists() && steps.contains(&point.step));
@@ -119,7 +119,7 @@ impl<'a> Track<'a> {
             .collect();
         let passes: Vec<_> = run.training_passes().filter(|pass| steps.contains(&pass.step)).collect();
         let trend = Trend::of(&loss);
-        let chances = Chance::all(run, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series)));
+        let chances = Chance::all(run, counts, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series)));
         Self {
             label,
             learning: Learning::of(&Series(applied(loss.clone())), trend.as_ref(), chances.first()),

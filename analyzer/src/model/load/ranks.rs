@@ -11,7 +11,7 @@ use super::selection::Selection;
 use crate::model::{Job, Notes, Run};
 use crate::support::remark::Remark;
 use crate::support::words::listed;
-use crate::trace::{Error, Notebook, Problem, Record, Sink, Trace, Traces, limits, widened};
+use crate::trace::{Error, Notebook, Problem, Record, Sink, Subject, Trace, Traces, limits, widened};
 
 #[derive(Clone)]
 pub struct Ranks {
@@ -23,6 +23,7 @@ pub struct Ranks {
     /// By rank, the number and the id of the last piece that had a wanted row.
     last_pieces: BTreeMap<u32, (u64, u64)>,
     run_id: Option<String>,
+    notebook: Notebook,
     /// The first and the last step, whether they are wanted or not.
     span: Option<(u64, u64)>,
     filled_columns: BTreeSet<&'static str>,
@@ -45,7 +46,7 @@ impl Sink for Ranks {
             self.builder(rank)?.add_earlier_end(record);
         }
         if Notebook::holds(kind, record.name) {
-            trace.notebook.read(rank, record.name, record.detail.unwrap_or_default());
+            self.notebook.read(trace.id(), rank, record.name, record.detail.unwrap_or_default());
         }
         let is_in_range = (self.from..=*self.steps.end()).contains(&point.step)
             || kind == Kind::Run
@@ -64,9 +65,9 @@ impl Sink for Ranks {
 
 impl Ranks {
     pub fn new(steps: &RangeInclusive<u64>, from: u64) -> Self {
-        let (builders, last_pieces, filled_columns) = Default::default();
+        let (builders, last_pieces, notebook, filled_columns) = Default::default();
         let steps = steps.clone();
-        Self { steps, from, selection: None, builders, last_pieces, run_id: None, span: None, filled_columns }
+        Self { steps, from, selection: None, builders, last_pieces, run_id: None, notebook, span: None, filled_columns }
     }
 
     pub fn clear(&mut self) {
@@ -97,7 +98,7 @@ impl Ranks {
         is_narrower
     }
 
-    pub fn finish(self, traces: &Traces, mut skipped: Vec<Remark>, is_damaged: bool) -> Result<Job, Error> {
+    pub fn finish(mut self, traces: &Traces, mut skipped: Vec<Remark>, is_damaged: bool) -> Result<Job, Error> {
         let (first, last) = self.span.ok_or_else(|| traces.files[0].error(Problem::NoRows))?;
         if first > *self.steps.end() || last < *self.steps.start() {
             return Err(traces.files[0].error(Problem::NoSuchSteps(first, last)));
@@ -108,16 +109,15 @@ impl Ranks {
             skipped.push(Remark::plain(format!("{checks}: {}", listed(&absent_columns))));
         }
         let is_journal = traces.files.iter().any(|trace| trace.is_journal);
-        let notebooks: BTreeMap<_, _> = traces.files.iter().map(|trace| (trace.id(), &trace.notebook)).collect();
+        self.notebook.merge(Notebook::clone(&traces.files[0].notes));
+        let notebook = Arc::new(self.notebook);
         let finish = |(rank, builder): (u32, Builder)| {
             let run = builder.finish(*self.steps.end());
-            let notebook = self.last_pieces.get(&rank).and_then(|(_, id)| notebooks.get(id).copied());
+            let (_, trace) = self.last_pieces.get(&rank).copied().unwrap_or_default();
             let notes = Notes {
-                notebook: notebook.cloned().unwrap_or_default(),
-                rank,
-                steps: run.span.unwrap_or_default(),
+                notebook: notebook.clone(),
+                subject: Subject { trace, rank, steps: run.span.unwrap_or_default(), topic: String::new() },
                 has_samples: run.passes.iter().flat_map(|pass| &pass.inputs).any(|tensor| !tensor.samples.is_empty()),
-                is_posted: traces.is_posted(),
             };
             let (id, absent_columns) = (self.run_id.clone(), absent_columns.clone());
             Run { rank, id, is_journal, is_damaged, absent_columns, notes, ..run }

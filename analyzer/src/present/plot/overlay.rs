@@ -10,7 +10,7 @@ use super::marks::Marks;
 use super::timeline::Timeline;
 use super::{Picture, Sketch, depth, paint_all};
 use crate::diagnose::compare::{Comparison, SIDES};
-use crate::model::facts::Track;
+use crate::model::facts::{Facts, Track};
 use crate::model::{Run, Series};
 use crate::support::words::{Num, span};
 
@@ -136,7 +136,7 @@ fn distance(runs: &[Run; 2], comparison: &Comparison, marks: &Marks, canvas: &Ca
 pub fn draw_both(runs: &[Run; 2], comparison: &Comparison) -> Result<Vec<Picture>> {
     let first = comparison.differences.first_difference.as_ref();
     let marks = &Marks::of_difference(&runs[1], first.map(|first| (first.step, first.name.as_str())));
-    let tracks = &runs.each_ref().map(Track::all);
+    let tracks = &runs.each_ref().map(|run| Facts::new(run, &[]).tracks);
     let mut sketches = vec![Sketch::new("distance", |canvas| distance(runs, comparison, marks, canvas))];
     for (name, title, what, series) in OVER_STEPS {
         let curves = move || tracks.each_ref().map(|tracks| tracks.iter().map(series).collect());

@@ -15,7 +15,7 @@ pub const RULE: Rule = Rule {
     check,
     scope: Scope::AnyRank,
     needs: &[Need::NORMS, Need::COUNTS, Need::MOMENTS, Need::Descriptions],
-    needs_to_rule_out: &[],
+    needs_to_rule_out: &[Need::Inputs],
     effects: Effects::NONE.producing(&[
         Effect::MisscaledActivations,
         Effect::LargeUpdates,

@@ -13,8 +13,7 @@ pub const RULE: Rule = Rule {
     needs_to_rule_out: &[],
     effects: Effects::NONE
         .producing(&[Effect::SmallUpdates, Effect::WorseLoss])
-        .showing(&[Effect::WeakGradient])
-        .local(),
+        .showing(&[Effect::Growth]),
     plot: Plot::UpdateRatio,
     about: About {
         meaning: "Updates are too small for the weights' dtype and are rounded away, so most weights never change.",

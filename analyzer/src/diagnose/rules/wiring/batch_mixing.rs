@@ -33,8 +33,7 @@ fn check(facts: &Facts) -> Verdict {
     if results().all(|result| result.passed.is_none()) {
         return Err(match results().find_map(|result| result.notes.first()) {
             Some(reason) => format!("the probe could not tell: {reason}"),
-            None if run.is_from_tch() => "it needs a probe; call recorder.probe(...) before training".into(),
-            None => "it needs a probe; record with probe=True or --probe".into(),
+            None => Need::Probe.lacking(facts),
         });
     }
     let finding = results().find(|result| result.passed == Some(false)).map(|result| {
