@@ -48,8 +48,8 @@ fn train(shape: &[i64], then: impl Fn(&Recorder, Tensor) -> Tensor) -> Vec<Row> 
 
 #[test]
 fn an_output_that_is_changed_in_place_keeps_its_own_numbers() {
-    // With three axes, a linear layer's output is a view.
-    for shape in [&[4, 2][..], &[4, 3, 2]] {
+    // With three axes, a linear layer's output is a view. With fewer samples, the trace would withhold it.
+    for shape in [&[8, 2][..], &[8, 3, 2]] {
         let rows = train(shape, |recorder, mut output| output.g_mul_scalar_(3.0).apply(&recorder.tap("tripled")));
         for (kind, name, expected) in [
             ("output", "sum", 2.0),

@@ -25,6 +25,8 @@ fn printed(job: Result<Job, Error>) -> String {
     for mut run in job.ranks {
         let mut descriptions = Vec::from_iter(run.descriptions.drain().map(|entry| format!("{entry:?}")));
         descriptions.sort();
+        // Each opening of a file gives it another id.
+        run.notes.subject.trace = 0;
         text += &format!("{descriptions:?}{run:?}");
     }
     text
