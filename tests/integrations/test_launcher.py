@@ -88,7 +88,7 @@ def test_a_script_that_never_trains_is_told_so_and_costs_no_earlier_trace(path):
 def test_eager_sees_inside_a_compiled_model():
     launch_and_compare(["-o", "compiled.parquet"], CLASSIFY, "compiled")
     assert Trace("compiled.parquet").names("output") == {""}
-    assert "bits may differ" in python("-m", "traintape", "--eager", CLASSIFY, "compiled").stderr
+    assert "results may differ" in python("-m", "traintape", "--eager", CLASSIFY, "compiled").stderr
     assert (Trace("trace.parquet").names("output"), Trace("trace.parquet").unseen) == ({"", "0", "1", "2", "3"}, set())
 
 

@@ -73,7 +73,7 @@ def test_the_trace_holds_measurements_of_two_digits_and_no_verdict(recorded):
     assert [(call["module"], "inputs" in call) for call in trial["calls"]] == [("rnn", False), ("", False)]
     text = analyze(trace.path, "--no-plots").stdout
     assert "  passed: gradient flow and differentiable\n" in text
-    assert "  batch independence: samples first mix in module rnn\n" in text
+    assert "  batch independence failed: samples first mix in module rnn\n" in text
 
 
 @pytest.mark.parametrize(("dtype", "rules"), [("float16", ["batch-mixing"]), ("bfloat16", [])])

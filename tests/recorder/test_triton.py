@@ -13,7 +13,10 @@ from traintape._measure import fused, trial
 from traintape._measure.meter import Meter
 
 triton = pytest.importorskip("triton", reason="PyTorch ships Triton for Linux only")
-INTERPRETED = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests")}
+INTERPRETED = os.environ | {
+    "TRITON_INTERPRET": "1",
+    "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests" / "recorder")]),
+}
 
 
 def test_the_kernels_are_right_for_every_dtype_and_magnitude():
@@ -56,9 +59,9 @@ def test_the_kernels_compile_for_real_gpus(capability, tmp_path, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("problem", ["ModuleNotFoundError", "other numbers"])
+@pytest.mark.parametrize("problem", ["ModuleNotFoundError", "results differ"])
 def test_kernels_that_are_missing_or_wrong_give_way_to_torch_ops_with_one_warning(problem, monkeypatch):
-    if problem == "other numbers":
+    if problem == "results differ":
         monkeypatch.setattr(
             trial.Outbox,
             "fused_moments",

@@ -38,7 +38,7 @@ pub struct Arguments {
     /// Output format
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
-    /// Ignore differences up to this fraction of a tensor's size [default: ignore only rounding errors]
+    /// Ignore relative differences up to this one [default: ignore only rounding errors]
     #[arg(long, value_name = "FRACTION", value_parser = values::tolerance)]
     tolerance: Option<f64>,
     #[command(flatten)]

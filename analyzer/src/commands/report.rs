@@ -91,7 +91,7 @@ impl Arguments {
         let (mut report, mut run) = Report::of_traces(&traces, &steps, is_wanted)?;
         // Markdown and HTML are made to be posted, so they know no more of the data than a bundle does.
         let notes = report.notes.clone();
- let as_posted = || Report::of_traces(&traces.posted(notes.clone())?, &steps, is_wanted);
+        let as_posted = || Report::of_traces(&traces.posted(notes.clone())?, &steps, is_wanted);
         if self.format == Format::Markdown {
             (report, run) = as_posted()?;
         }

@@ -60,7 +60,7 @@ pub fn has_extension(path: &Path, extension: &str) -> bool {
 
 pub fn tolerance(given: &str) -> Result<f64, String> {
     let fraction = given.parse().ok().filter(|fraction: &f64| fraction.is_finite() && *fraction >= 0.0);
-    fraction.ok_or_else(|| "give a fraction of a tensor's size, such as 1e-3, or 0 to compare exactly".into())
+    fraction.ok_or_else(|| "give a relative difference, such as 1e-3, or 0 to compare exactly".into())
 }
 
 #[cfg(test)]

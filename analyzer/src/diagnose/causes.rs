@@ -49,7 +49,10 @@ fn explains(cause: &Finding, symptom: &Finding) -> bool {
 /// Orders findings, and fills in `caused_by`.
 pub fn arrange(mut waiting: Vec<Finding>) -> Vec<Finding> {
     // A finding may show more than its rule does, or less.
-    waiting.sort_by_key(|finding| (finding.rule.rule().effects.depth().max(finding.effects.depth()), finding.rule));
+    waiting.sort_by_key(|finding| {
+        let declared = finding.rule.rule().effects;
+        (declared.leaves_training_alone(), declared.depth().max(finding.effects.depth()), finding.rule)
+    });
     let mut arranged = Vec::new();
     while !waiting.is_empty() {
         // Where two could each explain the other, the one that was sorted first is the cause.
@@ -109,6 +112,14 @@ mod tests {
     fn of_two_that_could_explain_each_other_the_one_nearer_to_the_data_leads() {
         let found = arranged([error(RisingLoss, 0), error(ExplodingGradient, 0)]);
         assert_eq!(found, [(ExplodingGradient, None), (RisingLoss, Some(ExplodingGradient))]);
+        for symptom in [SaturatedUnits, DeadUnits] {
+            assert_eq!(arranged([error(symptom, 9), error(ClassImbalance, 0)])[1], (symptom, Some(ClassImbalance)));
+        }
+    }
+
+    #[test]
+    fn a_fault_that_leaves_training_alone_follows_those_that_harm_it() {
+        assert_eq!(arranged([error(EvalLeak, 0), error(LabelConflict, 0)]), [(LabelConflict, None), (EvalLeak, None)]);
     }
 
     #[test]

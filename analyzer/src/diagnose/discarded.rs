@@ -27,7 +27,12 @@ fn tells_of(known: &Finding, found: &Finding, resumed_from: u64) -> bool {
 
 /// A run that is cut short may look stuck, or wrecked by a spike, and then recover. So a finding does not count if
 /// the kept steps show it too when they are cut there, or if it was already plain before the rollback's step.
-fn drop_what_was_outgrown(found: &mut Vec<Finding>, rollback: &Rollback, last_step: u64, notes: &mut Notebook) -> Result<(), Error> {
+fn drop_what_was_outgrown(
+    found: &mut Vec<Finding>,
+    rollback: &Rollback,
+    last_step: u64,
+    notes: &mut Notebook,
+) -> Result<(), Error> {
     for last in [Some(last_step), rollback.first_step.checked_sub(1)].into_iter().flatten() {
         let is_suspect = |finding: &Finding| finding.first_step <= last;
         let suspects = found.iter().filter(|finding| is_suspect(finding));
@@ -35,8 +40,9 @@ fn drop_what_was_outgrown(found: &mut Vec<Finding>, rollback: &Rollback, last_st
         if suspects.is_empty() {
             break;
         }
-        let Checked { findings: shown, notes: taken, .. } = ranks::check(&rollback.kept.load(&(0..=last), 0)?, &suspects);
- notes.merge(taken);
+        let Checked { findings: shown, notes: taken, .. } =
+            ranks::check(&rollback.kept.load(&(0..=last), 0)?, &suspects);
+        notes.merge(taken);
         let is_shown = |finding: &Finding| shown.iter().any(|own| tells_of(own, finding, rollback.first_step));
         found.retain(|finding| !(is_suspect(finding) && is_shown(finding)));
     }
@@ -48,12 +54,12 @@ fn of_rollback(
     steps: &RangeInclusive<u64>,
     rules: &[&Rule],
     known: &[&Finding],
- notes: &mut Notebook,
+    notes: &mut Notebook,
 ) -> Result<Vec<Finding>, Error> {
     let (first_step, last_step) = (rollback.first_step, rollback.last_step.min(*steps.end()));
     let job = rollback.abandoned.load(&(0..=last_step), 0)?;
     let Checked { findings: mut found, notes: taken, .. } = ranks::check(&job, rules);
- notes.merge(taken);
+    notes.merge(taken);
     found.retain(|finding| {
         finding.is_alarm()
             && finding.last_step >= first_step.max(*steps.start())
@@ -84,7 +90,7 @@ pub fn findings(
     steps: &RangeInclusive<u64>,
     rules: &[&Rule],
     kept: &[Finding],
- notes: &mut Notebook,
+    notes: &mut Notebook,
 ) -> Result<Vec<Finding>, Error> {
     // The rules about a run's end see the ends of its earlier pieces themselves.
     let rules: Vec<_> = rules.iter().copied().filter(|rule| rule.effects.onset != Onset::AtTheEnd).collect();

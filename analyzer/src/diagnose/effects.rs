@@ -56,10 +56,12 @@ pub struct Effects {
     /// Whether it concerns only the layers that it names. Two such faults are related only where their layers are.
     pub is_local: bool,
     pub onset: Onset,
+    /// Where it lies in the chain from cause to outcome, if that is earlier than what it shows.
+    root: Option<Effect>,
 }
 
 impl Effects {
-    pub const NONE: Self = Self { produces: &[], shows: &[], is_local: false, onset: Onset::Estimated };
+    pub const NONE: Self = Self { produces: &[], shows: &[], is_local: false, onset: Onset::Estimated, root: None };
 
     pub const fn producing(self, produces: &'static [Effect]) -> Self {
         Self { produces, ..self }
@@ -67,6 +69,10 @@ impl Effects {
 
     pub const fn showing(self, shows: &'static [Effect]) -> Self {
         Self { shows, ..self }
+    }
+
+    pub const fn rooted_in(self, effect: Effect) -> Self {
+        Self { root: Some(effect), ..self }
     }
 
     pub const fn local(self) -> Self {
@@ -83,6 +89,11 @@ impl Effects {
 
     /// How far down the chain from cause to outcome it lies.
     pub fn depth(&self) -> Option<Effect> {
-        self.shows.iter().max().copied()
+        self.root.or(self.shows.iter().max().copied())
+    }
+
+    /// Whether the model trains just as it would without this fault.
+    pub fn leaves_training_alone(&self) -> bool {
+        self.produces.is_empty() && self.shows.is_empty()
     }
 }

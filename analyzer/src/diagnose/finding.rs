@@ -168,7 +168,7 @@ impl Finding {
         let Some(sample) = sample.map(hex) else { return self.line(format!("one of them is {when}")) };
         // Those of an anonymized bundle of version 1 lead nowhere.
         let how = if run.is_anonymized() { "" } else { "; traintape.fingerprint(sample) finds it" };
-        self.line(format!("one is the sample {sample}, {when}{how}")).evidence("sample", sample)
+        self.line(format!("for example, sample {sample}, {when}{how}")).evidence("sample", sample)
     }
 
     pub fn with_effects(self, effects: Effects) -> Self {

@@ -44,6 +44,6 @@ fn a_nan_is_reported_as_soon_as_its_step_arrives() {
 #[test]
 fn findings_that_need_the_private_file_appear_too() {
     let polls = alarms_as_it_grows("tests/golden/2");
-    let all = (24, vec!["eval-leak", "input-scale", "bad-init"]);
+    let all = (24, vec!["input-scale", "bad-init", "eval-leak"]);
     assert_eq!((&polls[0], &polls[2..]), (&(0, vec![]), &[all.clone(), all][..]));
 }

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use traintape_schemas::column::*;
 use traintape_schemas::name;
+use traintape_schemas::signals::Signal;
 
 use crate::model::facts::Facts;
 use crate::support::words::{counted, listed};
@@ -58,6 +59,8 @@ pub enum Need {
     Ranks,
     /// Tensors' shapes and dtypes, and which optimizer holds each parameter.
     Descriptions,
+    /// Any measurement of a signal that only the PyTorch front end takes.
+    Signal(Signal),
     /// Only these columns, which a trace that was cut down may lack.
     Columns(&'static [&'static str]),
 }
@@ -97,7 +100,7 @@ impl Need {
     fn columns(self) -> &'static [&'static str] {
         match self {
             Self::Loss | Self::EvaluationLosses(_) => &[VALUE],
-            Self::LossTerms | Self::LossScale => &[VALUE, ROLE, DETAIL],
+            Self::LossTerms | Self::LossScale | Self::Signal(_) => &[VALUE, ROLE, DETAIL],
             Self::LossFunctions | Self::Modes => &[PASS, PHASE, CALL, INDEX, ROLE, DETAIL],
             Self::Batches | Self::EvaluationBatches | Self::Generator => {
                 &[PASS, PHASE, INDEX, FINGERPRINT, ROLE, DETAIL]
@@ -128,6 +131,7 @@ impl Need {
             Self::Probe => Support::With("`recorder.probe`"),
             Self::LossScale => Support::Never("tch has no loss scaler"),
             Self::Generator => Support::Never("tch does not show its generator's state"),
+            Self::Signal(_) => Support::Never("the tch front end does not measure its signal"),
             Self::Ranks => Support::Never("tch has no distributed training"),
             _ => Support::Always,
         }
@@ -174,6 +178,7 @@ impl Need {
             Self::Updates => parameters.iter().any(|parameter| !parameter.updates.is_empty()),
             Self::Generator => !run.generator.is_empty(),
             Self::Probe => run.probes.iter().any(|(_, check, _)| check == name::BATCH_INDEPENDENCE),
+            Self::Signal(signal) => !run.signals.of(signal).is_empty(),
             Self::Ranks => facts.ranks.len() > 1,
             // They are written once, so a trace that was cut down to later steps has none.
             Self::Descriptions => {
@@ -215,7 +220,9 @@ impl Need {
                 "the trace has no validation loss; evaluate while recording, or log one as val_loss".into()
             }
             Self::EvaluationBatches => "the trace has no evaluation samples; evaluate while recording".into(),
-            Self::Batches | Self::Inputs => format!("the trace has no batches; say what they are with {}", facts.batch_call()),
+            Self::Batches | Self::Inputs => {
+                format!("the trace has no batches; say what they are with {}", facts.batch_call())
+            }
             Self::Activations | Self::Modes if run.is_from_tch() => {
                 "the trace has no activations; wrap layers with recorder.layer(...)".into()
             }
@@ -244,7 +251,8 @@ impl Need {
                 "it needs a probe; {}",
                 by_front_end("record with probe=True or --probe", "call recorder.probe(...) before training")
             ),
-            Self::Ranks => "the trace is of one rank; give all files of a distributed run, or their folder".into(),
+            Self::Signal(signal) => format!("the trace has no {} signal", signal.name),
+            Self::Ranks => "there is only one rank; if the run was distributed, give all its files".into(),
             Self::Descriptions => {
                 "the trace lacks the `tensor` rows that describe its tensors at their first step".into()
             }
@@ -286,4 +294,20 @@ where
         let otherwise = || absent(facts, &[SAMPLES]).unwrap_or("the trace has no samples' fingerprints".into());
         if is_keyed { NO_PRIVATE_FILE.into() } else { otherwise() }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use traintape_schemas::signals::CLIP_NORM;
+
+    use super::*;
+    use crate::diagnose::kit::TestRun;
+    use crate::model::Job;
+
+    #[test]
+    fn any_declared_signal_can_be_needed() {
+        let checked = |run: TestRun| Need::Signal(CLIP_NORM).check(&Facts::new(&Job::from(run).ranks[0], &[]));
+        assert_eq!(checked(TestRun::healthy(5)), Err("the trace has no clip_norm signal".into()));
+        assert_eq!(checked(TestRun::healthy(5).signal(CLIP_NORM, |_| 1.0)), Ok(()));
+    }
 }

@@ -4,6 +4,10 @@ use serde::Serialize;
 use traintape_schemas::checks::Verdict;
 use traintape_schemas::probe::{Measurements, Probe};
 
+/// A sequence-first model looks just like a batch-first one that is wired wrongly.
+pub const ONLY_ALONG_AXIS_1: &str =
+    "only if axis 1 of the input is the batch axis; if axis 0 is, samples mix, as when batch_first=True is missing";
+
 /// The result of one active check.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ProbeResult {
@@ -20,7 +24,7 @@ impl From<Probe> for ProbeResult {
         // Either the check could not run, or the row is of format 1 and has the recorder's verdict.
         let Some(measurements) = measurements else { return Self { passed, culprits, notes } };
         let undecided = |reason: &str| Self { passed: None, culprits: Vec::new(), notes: vec![reason.into()] };
-        let Verdict { places, tensors, notes } = measurements.verdict();
+        let Verdict { places, tensors, mut notes } = measurements.verdict();
         let passed = match measurements {
             Measurements::Changes(changes) if changes.trials.is_empty() => {
                 return undecided("the trace has none of its measurements");
@@ -29,7 +33,12 @@ impl From<Probe> for ProbeResult {
                 return undecided("no axis of the model's input is known to be the batch axis");
             }
             // An output that depends on nothing mixes nothing, and a fresh model's last layer may be all zeros.
-            Measurements::Changes(_) => places.is_empty(),
+            Measurements::Changes(changes) => {
+                if places.is_empty() && changes.trials.len() > 1 {
+                    notes.insert(0, ONLY_ALONG_AXIS_1.into());
+                }
+                places.is_empty()
+            }
             _ => places.is_empty() && tensors.is_empty(),
         };
         Self { passed: Some(passed), culprits: places, notes }

@@ -28,7 +28,7 @@ fn list(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 
 fn contents(report: &Report, is_anonymized: bool) -> String {
     let names = if is_anonymized {
-        "the model's structure, shapes and dtypes, and the class names that come from libraries (your names are replaced)"
+        "the model's structure, shapes and dtypes, and the names of PyTorch's own classes (your names are replaced)"
     } else {
         "the model's structure, shapes and dtypes, and the names of its modules, classes and logged scalars"
     };

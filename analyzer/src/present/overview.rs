@@ -4,7 +4,7 @@ use traintape_schemas::name::{BATCH_INDEPENDENCE, LEFT_OUT};
 
 use crate::model::Thinned;
 use crate::model::endings;
-use crate::model::probes::Checked;
+use crate::model::probes::{Checked, ONLY_ALONG_AXIS_1};
 use crate::model::summary::{Ends, Summary};
 use crate::support::remark::Remark;
 use crate::support::words::{Count, Num, counted, listed, module, span, spans};
@@ -40,15 +40,20 @@ fn thinned(Thinned { samples, tensors, batches, scalars }: Thinned) -> Option<St
 /// One line for the checks that passed, and one for each of the others.
 fn probe(checks: &[Checked]) -> Vec<String> {
     let name = |own: &Checked| own.check.replace('_', " ");
-    let (passed, others): (Vec<_>, Vec<_>) = checks.iter().partition(|own| own.result.passed == Some(true));
+    let is_qualified = |own: &Checked| {
+        own.check == BATCH_INDEPENDENCE && own.result.notes.iter().any(|note| note == ONLY_ALONG_AXIS_1)
+    };
+    let (passed, others): (Vec<_>, Vec<_>) =
+        checks.iter().partition(|own| own.result.passed == Some(true) && !is_qualified(own));
     let line = |own: &Checked| match (own.result.passed, own.result.notes.first()) {
         (None, reason) => {
             format!("{} was not checked{}", name(own), reason.map_or(String::new(), |why| format!(": {why}")))
         }
-        (_, Some(note)) => format!("{}: {note}", name(own)),
-        _ if own.check == BATCH_INDEPENDENCE => format!("{}: samples mix", name(own)),
+        (Some(true), Some(note)) => format!("{} passed, but {note}", name(own)),
+        (_, Some(note)) => format!("{} failed: {note}", name(own)),
+        _ if own.check == BATCH_INDEPENDENCE => format!("{} failed: samples mix", name(own)),
         _ => format!(
-            "{}: no gradient reaches {}",
+            "{} failed: no gradient reaches {}",
             name(own),
             listed(own.result.culprits.iter().map(|name| module(name)))
         ),
@@ -75,8 +80,12 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
     }
     if let Some(norm) = &run.gradient_norm {
         let largest: Vec<_> =
-            run.largest_gradients.iter().map(|module| format!("{} ({})", module.name, Num(module.value))).collect();
-        let largest = if largest.is_empty() { String::new() } else { format!("; largest in {}", largest.join(", ")) };
+            run.largest_gradients.iter().map(|own| format!("{} ({})", module(&own.name), Num(own.value))).collect();
+        let largest = if largest.is_empty() {
+            String::new()
+        } else {
+            format!("; its median is largest in {}", largest.join(", "))
+        };
         lines.push(("gradient norm", ends(norm) + &largest));
     }
     lines.push(("parameters", parameters(run)));

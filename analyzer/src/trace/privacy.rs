@@ -8,7 +8,7 @@ use traintape_schemas::privacy::{Audience, Key, Precision, Redactor};
 use traintape_schemas::{FORMAT_VERSION, Kind, Row, detail, name};
 
 use super::private_rows::PrivateRows;
-use super::{Notebook, Error, Problem, Trace, Traces};
+use super::{Error, Notebook, Problem, Trace, Traces};
 
 /// One for each rank of a trace.
 #[derive(Clone)]

@@ -52,7 +52,7 @@ fn of_layers(run: &Run) -> Vec<Quantity> {
     for &leaf in &flow.leaves {
         let output = flow.of_module(leaf).and_then(|calls| calls.sites(Kind::Output).next());
         let series = output.map(|site| sizes(&site.points, Point::rms)).unwrap_or_default();
-        all.push(Quantity { kind: Kind::Output, name: leaf.into(), label: "output size", series });
+        all.push(Quantity { kind: Kind::Output, name: leaf.into(), label: "output RMS", series });
     }
     // The gradient of a bias may be all rounding error, and its weight shows what befalls it.
     let has_matrices = run.parameters.iter().any(|parameter| parameter.is_matrix());

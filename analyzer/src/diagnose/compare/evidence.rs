@@ -147,7 +147,9 @@ fn about_batch(pair: &Pair, both: [&BatchTensor; 2]) -> Option<String> {
             format!("none of BAD's {all} appears in GOOD: the data, its preprocessing or its augmentation differs")
         }
         (known, all) => {
-            format!("GOOD has {known} of BAD's {all} in other batches: the data comes in a different order")
+            format!(
+                "the data comes in a different order: {known} of the {all} in BAD's batch are in other batches of GOOD"
+            )
         }
     })
 }
@@ -167,7 +169,7 @@ fn last_agreement(pair: &Pair) -> Option<String> {
             "its input is the same in both runs: look at its code and its arguments".into()
         }
         (kind, _) => format!(
-            "the {} of {} is still the same in both runs: look at the code between the two",
+            "the {} of {} is still the same in both runs: look at the code that runs after it",
             <&str>::from(kind),
             module(&site.module)
         ),
@@ -208,11 +210,12 @@ fn about_computation(pair: &Pair) -> Vec<String> {
              functions"
         }
         Kind::Grad => {
-            "the forward and backward passes are the same: look at gradient clipping, zero_grad, gradient \
+            "the activations and their gradients are the same: look at gradient clipping, zero_grad, gradient \
              accumulation, frozen layers, penalties and the other ranks"
         }
         Kind::Weight | Kind::Update => {
-            "the gradients are the same: look at the optimizer's settings and state, and at what else changes the weights"
+            "the gradients are the same: look at the optimizer's settings and state, and at what else changes the \
+             weights"
         }
         _ => return Vec::new(),
     };

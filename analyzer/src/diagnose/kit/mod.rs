@@ -24,7 +24,8 @@ impl From<TestRun> for Job {
 
 impl<const RANKS: usize> From<[TestRun; RANKS]> for Job {
     fn from(ranks: [TestRun; RANKS]) -> Self {
-        let ranked = |(own, rank): (TestRun, u32)| own.edit(|run| (run.rank, run.notes.subject.rank) = (rank, rank)).run;
+        let ranked =
+            |(own, rank): (TestRun, u32)| own.edit(|run| (run.rank, run.notes.subject.rank) = (rank, rank)).run;
         Self::new(ranks.into_iter().zip(0..).map(ranked).collect(), Vec::new())
     }
 }
@@ -85,7 +86,8 @@ pub fn assert_quiet(rule: &Rule, job: impl Into<Job>) {
 #[test]
 fn the_healthy_run_gets_no_finding_and_lacks_only_what_a_plain_loop_lacks() {
     use super::rules::{ALL, RuleId::*};
-    let ranks::Checked { findings: found, not_checked, .. } = ranks::check(&TestRun::healthy(100).into(), &Vec::from_iter(ALL));
+    let ranks::Checked { findings: found, not_checked, .. } =
+        ranks::check(&TestRun::healthy(100).into(), &Vec::from_iter(ALL));
     assert_eq!(full_text(&found), "");
     let lacking = Vec::from_iter(not_checked.iter().map(|own| own.rule));
     assert_eq!(lacking, [RankDuplicateData, RankDivergence, EvalLeak, LossImbalance, BatchMixing, Overfitting]);

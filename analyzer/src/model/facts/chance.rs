@@ -8,7 +8,7 @@ use traintape_schemas::roles::NameRole;
 
 use super::Trend;
 use super::samples::{class_fractions, classes_of, has_integer_targets};
-use crate::model::{SampleCounts, Criterion, Pass, Run, Series, median};
+use crate::model::{Criterion, Pass, Run, SampleCounts, Series, median};
 use crate::support::words::Num;
 
 /// How near to chance a loss must be to count as being there.
@@ -61,7 +61,12 @@ fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
 impl Chance {
     /// For each loss function that has one, classification first. Where no loss function was
     /// seen, integer targets make `fallbacks` that start at ln(classes) count as cross-entropy.
-    pub fn all<'a>(run: &Run, counts: &SampleCounts, passes: &[&Pass], fallbacks: impl Iterator<Item = &'a Series>) -> Vec<Self> {
+    pub fn all<'a>(
+        run: &Run,
+        counts: &SampleCounts,
+        passes: &[&Pass],
+        fallbacks: impl Iterator<Item = &'a Series>,
+    ) -> Vec<Self> {
         let mut calls: HashMap<(&str, u32), Vec<(u64, &Criterion)>> = HashMap::new();
         for pass in passes {
             for criterion in &pass.criteria {
@@ -92,8 +97,7 @@ impl Chance {
                 largest: fractions.first().copied(),
             }
         };
-        let counts =
-            passes.first().and_then(|first| counts.get(&format!("classes from pass {}", first.id), count));
+        let counts = passes.first().and_then(|first| counts.get(&format!("classes from pass {}", first.id), count));
         let counts = counts.filter(|counts| counts.classes > 1 && Some(counts.classes) <= self.classes);
         let calls = || passes.iter().filter_map(|pass| pass.criteria.first());
         let ones: Series = calls()

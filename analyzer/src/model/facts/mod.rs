@@ -48,7 +48,7 @@ impl<'a> Facts<'a> {
             run,
             ranks,
             tracks: Track::all(run, &sample_counts),
- sample_counts,
+            sample_counts,
             flow: OnceCell::new(),
             layers: OnceCell::new(),
             evaluations: OnceCell::new(),

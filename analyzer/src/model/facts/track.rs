@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{Chance, Learning, Scaling, Trend};
-use crate::model::{SampleCounts, Parameter, Pass, Run, Series, median};
+use crate::model::{Parameter, Pass, Run, SampleCounts, Series, median};
 
 pub struct Track<'a> {
     /// The optimizer's name or the model's number, where the run has several tracks.
@@ -119,7 +119,8 @@ impl<'a> Track<'a> {
             .collect();
         let passes: Vec<_> = run.training_passes().filter(|pass| steps.contains(&pass.step)).collect();
         let trend = Trend::of(&loss);
-        let chances = Chance::all(run, counts, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series)));
+        let chances =
+            Chance::all(run, counts, &passes, [&loss].into_iter().chain(components.iter().map(|(_, series)| series)));
         Self {
             label,
             learning: Learning::of(&Series(applied(loss.clone())), trend.as_ref(), chances.first()),

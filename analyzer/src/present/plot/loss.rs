@@ -13,7 +13,8 @@ const RATE_HEIGHT: i32 = 110;
 
 fn curves(run: &Run) -> Vec<(String, Series)> {
     let name = |track: &Track| track.label.as_ref().map_or("loss".into(), |optimizer| format!("loss of {optimizer}"));
-    let mut curves: Vec<_> = Facts::new(run, &[]).tracks.iter().map(|track| (name(track), track.loss.clone())).collect();
+    let mut curves: Vec<_> =
+        Facts::new(run, &[]).tracks.iter().map(|track| (name(track), track.loss.clone())).collect();
     curves.extend(run.components.iter().map(|(name, series)| (name.clone(), series.clone())));
     curves.extend(Evaluation::all(run).into_iter().map(|evaluation| (evaluation.name, evaluation.loss)));
     curves.retain(|(_, series)| !series.is_empty());

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -74,16 +75,20 @@ class Loggers(Observer):
     def _imported(self, module: ModuleType) -> None:
         for method in (method for method in self._methods if method.module == module.__name__):
             class_name, _, name = method.method.partition(".")
-            if hasattr(owner := getattr(module, class_name, None), name):
-                self._undo.append(wrap(owner, name, functools.partial(self._call, method)))
+            owner = getattr(module, class_name, None)
+            signature = list(inspect.signature(getattr(owner, name)).parameters) if hasattr(owner, name) else None
+            if signature is not None and set(method.parameters or ()) <= set(signature):
+                self._undo.append(wrap(owner, name, functools.partial(self._call, method, signature)))
             else:
-                library = module.__name__.partition(".")[0]
-                self.guard.unseen("logged scalars", f"scalars logged to this version of {library} cannot be copied")
+                reason = f"scalars logged with {method.module}.{method.method} cannot be copied in this version"
+                self.guard.unseen("logged scalars", reason)
 
-    def _call(self, method: LogMethod, log: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, method: LogMethod, signature: list[str], log: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         is_own, parameters = self.threads.may_be_helped_by(current_thread_with_parent()), method.parameters
         if is_own and parameters and threading.get_ident() not in _logging_threads:
-            given = dict(zip(parameters, args[1:], strict=False)) | kwargs
+            given = dict(zip(signature, args, strict=False)) | kwargs
             if (name := _text(given.get(parameters[0])) if len(parameters) > 1 else "") is not None:
                 self.guard.run(self._copy, name, given.get(parameters[-1]))
         # Another thread's recording may have wrapped the same method, further in.

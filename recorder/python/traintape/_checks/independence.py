@@ -78,7 +78,7 @@ def _row(output: OutputChange, sample: int) -> dict[str, str | float | None]:
         "changes others": exceeds_tolerance(output, output["to_others"]),
     }
     return {
-        f"sample {sample} of": output["name"],
+        f"output (sample {sample})": output["name"],
         **{key: "yes" if answer else "no" for key, answer in answers.items()},
     }
 

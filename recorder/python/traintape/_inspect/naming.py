@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from traintape._inspect.wrappers import unwrapped
+from traintape._inspect.wrappers import inner_optimizer, unwrapped
 
 
 def join(prefix: str, name: str) -> str:
@@ -25,7 +25,7 @@ def named(given: Any, argument: str, kind: type, kind_name: str) -> list[tuple[s
     else:
         items = [(None, item) for item in (given if issubclass(type(given), list | tuple) else [given])]
     for _, item in items:
-        if not issubclass(type(item), kind) and not isinstance(getattr(item, "optimizer", None), kind):
+        if not issubclass(type(item), kind) and not isinstance(inner_optimizer(item), kind):
             raise TypeError(
                 f"{argument} is of type {type(item).__name__}; give a {kind_name}, or a list or dict of them"
             )

@@ -48,7 +48,9 @@ def inner_optimizer(optimizer: Any) -> Any:
     while True:
         if attribute := _OPTIMIZER_WRAPPERS.first(type(optimizer)):
             inner = stored(optimizer, attribute)
-        elif not getattr(type(optimizer).step, "hooked", False):  # A wrapper that no integration knows.
+        elif not getattr(
+            getattr(type(optimizer), "step", None), "hooked", False
+        ):  # A wrapper that no integration knows.
             inner = stored(optimizer, "optimizer", stored(optimizer, "_optimizer"))
         else:
             return optimizer

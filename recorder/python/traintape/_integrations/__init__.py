@@ -57,7 +57,7 @@ class LogMethod:
     module: str
     #: As "Class.method".
     method: str
-    #: Its first parameters: a name and a value, or one dict of both. None if it only passes on what is copied already.
+    #: Its parameters for a name and a value, or for one dict of both. None if it only passes on what is copied already.
     parameters: tuple[str, ...] | None
 
 

@@ -22,6 +22,7 @@ pub const RULE: Rule = Rule {
     effects: Effects::NONE
         .producing(&[Effect::ScarceSignal])
         .showing(&[Effect::WorseLoss])
+        .rooted_in(Effect::ScarceSignal)
         .with_onset(Onset::Throughout),
     plot: Plot::Loss,
     about: About {

@@ -21,7 +21,8 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Evaluation samples were also trained on, so the evaluation makes the model look better than it is.",
         method: "Evaluation samples are looked up among the training samples by their fingerprints. An overlap of 3% \
-                 or more is a warning, unless it is as large as a subset of the training set would have.",
+                 or more is a warning, unless it is so large that the evaluation set seems to be drawn from the \
+                 training set on purpose.",
         quiet: "Evaluating on the training set is a note, and so are splits that cannot be told apart. Augmented \
                 copies of a sample are not recognised.",
         remedies: &[
@@ -179,7 +180,7 @@ fn judge(facts: &Facts, overlap: Overlap) -> Option<Finding> {
     let evaluation = facts.evaluations().iter().find(is_its_own);
     let (title, name) = evaluation.map_or(("an evaluation", "evaluation"), |own| (own.title(), &own.name));
     let headline = format!(
-        "{} of the samples of {title} were also trained on: {}",
+        "data leakage: {} of the samples of {title} are also in the training data ({})",
         Percent(fraction),
         some_of(trained_on, samples, "sample")
     );

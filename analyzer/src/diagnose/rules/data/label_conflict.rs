@@ -24,8 +24,8 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "The same input comes again with a different target.",
         method: "Each sample's input and target get a fingerprint. Among the inputs that come again, it is an error \
-                 if the target changes a quarter as often as random targets would. Short inputs can be equal by \
-                 coincidence, so theirs must change as often as random targets would.",
+                 if the target changes at least a quarter as often as random targets would. Short inputs can be equal \
+                 by coincidence, so theirs must change as often as random targets would.",
         quiet: "A few noisy labels, mixup, targets that are masked at random, and targets that are noise or that a \
                 model computes.",
         remedies: &[

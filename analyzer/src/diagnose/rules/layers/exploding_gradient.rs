@@ -19,7 +19,7 @@ pub const RULE: Rule = Rule {
         meaning: "The gradient grows without bound, with depth, sequence length or time, or it is far larger than the \
                   weights.",
         method: "Any of three signs is enough. The gradient grows 3,000-fold on its way back through the layers. The \
-                 first step overwrites a weight. Or the gradient norm grows 1,000-fold over the run.",
+                 first update is larger than its weight. Or the gradient norm grows 1,000-fold over the run.",
         quiet: "A large gradient in a run that goes on to learn well.",
         remedies: &[
             "A deep or recurrent network has no norm layers: add them, use an LSTM or a GRU, and clip the gradient.",

@@ -123,7 +123,7 @@ fn since_a_collapse(facts: &Facts, track: &Track) -> Option<Finding> {
     let finding = RULE
         .finding(Severity::Warning, facts.run.since(since), headline)
         .line(format!(
-            "for the last {} of the run, no layer changes by more than {} of its norm per step",
+            "in a typical step of the last {} of the run, no layer changes by more than {} of its norm",
             Percent(fraction),
             Num(ratio)
         ))

@@ -20,8 +20,8 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Weights do not change, although they get gradients and have a learning rate.",
         method: "At the last 5 steps or more, their measured update is 0, or is less than 1e-5 of what the optimizer \
-                 should give. Or they change at each step and get nowhere. Or backward passes run without any \
-                 optimizer step.",
+                 should give. Or they change at each step, but their net change is about 0. Or backward passes run \
+                 without any optimizer step.",
         quiet: "A warm-up that starts at 0, and a run that has converged.",
         remedies: &[
             "optimizer.step() is never called.",

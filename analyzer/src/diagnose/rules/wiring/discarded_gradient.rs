@@ -32,6 +32,7 @@ pub const RULE: Rule = Rule {
         remedies: &[
             "zero_grad() is inside the accumulation loop: call it once per step.",
             "zero_grad() is called between backward() and step().",
+            "optimizer.step() is never called.",
         ],
     },
 };

@@ -14,8 +14,8 @@ pub const RULE: Rule = Rule {
     plot: Plot::Loss,
     about: About {
         meaning: "An optimizer uses old gradients again, because nothing has cleared them.",
-        method: "Between two steps of an optimizer, the norm of its gradients is not 0 before any of the backward \
-                 passes.",
+        method: "Between two steps of an optimizer, its gradients are never cleared: their norm is above 0 before all \
+                 of the backward passes.",
         quiet: "Gradient accumulation within a step, the other network of a GAN, master weights, and gradients that \
                 are cleared to zeros.",
         remedies: &[
