@@ -89,7 +89,7 @@ def main() -> None:
     options = parser.parse_args()
     pytorch = [sys.executable, str(Path(__file__).with_name("workloads.py"))]
     columns = {"control": (pytorch, "bare")} | {
-        name: (pytorch, name) for name in (*BASELINES, "idle hooks", "traintape")
+        name: (pytorch, name) for name in (*BASELINES, "idle hooks", "traintape", "skipped")
     }
     columns |= {"tch": ([options.tch], "traintape")} if options.tch else {}
     columns = {name: column for name, column in columns.items() if name in (options.columns or columns)}
@@ -98,6 +98,9 @@ def main() -> None:
         print(f"{workload:12}", end="", flush=True)
         step = None
         for program, watcher in columns.values():
+            if program != pytorch and workload == "llama":
+                print(" " * 11, end="")
+                continue
             count = 1 if watcher in BASELINES else options.pairs
             pairs = [ratio([*program, workload], watcher, options.seconds) for _ in range(count)]
             step = step or statistics.median(seconds for _, seconds in pairs)

@@ -1,6 +1,7 @@
 """Training steps to time, and the ways to watch them. As a program, it trains when it is told to."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -56,7 +57,27 @@ def transformer(
     return model, _cycling(lambda: torch.randint(vocabulary, (batch, context)), vocabulary, batch * context)
 
 
-WORKLOADS = {"mlp": mlp, "resnet": resnet, "transformer": transformer}
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.model(input_ids=ids).logits.flatten(0, 1)
+
+
+def llama(vocabulary: int = 1000, batch: int = 2, context: int = 16) -> Workload:
+    """Deep and thin, so that Python takes nearly all its time, as it does on the host of a GPU."""
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 172, "num_hidden_layers": 32, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, use_cache=False, **sizes))
+    model = _Logits(peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")))
+    return model, _cycling(lambda: torch.randint(vocabulary, (batch, context)), vocabulary, batch * context)
+
+
+WORKLOADS = {"mlp": mlp, "resnet": resnet, "transformer": transformer, "llama": llama}
 
 
 @contextlib.contextmanager
@@ -72,15 +93,17 @@ def by_hand(model: nn.Module, optimizer: torch.optim.Optimizer, _: Path) -> Iter
     def after_call(_: nn.Module, __: object, output: object) -> None:
         if isinstance(output, Tensor):
             measure(output)
-            output.register_hook(measure)
+            if output.requires_grad:
+                output.register_hook(measure)
 
     def after_step(*_: object) -> None:
-        for parameter, snapshot in zip(model.parameters(), snapshots, strict=True):
+        for parameter, snapshot in zip(trained, snapshots, strict=True):
             for tensor in (parameter.grad, parameter, parameter.detach() - snapshot):
                 measure(tensor)
             snapshot.copy_(parameter.detach())
 
-    snapshots = [parameter.detach().clone() for parameter in model.parameters()]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    snapshots = [parameter.detach().clone() for parameter in trained]
     for module in model.modules():
         module.register_forward_hook(after_call)
     optimizer.register_step_post_hook(after_step)
@@ -119,6 +142,7 @@ def idle_hooks(*_: object) -> Iterator[None]:
 WATCHERS = {
     "bare": lambda *_: contextlib.nullcontext(),
     "traintape": traintape.record,
+    "skipped": functools.partial(traintape.record, every=10**9),
     "idle hooks": idle_hooks,
     "by hand": by_hand,
     "wandb": with_wandb,
@@ -129,7 +153,7 @@ def serve(workload: str, watcher: str, path: str) -> None:
     """For each number that it reads, it takes that many steps and prints the seconds."""
     torch.manual_seed(0)
     model, next_batch = WORKLOADS[workload]()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
     with WATCHERS[watcher](model, optimizer, Path(path)):
         for line in sys.stdin:
             began = time.perf_counter()

@@ -86,9 +86,9 @@ pub struct Summary {
     pub thinned_from: Option<u64>,
     #[serde(skip)]
     pub thinned: Thinned,
-    /// Tensors were measured at one in so many steps.
+    /// Tensors were measured at one in so many steps; `None` if the recorder chose the steps itself.
     #[serde(skip)]
-    pub every: u64,
+    pub every: Option<u64>,
     #[serde(skip)]
     pub is_damaged: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -201,7 +201,7 @@ impl Summary {
             has_single_samples: run.passes.iter().any(|pass| pass.sample_count() == 1),
             thinned_from: run.thinned.tensors,
             thinned: run.thinned,
-            every: run.start.options.get("every").and_then(serde_json::Value::as_u64).unwrap_or(1),
+            every: run.start.options.get("every").map_or(Some(1), serde_json::Value::as_u64),
             is_damaged: run.is_damaged,
             probe: probes::distinct(&run.probes),
             unseen: run.unseen.clone(),

@@ -99,7 +99,11 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
         lines.push(("batches", format!("{all} in total, {distinct} distinct")));
     }
     lines.extend(probe(&run.probe).into_iter().map(|line| ("probe", line)));
-    lines.extend((run.every > 1).then(|| ("tensors", format!("measured every {} steps", Count(run.every)))));
+    match run.every {
+        Some(0 | 1) => {}
+        Some(steps) => lines.push(("tensors", format!("measured every {} steps", Count(steps)))),
+        None => lines.push(("tensors", "measured at the first steps, after spikes, and at intervals".into())),
+    }
     lines.extend(thinned(run.thinned).map(|thinned| ("thinned", thinned)));
     let label = |signal: &str| if signal == LEFT_OUT { LEFT_OUT } else { "not observed" };
     lines.extend(run.unseen.iter().map(|unseen| (label(&unseen.signal), unseen.reason.clone())));

@@ -38,7 +38,7 @@ pub(crate) struct Ledger {
     /// Whether the current step has anything in it but descriptions.
     step_is_used: bool,
     /// The optimizers that have ended the current step.
-    stepped: Vec<Option<Text>>,
+    stepped: HashSet<Option<Text>>,
     losses: Losses,
     logged: HashMap<Text, u32>,
     training_loaders: HashSet<u32>,
@@ -57,7 +57,7 @@ impl Ledger {
             order: 0,
             step: start_step,
             step_is_used: false,
-            stepped: Vec::new(),
+            stepped: HashSet::default(),
             losses: Losses::default(),
             logged: HashMap::default(),
             training_loaders: HashSet::default(),
@@ -119,7 +119,7 @@ impl Ledger {
         self.end_step(None, &Ending::Unfinished, Vec::new(), Instant::now());
     }
 
-    fn seconds(&self, at: Instant) -> f64 {
+    pub fn seconds(&self, at: Instant) -> f64 {
         at.duration_since(self.began).as_secs_f64()
     }
 
@@ -197,7 +197,7 @@ impl Ledger {
         }
         self.release(self.held.len(), optimizer.as_ref(), false);
         if !unfinished {
-            self.stepped.push(optimizer);
+            self.stepped.insert(optimizer);
             self.outcomes.end(self.step, ending.is_skipped());
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -20,6 +21,7 @@ use crate::{Error, Options, Summary, exit, lock};
 pub struct Recorder {
     pub(crate) state: Arc<Mutex<State>>,
     pub(crate) options: Options,
+    pub(crate) own_nanoseconds: AtomicU64,
     start: Row,
     start_time: Option<f64>,
     /// From when it has a file.
@@ -65,7 +67,7 @@ impl Recorder {
         };
         let (start_time, start) = (start.time, Row::new(Kind::Run, name::START).with_detail(&start));
         let state = Arc::new(Mutex::new(fresh_state(&options, &start)));
-        Ok(Self { state, options, start, start_time, closer: OnceLock::new() })
+        Ok(Self { state, options, own_nanoseconds: 0.into(), start, start_time, closer: OnceLock::new() })
     }
 
     /// Claims the path and starts the writer. Without a `run` id, a recording that starts after
@@ -201,6 +203,7 @@ impl Closer {
         state.ledger.push(Event::Observed(Observation::new(Row::new(Kind::Run, name::END), Source::Nothing)));
         state.ledger.drain();
         let (rows, steps) = (state.ledger.take_rows(), state.ledger.steps() - self.start_step);
+        let avoidable_cost = state.schedule.avoidable_cost();
         // The writer takes this lock when it comes for rows.
         drop(state);
         let closed = writer.finish(rows, end);
@@ -211,6 +214,7 @@ impl Closer {
             write_error: closed.error,
             is_parquet: closed.is_parquet,
             is_continued: self.is_continued,
+            avoidable_cost,
         })
     }
 }

@@ -12,12 +12,23 @@ const LARGEST_START_STEP: u64 = 1 << 52;
 /// Less would not hold a first step.
 const LEAST_SIZE: u64 = 100_000;
 
+/// Which steps get tensor statistics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Every {
+    /// The first steps, those after a sign of harm, and as many others as 2% of the time allow.
+    Auto,
+    /// Each Nth.
+    #[serde(untagged)]
+    Steps(u64),
+}
+
 /// The options that all front ends share.
 #[derive(Clone, Debug, serde::Deserialize)]
 #[serde(default)]
 pub struct Options {
-    /// Tensor statistics are taken at each Nth step.
-    pub every: u64,
+    /// Which steps get tensor statistics.
+    pub every: Every,
     /// Globs of the names to record; all names if empty.
     pub include: Vec<String>,
     /// Globs of the names to leave out.
@@ -37,7 +48,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            every: 1,
+            every: Every::Steps(1),
             include: vec![],
             exclude: vec![],
             updates: true,
@@ -51,7 +62,7 @@ impl Default for Options {
 
 impl Options {
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        if self.every == 0 {
+        if self.every == Every::Steps(0) {
             return Err(Error::Option("`every` is 0; use 1 to record each step, or N for each Nth".into()));
         }
         if self.max_size < LEAST_SIZE {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
 
 use crate::HashMap;
+use crate::spikes::Spikes;
 
 /// A step whose numbers have all arrived.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +26,9 @@ pub(crate) struct Outcomes {
     /// Whether a front end collects them. Harm is noticed either way.
     pub are_wanted: bool,
     pub first_harm: Option<u64>,
+    /// Set at any harm and at any spike, until it is taken.
+    pub has_sign_of_harm: bool,
+    spikes: Spikes,
     current: Outcome,
     ended: Vec<Outcome>,
     /// Masks and tables of scores may hold infinities from the start.
@@ -37,6 +41,7 @@ impl Outcomes {
             self.current.passes.extend(row.pass);
         }
         let Some(stats) = &row.stats else { return };
+        self.has_sign_of_harm |= self.spikes.is_shown_by(row);
         let is_finite = stats.finite_count() == stats.numel;
         let harm = match row.kind {
             _ if is_finite => None,
@@ -77,6 +82,7 @@ impl Outcomes {
     pub fn end(&mut self, step: u64, is_skipped: bool) {
         let mut outcome = Outcome { step, ..std::mem::take(&mut self.current) };
         outcome.harm = outcome.harm.filter(|_| !is_skipped);
+        self.has_sign_of_harm |= outcome.harm.is_some();
         self.first_harm = self.first_harm.or(outcome.harm.as_ref().map(|_| step));
         if self.are_wanted {
             self.ended.push(outcome);

@@ -67,10 +67,18 @@ impl Reading {
         Self(Arc::new((Layout::default(), Awaited::ready(Moments::of(value)))))
     }
 
-    fn on_host(tensor: &HostTensor, moments: Moments) -> Self {
+    /// A tensor in host memory whose moments are known.
+    pub fn on_host(tensor: &HostTensor, moments: Moments) -> Self {
         let dtype: &'static str = tensor.dtype().into();
         let layout = Layout { shape: tensor.shape().collect(), dtype: dtype.into(), device: "cpu".into() };
         Self(Arc::new((layout, Awaited::ready(moments))))
+    }
+
+    /// The reading of a tensor of this shape that has these elements, and zeros for the rest. `None` while they are
+    /// on a device.
+    pub fn padded_to(&self, shape: Vec<usize>) -> Option<Self> {
+        let moments = self.moments()?.padded_to(shape.iter().fold(1, |count, size| count.saturating_mul(*size as u64)));
+        Some(Self(Arc::new((Layout { shape, ..self.layout().clone() }, Awaited::ready(moments)))))
     }
 
     pub(crate) fn pending(layout: Layout) -> Self {

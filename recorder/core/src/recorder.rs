@@ -1,11 +1,15 @@
 //! What front ends report to the recorder. Any thread may do so: a device's backward pass runs on a
 //! thread of its own.
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
 use traintape_schemas::detail::{self, ParameterState};
 use traintape_schemas::probe::Probe;
 use traintape_schemas::{Kind, Role, Row, Text, name, signals};
 
 use crate::event::{Ending, Event, Source};
+use crate::pace::Timing;
 use crate::{Backward, Component, Entry, Outcome, Pass, Reading, Recorder, Samples, Site, Step};
 
 /// One tensor of a batch.
@@ -78,6 +82,11 @@ impl Recorder {
             state.observe(Row::new(Kind::Pass, module.clone()), Some(&pass), Source::Nothing);
         }
         (pass, begins)
+    }
+
+    /// Whether a training pass that began now would be detailed.
+    pub fn next_is_detailed(&self) -> bool {
+        self.state().schedule.next_is_due()
     }
 
     /// Makes the next call begin a new pass, because there is a new batch.
@@ -168,6 +177,7 @@ impl Recorder {
         let mut state = self.state();
         (state.scale, state.reached_a_pass) = (backward.scale.clone(), false);
         state.reached_sites.clear();
+        state.with_finite_gradients.clear();
         state.push(Event::Backward(backward));
     }
 
@@ -219,7 +229,9 @@ impl Recorder {
             return false;
         }
         if !matches!(ending, Ending::Unfinished) {
-            state.schedule.count(optimizer.as_ref(), plan);
+            let own = Duration::from_nanos(self.own_nanoseconds.load(Relaxed)).as_secs_f64();
+            let clocks = Timing { total: state.ledger.seconds(Instant::now()), own };
+            state.schedule.count(optimizer.as_ref(), plan, clocks);
             state.passes.end_step();
         }
         for (role, name, layout, parameter) in layouts {
@@ -227,6 +239,11 @@ impl Recorder {
         }
         state.push(Event::Step { optimizer, ending, observations, checks });
         true
+    }
+
+    /// Time that the front end has spent on recording.
+    pub fn add_own_time(&self, time: Duration) {
+        self.own_nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
     }
 
     /// The steps whose numbers have arrived since the last call, if they are [wanted](crate::Options::outcomes).

@@ -28,12 +28,15 @@ pub(crate) struct State {
     pub ledger: Ledger,
     pub passes: Passes,
     pub schedule: Schedule,
+    has_met_harm: bool,
     pub rectified: Rectified,
     pub memory: Memory,
     descriptions: Descriptions,
     /// The loss scale of the backward pass under way.
     pub scale: Option<Reading>,
     pub reached_a_pass: bool,
+    /// The optimizers whose gradients are known to have been finite as it ended.
+    pub with_finite_gradients: HashSet<Text>,
     /// The sites that it has given a gradient. A recomputed checkpoint taps its inputs a second time.
     pub reached_sites: HashSet<(u64, Kind, Text, u32, u32)>,
     pub sink: Sink,
@@ -45,11 +48,13 @@ impl State {
             ledger: Ledger::new(options.start_step),
             passes: Passes::default(),
             schedule: Schedule::new(options.every, options.start_step),
+            has_met_harm: false,
             rectified: Rectified::default(),
             memory: Memory::default(),
             descriptions: Descriptions::default(),
             scale: None,
             reached_a_pass: false,
+            with_finite_gradients: HashSet::default(),
             reached_sites: HashSet::default(),
             sink: Sink::Waiting(Vec::new()),
         };
@@ -63,7 +68,11 @@ impl State {
             return;
         }
         self.ledger.push(event);
-        if self.ledger.outcomes.first_harm.is_some() && self.schedule.notice_harm() {
+        if std::mem::take(&mut self.ledger.outcomes.has_sign_of_harm) {
+            self.schedule.notice_sign_of_harm();
+        }
+        if self.ledger.outcomes.first_harm.is_some() && !std::mem::replace(&mut self.has_met_harm, true) {
+            self.schedule.notice_harm();
             self.hand_over();
             if let Sink::Writing(writer) = &self.sink {
                 writer.notice_harm();

@@ -24,7 +24,8 @@ impl Step {
         Self { optimizer, ending, observations: Vec::new(), checks: Vec::new(), layouts: Vec::new(), plan }
     }
 
-    /// Whether weights, updates and buffers are due at this step. Gradients always are.
+    /// Whether weights, updates and buffers are due at this step. At other steps, gradients are only
+    /// checked for NaN and Inf.
     pub fn is_detailed(&self) -> bool {
         self.plan.measure
     }
@@ -49,7 +50,12 @@ impl Step {
     pub fn weight(&mut self, name: &Text, parameter: ParameterState, weight: Reading, update: Option<Reading>) {
         self.layouts.push((Role::Weight, name.clone(), weight.layout().clone(), Some(parameter)));
         self.tensor(Kind::Weight, name, weight, None);
-        if let Some(update) = update.filter(|_| self.plan.is_prepared) {
+        update.into_iter().for_each(|update| self.update(name, update));
+    }
+
+    /// A parameter's change in the step.
+    pub fn update(&mut self, name: &Text, update: Reading) {
+        if self.plan.is_prepared {
             self.tensor(Kind::Update, name, update, None);
         }
     }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+const NOTABLE_COST: f64 = 0.1;
+
 /// What a recording came to. It displays as the line that ends one.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -20,6 +22,8 @@ pub struct Summary {
     pub is_parquet: bool,
     /// Whether it continues the run that was last recorded to its path.
     pub is_continued: bool,
+    /// The recorder's own time over the rest of the steps' time, if [`Every::Auto`](crate::Every) could lower it.
+    pub avoidable_cost: Option<f64>,
 }
 
 /// Writes a line to stderr. In one write, so that ranks' lines do not run into each other; and
@@ -39,6 +43,9 @@ impl fmt::Display for Summary {
         if let Some(error) = &self.write_error {
             let remedy = if self.is_parquet { "" } else { "; `analyze recover` makes it plain Parquet" };
             write!(out, " (incomplete: {error}{remedy})")?;
+        }
+        if let Some(cost) = self.avoidable_cost.filter(|cost| *cost > NOTABLE_COST) {
+            write!(out, r#" (recording added {:.0}% to the CPU's time; every="auto" costs less)"#, 100.0 * cost)?;
         }
         // Of a folder, `analyze` takes all the files of the latest run.
         let is_rank = self.path.file_stem().is_some_and(|stem| stem.to_string_lossy().contains(".rank"));

@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use pyo3::exceptions::PyException;
 use pyo3::panic::PanicException;
@@ -11,12 +12,15 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
+use crate::recorder::Recorder;
+
 /// In seconds. An observer may run the user's logger, which may wait for the thread that waits for the lock.
 const LONGEST_WAIT: u32 = 10;
 
 thread_local! {
     /// The address of the guard that this thread is inside of, or 0.
     static ENTERED: Cell<usize> = const { Cell::new(0) };
+    static IS_TIMED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The parts of `traintape._torch` that the guard needs.
@@ -51,6 +55,7 @@ fn without_unwinding<T>(work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
 #[pyclass(frozen)]
 pub struct Guard {
     is_active: AtomicBool,
+    core: Py<Recorder>,
     /// The Python half, with the methods `is_paused` and `absorbs`.
     policy: Py<PyAny>,
     /// Empty unless some thread has paused recording.
@@ -70,10 +75,21 @@ impl Guard {
         Ok(self.is_active.load(Relaxed) && (self.pauses.bind(py).is_empty() || !is_paused()?))
     }
 
+    /// Counts the work as the recorder's own time, unless it lies within other such work.
+    fn timed<T>(&self, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        let began = (!IS_TIMED.replace(true)).then(Instant::now);
+        let result = without_unwinding(work);
+        if let Some(began) = began {
+            IS_TIMED.set(false);
+            self.core.get().0.add_own_time(began.elapsed());
+        }
+        result
+    }
+
     /// Does some work for `observer`. `None` if it failed, and the policy lets training go on.
     fn attempt<T>(&self, observer: &Bound<'_, PyAny>, work: impl FnOnce() -> PyResult<T>) -> PyResult<Option<T>> {
         let py = observer.py();
-        without_unwinding(work).map(Some).or_else(|error| {
+        self.timed(work).map(Some).or_else(|error| {
             let absorbs = self.policy.bind(py).call_method1(intern!(py, "absorbs"), (observer, error.value(py)))?;
             if absorbs.is_truthy()? { Ok(None) } else { Err(error) }
         })
@@ -140,8 +156,8 @@ impl Guard {
 #[pymethods]
 impl Guard {
     #[new]
-    fn new(policy: Py<PyAny>, pauses: Py<PyList>, lock: Py<PyAny>, torch: Torch) -> Self {
-        Self { is_active: true.into(), policy, pauses, lock, torch }
+    fn new(core: Py<Recorder>, policy: Py<PyAny>, pauses: Py<PyList>, lock: Py<PyAny>, torch: Torch) -> Self {
+        Self { is_active: true.into(), core, policy, pauses, lock, torch }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

@@ -16,6 +16,7 @@ mod outline;
 mod recorder;
 mod room;
 mod signals;
+mod table;
 
 use pyo3::prelude::*;
 
@@ -55,6 +56,8 @@ mod _native {
     use super::room::{free_host_bytes, needed_to_borrow, needed_to_keep};
     #[pymodule_export]
     use super::signals::{Signal, module_roles, optimizer_families};
+    #[pymodule_export]
+    use super::table::TableMoments;
 
     #[pymodule_export]
     const CHUNK: usize = device::CHUNK;

@@ -13,6 +13,10 @@ pub struct Reading(pub core::Reading);
 
 #[pymethods]
 impl Reading {
+    fn padded_to(&self, shape: Vec<usize>) -> Option<Self> {
+        self.0.padded_to(shape).map(Self)
+    }
+
     /// The statistics by column name, once they have arrived.
     fn statistics(&self) -> Option<Vec<(&'static str, f64)>> {
         use traintape_schemas::column::*;

@@ -137,8 +137,9 @@ impl Step {
     ) -> PyResult<()> {
         let step = self.open()?;
         for ((name, state), (weight, update)) in parameters.0.iter().zip(readings) {
-            if let Some(weight) = weight {
-                step.weight(name, state.clone(), weight.0, inner(update));
+            match weight {
+                Some(weight) => step.weight(name, state.clone(), weight.0, inner(update)),
+                None => inner(update).into_iter().for_each(|update| step.update(name, update)),
             }
         }
         Ok(())
@@ -225,6 +226,15 @@ impl Recorder {
     fn enter(&self, module: &str, differentiable: bool, training: bool, chained: bool) -> (Pass, bool) {
         let (pass, begins) = self.0.enter(&module.into(), core::Entry { differentiable, training, chained });
         (Pass(pass), begins)
+    }
+
+    #[getter]
+    fn next_is_detailed(&self) -> bool {
+        self.0.next_is_detailed()
+    }
+
+    fn has_finite_gradients(&self, optimizer: &str) -> bool {
+        self.0.has_finite_gradients(optimizer)
     }
 
     fn is_in_pass(&self) -> bool {

@@ -143,7 +143,8 @@ def record(
         optimizer: An optimizer, a list or dict of them, or None. Any other optimizer that updates these models
             is found and recorded too.
         path: Where to write the trace. An earlier trace at this path is renamed, with a number added.
-        every: Record tensor statistics only at every Nth step. Losses, learning rates and batches are always recorded.
+        every: Record tensor statistics only at every Nth step; or, with "auto", as often as 2% of the training's
+            time allows. Losses, learning rates and batches are always recorded.
         include: Glob patterns for the modules and parameters to record. A module includes everything inside it.
         exclude: Glob patterns for the modules and parameters not to record.
         updates: If False, weight updates are not measured, which saves the memory for a copy of the weights.

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -83,6 +83,8 @@ private_backend_name = find("torch", "_C._get_privateuse1_backend_name") or (lam
 #: The ids of the global hooks that take keyword arguments.
 HOOKS_WITH_KEYWORDS = find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs")
 
+HOOKS_OF_A_MODULE = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
 # The inner function, where there is one, also sees a program that imported the outer one by name.
 _INNER_CLIP = (nn.utils.clip_grad, "_clip_grads_with_norm_")
 #: The owner and the name of the function that clips gradients to a norm.
@@ -98,6 +100,12 @@ def is_symbolic() -> bool:
     """Whether tensors are being traced or transformed, so that they are not the run's own."""
     is_fake_mode = _count_dispatch_modes() and _dispatch_mode(_FAKE) is not None
     return bool(_is_fx_tracing() or _is_tracing() or _is_transforming() or is_fake_mode)
+
+
+def has_compiled() -> bool:
+    """Whether the compiler has looked at any code in this process."""
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return compiler is not None and bool(getattr(getattr(compiler, "input_codes", None), "seen", True))
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -146,6 +154,11 @@ def is_reentered(code_name: str, frame: FrameType | None) -> bool:
         if frame.f_code is code:
             return True
     return False
+
+
+def modules_called_in(frames: Iterable[FrameType]) -> Iterator[object]:
+    calls = (frame for frame in frames if frame.f_code.co_name == MODULE_CALL and _is_torch(frame))
+    return (frame.f_locals.get("self") for frame in calls)
 
 
 def _is_torch(frame: FrameType) -> bool:

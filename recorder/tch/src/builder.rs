@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use tch::nn::VarStore;
-use traintape_core::{self as core, Options};
+use traintape_core::{self as core, Every, Options};
 
 use crate::session::Session;
 use crate::{Error, Recorder};
@@ -25,7 +25,14 @@ pub struct Builder {
 impl Builder {
     /// Takes tensor statistics at each Nth step only. Losses, rates and batches are always taken.
     pub fn every(mut self, steps: u64) -> Self {
-        self.options.every = steps;
+        self.options.every = Every::Steps(steps);
+        self
+    }
+
+    /// Takes tensor statistics at the first steps, after any sign of harm, and otherwise as often as 2% of the
+    /// training's time allows.
+    pub fn every_auto(mut self) -> Self {
+        self.options.every = Every::Auto;
         self
     }
 

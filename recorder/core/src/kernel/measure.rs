@@ -22,6 +22,10 @@ impl<E: Element> Job for Measure<'_, E> {
     }
 }
 
+pub(super) fn dense_moments(dtype: DType, bytes: &[u8], isa: Isa) -> Moments {
+    with_element!(dtype, E => isa.run(Measure::<E>(bytemuck::cast_slice(bytes))))
+}
+
 enum Part<'a> {
     Dense(DType, &'a [u8]),
     /// A whole tensor with gaps or overlaps in memory.
@@ -31,7 +35,7 @@ enum Part<'a> {
 impl Part<'_> {
     fn measure(self, isa: Isa) -> Moments {
         match self {
-            Self::Dense(dtype, bytes) => with_element!(dtype, E => isa.run(Measure::<E>(bytemuck::cast_slice(bytes)))),
+            Self::Dense(dtype, bytes) => dense_moments(dtype, bytes, isa),
             Self::Strided(tensor) => {
                 let ((distinct, copies), mut total) = (tensor.in_memory_order(), Moments::default());
                 with_element!(tensor.dtype(), E => {
@@ -61,7 +65,7 @@ pub fn measure(tensor: &HostTensor, isa: Isa) -> Moments {
     match tensor.dense() {
         // No bytes need not be aligned, and so cannot be cast.
         Some([]) => Moments::default(),
-        Some(bytes) if part_length(tensor.numel()) >= tensor.numel() => Part::Dense(tensor.dtype(), bytes).measure(isa),
+        Some(bytes) if part_length(tensor.numel()) >= tensor.numel() => dense_moments(tensor.dtype(), bytes, isa),
         _ => measure_all([tensor], isa)[0],
     }
 }

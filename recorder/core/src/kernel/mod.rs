@@ -8,6 +8,7 @@ mod element;
 mod measure;
 pub(crate) mod parallel;
 mod quick;
+mod table;
 mod tally;
 mod tensor;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use pulp::{Arch, Scalar, Simd, WithSimd};
 pub use element::DType;
 pub(crate) use element::{Element, with_element};
 pub use measure::{measure, measure_all};
+pub use table::Table;
 pub use tally::{tally_classes, units_on};
 pub use tensor::{HostTensor, byte_span};
 pub use update::measure_updates;

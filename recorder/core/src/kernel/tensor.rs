@@ -55,7 +55,7 @@ impl<'a> HostTensor<'a> {
         is_dense.then_some(self.bytes)
     }
 
-    fn is_contiguous(&self) -> bool {
+    pub(super) fn is_contiguous(&self) -> bool {
         let mut inner = self.axes.iter().rev().filter(|axis| axis.size > 1);
         self.bytes.is_empty()
             || inner.try_fold(1, |stride, axis| (axis.stride == stride).then(|| stride * axis.size)).is_some()

@@ -5,6 +5,7 @@ An ordinary call within another one begins and ends in `calls.rs`. All others co
 
 import operator
 import sys
+import traceback
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -15,7 +16,6 @@ from torch.nn import Module
 
 from traintape import _native, _torch
 from traintape._capture import global_hooks
-from traintape._capture.models import Layer
 from traintape._capture.passes import COMPILED, enter_pass
 from traintape._capture.taps import Taps
 from traintape._inspect.nested import tensors_in
@@ -57,8 +57,6 @@ class EagerCalls(Observer):
         #: The passes whose first call had no positional tensor, and has not returned yet.
         self._awaiting_inputs: set[int] = set()
         self._latest_pass: Pass | None = None
-        #: The id of the latest exception, and the innermost module that it came through.
-        self._raised: tuple[int, str] | None = None
 
     def install(self) -> list[Undo]:
         if not global_hooks.SHOWS_KEYWORDS:
@@ -74,15 +72,19 @@ class EagerCalls(Observer):
 
     def origin_of(self, error: BaseException) -> str | None:
         """The innermost recorded module that an exception came through."""
-        if self._raised is not None and self._raised[0] == id(error):
-            return self._raised[1]
-        stack = self._stacks.get(get_ident())
-        return stack[-1].layer.name if stack else None
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        names = (self.models.layers.get(id(module)) for module in _torch.modules_called_in(reversed(frames)))
+        stack = self._stacks.get(get_ident()) or ()
+        layer = next(filter(None, names), stack[-1].layer if stack else None)
+        return None if layer is None else layer.name
+
+    def is_within_a_call(self) -> bool:
+        return bool(self._stacks.get(get_ident()))
 
     def _dropout(self, dropout: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """The function is in training mode unless it is told otherwise, whatever mode its caller is in."""
         stack = self._stacks.get(get_ident())
-        if stack and not (call := stack[-1]).layer.has_modes and not call.is_recomputed:
+        if stack and not global_hooks.taken_out and not (call := stack[-1]).layer.has_modes and not call.is_recomputed:
             given = {"p": 0.5, "training": True} | dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
             if type(given["p"]) is float and given["p"] > 0 and type(training := given["training"]) is bool:
                 self.guard.run(self.emit, DropoutCalled, call.pass_, call.layer, call.module, training)
@@ -136,8 +138,6 @@ class EagerCalls(Observer):
             return
         while (call := stack.pop()).module is not module:
             pass
-        if output is None:
-            self._note_exception(call.layer)
         self._record_tensors(call, kwargs, output, is_outermost=not stack)
         if not call.is_recomputed:
             if not (stack and is_tensor(output)):
@@ -148,11 +148,6 @@ class EagerCalls(Observer):
             if self._return_subscribers and output is not None:
                 callers = [caller.module for caller in stack]
                 self.emit(ModuleReturned, call.pass_, call.layer, call.number, module, args, kwargs, output, callers)
-
-    def _note_exception(self, layer: Layer) -> None:
-        error = sys.exc_info()[1]
-        if error is not None and (self._raised is None or self._raised[0] != id(error)):
-            self._raised = (id(error), layer.name)
 
     def _record_tensors(self, call: Call, kwargs: dict[str, Any], output: Any, is_outermost: bool) -> None:
         keyword_inputs = tensors_in(kwargs) if kwargs else []

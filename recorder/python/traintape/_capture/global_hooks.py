@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -41,6 +42,7 @@ class _SharedHooks:
             if not self.subscribers:
                 self._undo = self._register()
             self.subscribers += (pair,)
+            _put_back()
 
         def undo() -> None:
             with lock:
@@ -87,30 +89,64 @@ def _silence_warning() -> Undo:
     return undo
 
 
-def _without(handles: list[RemovableHandle], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A strict export fails while there is any global hook."""
-    registries: list[Any] = [handle.hooks_dict_ref() for handle in handles]
-    hooks = [registry.pop(handle.id, None) for registry, handle in zip(registries, handles, strict=True)]
+#: The handles of the hooks on calls, while they are registered.
+_handles: list[RemovableHandle] = []
+#: The hooks that have been taken out for a while.
+taken_out: list[tuple[RemovableHandle, Hook]] = []
+
+
+def _put_back() -> None:
+    with lock:
+        for handle, hook in taken_out:
+            registry: Any = handle.hooks_dict_ref()
+            registry[handle.id] = hook
+        taken_out.clear()
+
+
+def _without_hooks(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
+        with lock:
+            for handle in _handles:
+                registry: Any = handle.hooks_dict_ref()
+                if handle.id in registry:
+                    taken_out.append((handle, registry.pop(handle.id)))
         return call(*args, **kwargs)
     finally:
-        with lock:
-            # There are no handles left if the last recording has ended meanwhile.
-            for registry, handle, hook in zip(registries, handles, hooks, strict=False):
-                if hook is not None:
-                    registry[handle.id] = hook
+        _put_back()
+
+
+def has_one_subscriber() -> bool:
+    """And no global hook but the recorder's, whose order would change if it were taken out."""
+    return len(calls.subscribers) == 1 and all(len(handle.hooks_dict_ref() or ()) == 1 for handle in _handles)
+
+
+def call_without_inner_hooks(call: Hook, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the hooks for this module as PyTorch would, and for no module that it calls."""
+    _before_call(module, args)
+    try:
+        output = _without_hooks(call, module, *args, **kwargs)
+    except BaseException:
+        _after_call(module, args, None)
+        raise
+    _after_call(module, args, *((kwargs, output) if SHOWS_KEYWORDS else (output,)))
+    return output
 
 
 def _register_for_calls() -> list[Undo]:
     keywords = {"always_call": True} | ({"with_kwargs": True} if SHOWS_KEYWORDS else {})
-    handles = [register_module_forward_pre_hook(_before_call), register_module_forward_hook(_after_call, **keywords)]
+    _handles[:] = [
+        register_module_forward_pre_hook(_before_call),
+        register_module_forward_hook(_after_call, **keywords),
+    ]
     # The handle forgets this entry, which would count as a global hook for ever after.
     with_keywords = _torch.HOOKS_WITH_KEYWORDS or {}
     return [
-        functools.partial(with_keywords.pop, handles[1].id, None),
-        *(handle.remove for handle in handles),
-        handles.clear,
-        wrap(torch.export, "export", functools.partial(_without, handles)),
+        functools.partial(with_keywords.pop, _handles[1].id, None),
+        *(handle.remove for handle in _handles),
+        _handles.clear,
+        taken_out.clear,
+        # A strict export fails while there is any global hook.
+        wrap(torch.export, "export", _without_hooks),
         _silence_warning(),
     ]
 

@@ -48,8 +48,8 @@ class Optimizers:
         held = _held_ids(optimizer)
         for key, tracked in list(self.tracked.items()):
             other = tracked.optimizer()
-            is_alike = type(other) is type(optimizer) and other is not None and _held_ids(other) == held
-            if name is None and is_alike and tracked.last_step is not None:
+            may_be_replaced = name is None and tracked.last_step is not None and type(other) is type(optimizer)
+            if may_be_replaced and other is not None and _held_ids(other) == held:
                 self.tracked.pop(key, None)
         name = unique(name or type(optimizer).__name__, {tracked.name for tracked in list(self.tracked.values())})
         key = id(optimizer)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -105,6 +106,9 @@ class Parameters:
         self.source = ParameterSource(context)
         self._outline: tuple[object, ...] = ()
         self._listings: dict[object, Listing] = {}
+        #: The ids of each optimizer's tensors, and a listing whose positions refer to them.
+        self._held: dict[TrackedOptimizer, tuple[list[int], Listing]] = {}
+        self._are_shared = False
         context.events.subscribers[WrapperFound].append(self._switch_source)
         for kind in (ModelsChanged, OwnerDied):
             context.events.subscribers[kind].append(lambda _: self.forget())
@@ -119,6 +123,7 @@ class Parameters:
     def forget(self) -> None:
         self._outline = ()
         self._listings.clear()
+        self._held = {}
 
     def has_other_trainer(self) -> bool:
         """Whether another thread trains too. Then a parameter is safe to read only while its optimizer steps."""
@@ -135,6 +140,8 @@ class Parameters:
 
     def of_optimizer(self, stepping: TrackedOptimizer, with_the_rest: bool) -> Selection:
         """An optimizer's own parameters, and perhaps also all tensors that no other optimizer accounts for."""
+        if not with_the_rest and (selection := self._still_held_by(stepping)) is not None:
+            return selection
         optimizers = self._context.optimizers.by_precedence(stepping)
         everything, tensors = self._look(optimizers)
         with_the_rest = with_the_rest and not self.has_other_trainer()
@@ -142,7 +149,7 @@ class Parameters:
             return everything.select_from(tensors)
         with_idle = with_the_rest and self._context.optimizers.steps >= _STEPS_UNTIL_IDLE
         owners = (*(other for other in optimizers if other is stepping or (with_idle and other.last_step is None)),)
-        key = (*optimizers, owners, with_the_rest)
+        key = (self._key(optimizers), owners, with_the_rest)
         if (listing := self._listings.get(key)) is None:
             parameters = [
                 own for own in everything.parameters if (own.place.optimizer in owners if own.place else with_the_rest)
@@ -157,8 +164,33 @@ class Parameters:
         if digest is None or (digest, *tracked) != self._outline:
             self.forget()
             self._outline = (digest, *tracked)
-        key = tuple(by_precedence)
-        return self._listings.get(key) or self._listings.setdefault(key, self._scan(by_precedence, tensors)), tensors
+        if (listing := self._listings.get(self._key(by_precedence))) is None:
+            listing = self._scan(by_precedence, tensors)
+            self._listings[self._key(by_precedence)] = listing
+        return listing, tensors
+
+    def _key(self, by_precedence: list[TrackedOptimizer]) -> tuple[TrackedOptimizer, ...]:
+        """The optimizers' order makes no difference to a listing, unless they share a tensor."""
+        return tuple(by_precedence) if self._are_shared else ()
+
+    def _still_held_by(self, tracked: TrackedOptimizer) -> Selection | None:
+        """An optimizer's own parameters, without a look at the models. None if they have changed since the last."""
+        if (known := self._held.get(tracked)) is None or (optimizer := tracked.optimizer()) is None:
+            return None
+        ids, listing = known
+        tensors = list(itertools.chain(*self.source.groups(optimizer)))
+        return listing.select_from(tensors) if list(map(id, tensors)) == ids else None
+
+    def _note_holders(self, by_precedence: list[TrackedOptimizer], listed: dict[int, Parameter]) -> None:
+        """`listed` has the recorded parameters in their order, by the ids of their tensors."""
+        groups = {own: self.source.groups(found) for own in by_precedence if (found := own.optimizer()) is not None}
+        held = {own: list(map(id, itertools.chain(*tensors))) for own, tensors in groups.items()}
+        positions = {key: position for ids in held.values() for position, key in enumerate(ids)}
+        self._are_shared = len(positions) < sum(map(len, held.values()))
+        self._held = {} if self._are_shared else {own: (ids, Listing([])) for own, ids in held.items()}
+        for key, parameter in listed.items():
+            if parameter.place is not None and (known := self._held.get(parameter.place.optimizer)):
+                known[1].parameters.append(replace(parameter, position=positions[key]))
 
     def _places(self, by_precedence: list[TrackedOptimizer]) -> dict[int, tuple[Tensor, Place]]:
         """Each tensor that an optimizer holds, and where, by the tensor's id."""
@@ -197,7 +229,6 @@ class Parameters:
             name = f"{place.optimizer.name}.param_groups.{place.group}.{place.position}"
             parameters.append(listed(name, tensor, id(place.optimizer.optimizer()), place))
         self._context.events.emit(ParametersScanned, set(positions))
-        return Listing(
-            [parameter for parameter in parameters if selects(parameter.name)],
-            {name: position_of(buffer) for name, buffer in found.buffers.items() if selects(name)},
-        )
+        parameters = [parameter for parameter in parameters if selects(parameter.name)]
+        self._note_holders(by_precedence, {id(tensors[parameter.position]): parameter for parameter in parameters})
+        return Listing(parameters, {name: position_of(own) for name, own in found.buffers.items() if selects(name)})

@@ -35,6 +35,8 @@ from traintape._runtime.events import (
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
 
+_NOTHING = Selection.of([])
+
 
 @dataclass
 class _RunningStep:
@@ -232,7 +234,12 @@ class Steps(Observer):
         is_first_of_step = not self._stepped or tracked.name in self._stepped
         if is_first_of_step:
             self._stepped.clear()
-        running.selection = selection = self._parameters.of_optimizer(tracked, with_the_rest=is_first_of_step)
+        has_weights = step.is_detailed or step.prepares_next
+        has_gradients = step.is_detailed or not self.core.has_finite_gradients(tracked.name)
+        selection = _NOTHING
+        if has_weights or has_gradients:
+            selection = self._parameters.of_optimizer(tracked, with_the_rest=is_first_of_step and has_weights)
+        running.selection = selection
         self.optimizers.describe(optimizer, tracked)
         self.emit(OptimizerStepping, step, optimizer, self._loss_scale)
         # A scaler leaves these two on a fused optimizer, which unscales and skips by itself.
@@ -243,6 +250,8 @@ class Steps(Observer):
         self.emit(ParametersSelected, selection)
         if step.is_detailed:
             self.emit(WeightsChanging, selection, tracked)
+        if not has_gradients:
+            return selection
         if own_scale is self._loss_scale:
             self._send_gradients(step, selection, own_scale)
             return selection

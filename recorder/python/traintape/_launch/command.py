@@ -30,6 +30,14 @@ examples:
       Record each rank, to trace.rank0.parquet and trace.rank1.parquet."""
 
 
+def _every(text: str) -> int | str:
+    """Any other word is refused along with the other options' mistakes."""
+    try:
+        return int(text)
+    except ValueError:
+        return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m traintape",
@@ -42,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("-o", "--output", default=DEFAULT_PATH, metavar="PATH", help="where to write the trace (default: %(default)s)")
-    add("--every", type=int, metavar="N", help="record tensor statistics only at every Nth step (default: 1)")
+    add("--every", type=_every, metavar="N|auto", help="record tensors at every Nth step, or as 2%% of the time allows")
     add("--probe", action="store_true", help="run the model again on the first batch, to check how it is wired")
     add("--eager", action="store_true", help="turn torch.compile off, to record inside; results may differ slightly")
     add("--include", action="append", metavar="GLOB", help="record only these modules and parameters; may be repeated")
@@ -103,7 +111,7 @@ def main() -> NoReturn:
             "time": _now_at(path),
             "process": os.getpid(),
         }
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         parser.error(str(error))
     except OSError as error:
         parser.error(f"cannot record to {path}: {error.strerror}")

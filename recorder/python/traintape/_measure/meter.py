@@ -89,6 +89,8 @@ class Meter:
                 return self._outbox(tensor.device).fused_moments([tensor])[0]
             if reading := _native.read(tensor.detach()):
                 return reading
+            if tensor.is_sparse and tensor.is_cpu and (reading := _native.read(values_of(tensor))):
+                return reading.padded_to(tensor.shape)
             distinct = unexpanded(tensor)
             repeats = 1 if distinct is tensor else tensor.numel() // max(1, distinct.numel())
             return self._outbox(tensor.device).moments(values_of(distinct), tensor, repeats=repeats)
@@ -189,6 +191,12 @@ class Meter:
                 change = self._outbox(weight.device).moments(weight.detach(), weight, minus=snapshot)
             snapshot.copy_(weight)
         return self.tensor(weight), change
+
+    def update_of_rows(self, table: Tensor, rows: Tensor, earlier: Tensor) -> Reading | None:
+        """The change of a table in which only some rows have changed."""
+        if both := _native.read_updates([rows], [earlier])[0]:
+            return both[1].padded_to(table.shape)
+        return self._outbox(table.device).moments(rows, table, minus=earlier)
 
     def send(self) -> None:
         """Starts each device's copy to the host."""

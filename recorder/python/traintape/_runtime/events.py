@@ -178,6 +178,10 @@ class LossDictReturned(NamedTuple):
     output: Any
 
 
+class LossesNamed(NamedTuple):
+    """Such a dict has given names to terms of the loss."""
+
+
 # The backward pass
 
 

@@ -50,7 +50,7 @@ class Guard:
         self._core, self._threads, self._strict = core, threads, strict
         #: What the trace says is unseen, by the reason.
         self._unseen: dict[str, str] = {}
-        self.native = _native.Guard(self, _pauses, threading.RLock(), _torch)
+        self.native = _native.Guard(core, self, _pauses, threading.RLock(), _torch)
         self.run, self.deactivate = self.native.run, self.native.deactivate
 
     def __call__(self, observer: Callable[P, R]) -> Callable[P, R | None]:

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict
 from traintape import _native
 
 Logger = Callable[[dict[str, float], int], object]
+Every = int | Literal["auto"]
 OnNonFinite = Literal["stop", "dump"]
 _LEAST_SIZE = 100_000
 
@@ -17,7 +18,7 @@ _LEAST_SIZE = 100_000
 class OptionValues(TypedDict, total=False):
     """The keyword arguments of `record` and `start`."""
 
-    every: int
+    every: Every
     include: str | Sequence[str] | None
     exclude: str | Sequence[str] | None
     updates: bool
@@ -32,7 +33,7 @@ class OptionValues(TypedDict, total=False):
 
 @dataclasses.dataclass
 class Options:
-    every: int = 1
+    every: Every = 1
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
     updates: bool = True
@@ -52,7 +53,8 @@ class Options:
             advice = f"did you mean {nearest[0]!r}?" if nearest else f"the options are {', '.join(known)}"
             raise TypeError(f"traintape has no option {name!r}; {advice}")
         options = cls(**values)
-        options.every = _whole_number("every", options.every, least=1)
+        if options.every != "auto":
+            options.every = _whole_number("every", options.every, least=1, otherwise=", or 'auto'")
         options.start_step = _whole_number("start_step", options.start_step, least=0)
         options.max_size = _size(options.max_size)
         options.include = _globs("include", options.include)
@@ -73,11 +75,11 @@ class Options:
         return shared | {"outcomes": has_outcomes, "close_on_signals": True}
 
 
-def _whole_number(name: str, value: Any, least: int) -> int:
+def _whole_number(name: str, value: Any, least: int, otherwise: str = "") -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name}={value!r} is not an integer; use an integer of at least {least}") from None
+        raise TypeError(f"{name}={value!r} is not an integer; use an integer of at least {least}{otherwise}") from None
     if number < least:
         raise ValueError(f"{name}={value!r} is too small; use an integer of at least {least}")
     return number

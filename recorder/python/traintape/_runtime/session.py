@@ -21,6 +21,7 @@ from traintape._capture.loaders import Loaders
 from traintape._capture.loggers import Loggers
 from traintape._capture.losses import Losses
 from traintape._capture.seeds import Seeds
+from traintape._capture.skipped_passes import SkippedPasses
 from traintape._capture.steps import Steps
 from traintape._capture.taps import Taps
 from traintape._inspect.naming import named, prefixed
@@ -56,6 +57,7 @@ class Session:
         calls, backward = EagerCalls(context, taps), Backward(context, taps, self._steps.is_repeating)
         sources = [*discovery, self._steps, self._loaders, self._loggers, taps, calls, backward]
         sources += [Losses(context), Clipping(context), Seeds(context)]
+        sources += [SkippedPasses(context, calls)] if options.every != 1 else []
         observers = [*sources, *subscribers_for(context)]
         self._endings = endings.Endings(calls.origin_of)
         self._undo: list[Undo] = [

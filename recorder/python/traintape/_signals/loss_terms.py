@@ -26,6 +26,7 @@ from traintape._runtime.events import (
     BackwardEnded,
     LossComputed,
     LossDictReturned,
+    LossesNamed,
     LossPassedOn,
     LossTerm,
     ScalarLogged,
@@ -125,7 +126,9 @@ class LossTerms(Subscriber):
         """Takes the scalars in a dict for terms, whether the dict is the output or an item of it."""
         items = children(output)
         entries = [(key, item) for key, item in items if type(key) is str and is_scalar(item)]
-        for key, loss in entries if any(loss.requires_grad for _, loss in entries) else ():
+        if has_losses := any(loss.requires_grad for _, loss in entries):
+            self.emit(LossesNamed)
+        for key, loss in entries if has_losses else ():
             if loss.requires_grad:
                 self._name(loss, key, _NameSource.ENTRY)
             elif reading := self.meter.tensor(loss):

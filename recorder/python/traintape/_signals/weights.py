@@ -1,6 +1,8 @@
 """The statistics of each weight, of its update, and of each buffer."""
 
-from itertools import compress
+import operator
+from itertools import compress, repeat
+from typing import Any
 
 from torch import Tensor
 
@@ -9,12 +11,14 @@ from traintape._capture.parameters import Selection
 from traintape._inspect.objects import WeakIdentityMap
 from traintape._measure.meter import WeightAndUpdate
 from traintape._measure.snapshots import Snapshots
+from traintape._measure.sparse_tables import SparseTables
 from traintape._measure.tensors import fits
 from traintape._native import Reading, Step
 from traintape._runtime.context import Context
 from traintape._runtime.events import (
     ModelAboutToRun,
     ModelsChanged,
+    OptimizerStepping,
     OwnerDied,
     ParametersScanned,
     ParametersSelected,
@@ -34,6 +38,7 @@ class Weights(Subscriber):
         super().__init__(context)
         self._snapshots = Snapshots(context)
         self._copies = self._snapshots.copies
+        self._sparse = SparseTables(self.meter, self.options.updates)
         #: The listings whose parameters all have their initial value in the trace, and a snapshot that fits.
         self._introduced_listings: WeakIdentityMap[bool] = WeakIdentityMap()
         #: The last reading of each weight without a snapshot, with the state that it was taken in.
@@ -64,8 +69,10 @@ class Weights(Subscriber):
                 self._introduced[name] = identity
                 self._names_by_owner.setdefault(parameter.owner, set()).add(name)
                 self.core.initial_weight(name, parameter.state, reading)
+                if parameter.place is not None and (layer := self.models.layers.get(parameter.owner)) is not None:
+                    self._sparse.expect(tensor, layer.module(), parameter.place.optimizer.optimizer())
             snapshot = self._copies.get(name)
-            if not tensor.requires_grad and parameter.place is None:
+            if (not tensor.requires_grad and parameter.place is None) or id(tensor) in self._sparse.tables:
                 self._copies.pop(name, None)
             elif tensor.requires_grad if snapshot is None else not fits(snapshot, tensor):
                 lacking[name] = tensor
@@ -73,6 +80,7 @@ class Weights(Subscriber):
         self._introduced_listings[selection.listing] = is_complete
 
     def _forget(self, name: str) -> None:
+        self._sparse.tables.pop(self._introduced.get(name, (0, 0))[1], None)
         for known in (self._introduced, self._copies, self._frozen):
             known.pop(name, None)
         self._moving.discard(name)
@@ -98,19 +106,26 @@ class Weights(Subscriber):
     def _make_room(self, _: ModelAboutToRun) -> None:
         self._snapshots.before_activations()
 
+    @on(OptimizerStepping)
+    def _copy_sparse_rows(self, event: OptimizerStepping) -> None:
+        if self._sparse.before_step(event.optimizer):
+            self._introduced_listings.clear()
+
     @on(WeightsChanging)
     def _borrow_snapshots(self, event: WeightsChanging) -> None:
         if self._snapshots.tight_devices:
             selection, optimizer = event
             changing = (pair for pair in selection.pairs() if optimizer is None or pair[0].is_held_by(optimizer))
-            self._snapshots.borrow({own.name: tensor for own, tensor in changing if tensor.requires_grad}, optimizer)
+            dense = {own.name: tensor for own, tensor in changing if id(tensor) not in self._sparse.tables}
+            self._snapshots.borrow({name: tensor for name, tensor in dense.items() if tensor.requires_grad}, optimizer)
 
     @on(WeightsChanged)
     def _after_step(self, event: WeightsChanged) -> None:
         step, selection, is_certain = event
         try:
+            tables = self._sparse.after_step(step.is_detailed) if self._sparse.tables else {}
             if step.is_detailed or not is_certain:
-                self._measure(step, selection, is_certain)
+                self._measure(step, selection, is_certain, tables)
             elif step.prepares_next:
                 for name, weight in zip(selection.listing.names, selection.tensors, strict=True):
                     self._snapshots.refresh(name, weight)
@@ -118,16 +133,16 @@ class Weights(Subscriber):
             if self._snapshots.tight_devices:
                 self._snapshots.give_back()
 
-    def _measure(self, step: Step, selection: Selection, is_certain: bool) -> None:
+    def _measure(self, step: Step, selection: Selection, is_certain: bool, tables: dict[int, WeightAndUpdate]) -> None:
         """It also brings the snapshots up to date."""
-        # A copy, since a dying module takes its snapshots away at any moment.
-        snapshots, names = self._copies.copy(), selection.listing.names
-        has_snapshot = list(map(snapshots.__contains__, names))
-        copies = list(map(snapshots.__getitem__, compress(names, has_snapshot)))
+        # In one go, since a dying module takes its snapshots away at any moment.
+        snapshots = list(map(self._copies.get, selection.listing.names))
+        has_snapshot = list(map(operator.is_not, snapshots, repeat(None)))
+        copies: list[Any] = list(compress(snapshots, has_snapshot))
         found = self.meter.updates(list(compress(selection.tensors, has_snapshot)), copies)
         if step.is_detailed:
             self._steps += 1
-            readings = found if all(has_snapshot) else self._with_the_rest(selection, has_snapshot, found)
+            readings = found if all(has_snapshot) else self._with_the_rest(selection, has_snapshot, found, tables)
             step.weights(selection.listing.table, readings)
             if selection.buffers:
                 step.buffers(list(selection.buffers), self.meter.tensors(list(selection.buffers.values())))
@@ -136,13 +151,20 @@ class Weights(Subscriber):
             step.only_if_changed(updates)
 
     def _with_the_rest(
-        self, selection: Selection, has_snapshot: list[bool], found: list[WeightAndUpdate]
+        self,
+        selection: Selection,
+        has_snapshot: list[bool],
+        found: list[WeightAndUpdate],
+        tables: dict[int, WeightAndUpdate],
     ) -> list[WeightAndUpdate]:
         """Puts the weights without a snapshot among those with one."""
         names = selection.listing.names
         others = {name: own for name, own, skip in zip(names, selection.tensors, has_snapshot, strict=True) if not skip}
-        still, followed = self._measure_changed(others), iter(found)
-        return [(still[name], None) if name in still else next(followed) for name in names]
+        known = {name: tables[id(own)] for name, own in others.items() if id(own) in tables} if tables else {}
+        still = self._measure_changed({name: own for name, own in others.items() if name not in known})
+        known |= {name: (reading, None) for name, reading in still.items()}
+        followed = iter(found)
+        return [known.get(name) or next(followed) for name in names]
 
     def _measure_changed(self, weights: dict[str, Tensor]) -> dict[str, Reading | None]:
         """A frozen weight keeps its reading for a while, unless PyTorch has noted a change to it."""
@@ -168,5 +190,5 @@ class Weights(Subscriber):
 
     def _release(self) -> None:
         self._snapshots.release()
-        for known in (self._introduced, self._names_by_owner, self._frozen, self._moving):
+        for known in (self._introduced, self._names_by_owner, self._frozen, self._moving, self._sparse.tables):
             known.clear()

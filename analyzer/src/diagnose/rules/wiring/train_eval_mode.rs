@@ -84,7 +84,9 @@ fn training_in_eval_mode(facts: &Facts, track: &Track) -> Option<Finding> {
             .cloned()
             .collect()
     };
-    let steps = || track.passes.chunk_by(|left, right| left.step == right.step);
+    // A step that `every` skips may not show the modes.
+    let has_modes = |pass: &&Pass| pass.in_training_mode.is_some() || pass.in_eval_mode.is_some();
+    let steps = || track.passes.chunk_by(|left, right| left.step == right.step).filter(|own| own.iter().any(has_modes));
     let counts: Series = steps().map(|passes| (passes[0].step, wrong(passes).len() as f64)).collect();
     let affected = counts.filter(|_, count| count > 0.0);
     let ((since, _), (until, _)) =
