@@ -15,7 +15,7 @@ BIN := $(VIRTUAL_ENV)/bin
 BUILT := $(CARGO_TARGET_DIR)/debug
 LIBRARY := libtraintape_native.$(if $(filter Darwin,$(shell uname)),dylib,so)
 
-.PHONY: demo test format lint zoo fuzz rules wheel install-check compat bench bench-long gpu-check release build samples-env tests-env
+.PHONY: demo test ptx format lint zoo fuzz rules wheel install-check compat bench bench-long gpu-check release build samples-env tests-env
 
 demo: build ## Trains a healthy and a sabotaged run, and analyzes both.
 	@mkdir -p demo && rm -f demo/healthy.parquet* demo/broken.parquet*
@@ -57,6 +57,9 @@ fuzz: $(BIN)/python ## Fuzzes the parsers of journals, seals, footers and zips. 
 rules: build ## Writes the docs' page of rules.
 	$(BIN)/analyze explain --format markdown > docs/rules.md
 
+ptx: samples-env ## Compiles the CUDA kernel again, after a change to its source.
+	$(BIN)/python recorder/core/compile_kernel.py
+
 wheel: $(BIN)/python ## Builds the release wheel into dist/.
 	rm -rf build dist
 	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
@@ -69,9 +72,10 @@ RELEASE := $(CARGO_TARGET_DIR)/wheel
 release: tests-env wheel
 	$(BIN)/python -m pip install -q --upgrade --target $(RELEASE) dist/*.whl
 
-bench: release ## Prints the recorder's overhead on the CPU. Nothing else should be running.
+bench: release ## Prints the recorder's overhead on the CPU, and what can be counted of it on CUDA. Nothing else should be running.
 	cargo build --release --locked -p traintape-samples --bin bench
 	PYTHONPATH=$(RELEASE) $(BIN)/python bench/overhead.py --tch $(CARGO_TARGET_DIR)/release/bench $(ARGS)
+	$(if $(filter Linux,$(shell uname)),PYTHONPATH=$(RELEASE) $(BIN)/python bench/cuda_counts.py)
 
 bench-long: release ## Prints the size of long traces, and the analyzer's time and memory on them.
 	PYTHONPATH=$(RELEASE) $(BIN)/python bench/long_runs.py $(RELEASE)/bin/analyze $(ARGS)

@@ -1,6 +1,7 @@
 """Models as people build them, each ending on the bare run's bits."""
 
 import copy
+import functools
 import io
 import queue
 import random
@@ -59,6 +60,36 @@ def test_in_place_layers_and_views_give_the_rows_of_copying_ones(recorded):
         return lambda: nn.Sequential(*layers).apply(lambda layer: getattr(layer, "reset_parameters", int)())
 
     assert norms(recorded(ordinary(make(True)))) == norms(recorded(ordinary(make(False))))
+
+
+class Reshaping(nn.Linear):
+    """Returns a view of a result, and may use that result in another way too."""
+
+    def __init__(self, other_use, copies):
+        super().__init__(64, 32)
+        self.other_use, self.copies, self.kept = other_use, copies, None
+
+    def forward(self, x):
+        result = super().forward(x)
+        self.kept = {"earlier": torch.square, "later": lambda own: own, "view": torch.t}.get(self.other_use, len)(
+            result
+        )
+        view = result.view(-1, 4, 8).transpose(1, 2)
+        self.kept = result.square() if self.other_use == "between" else self.kept
+        return view.clone() if self.copies else view
+
+
+@pytest.mark.parametrize("other_use", [None, "earlier", "between", "later", "view"])
+def test_a_views_gradient_leaves_out_other_uses_of_its_base(recorded, other_use):
+    def train(record, copies):
+        model = Reshaping(other_use, copies)
+        with record(model):
+            output = model(batches(1)[0][0])
+            (output.sin().sum() + (model.kept.cos().sum() if other_use else 0)).backward()
+        return model.weight.grad
+
+    view, copied = (recorded(functools.partial(train, copies=own)).row("grad_output")["l2"] for own in (False, True))
+    assert view == pytest.approx(copied, rel=1e-6)
 
 
 def test_a_shared_weight_has_one_name_and_each_call_its_number(recorded):

@@ -1,4 +1,4 @@
-//! How numbers that were reduced on a device reach their readings.
+//! How numbers that torch ops have reduced on a device reach their readings.
 //!
 //! A front end's reducer leaves a few 64-bit words on the device for each tensor, and notes in a
 //! [`Manifest`] what they are. It copies a step's words to the host at once, and delivers them
@@ -115,11 +115,6 @@ impl Manifest {
         let samples = Samples::pending();
         self.slots.push(Slot::Samples { samples: samples.clone(), count });
         samples
-    }
-
-    /// Takes over the notes of another, whose words will follow its own.
-    pub fn append(&mut self, other: &mut Self) {
-        self.slots.append(&mut other.slots);
     }
 
     /// Fills the readings. Words of another length than was noted are a lost copy.

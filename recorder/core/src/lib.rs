@@ -1,11 +1,12 @@
 //! The core of the traintape recorder, which knows no training framework.
 //!
-//! A front end turns tensors into [`Reading`]s, with the [`kernel`] for host memory and with a
-//! [`Manifest`] for a device, and tells the [`Recorder`] what happened. The recorder decides what
+//! A front end turns tensors into [`Reading`]s, with the [`kernel`] for host memory, with [`cuda`], and with a
+//! [`Manifest`] for any other device, and tells the [`Recorder`] what happened. The recorder decides what
 //! the passes and steps are, and a background thread writes the rows.
 //!
 //! This crate serves traintape's own front ends, and its API may change in any release.
 
+pub mod cuda;
 mod descriptions;
 pub mod device;
 mod error;

@@ -2,6 +2,7 @@
 //!
 //! No lock is held while Python runs, since that may let another thread in.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
@@ -16,6 +17,10 @@ use crate::host::{is_grad_enabled, is_plain_tensor};
 use crate::measure::{Reading, Samples};
 use crate::objects::attributes;
 use crate::recorder::{Pass, Recorder};
+use crate::views::SoleViews;
+
+/// Bounds what is remembered of a pass with a long recurrence.
+const MOST_SEEN: usize = 4096;
 
 /// All the sites that one tensor fills, so that its gradient is measured once.
 #[pyclass(frozen)]
@@ -63,8 +68,8 @@ impl Identity {
     }
 }
 
-/// The tensor that was recorded last. It is often the next module's input, and is measured once.
-struct Last {
+/// A tensor that has been recorded within this outermost call. However many modules get it, it is measured once.
+struct Seen {
     identity: Identity,
     version: i64,
     pass: u64,
@@ -96,17 +101,18 @@ pub struct TensorAtSite<'a, 'py> {
 #[pyclass(frozen)]
 pub struct Activations {
     core: Py<Recorder>,
-    /// The Python half, for devices, leaves and views.
+    /// The Python half, for torch ops, leaves and watched views.
     helper: Py<PyAny>,
-    reads_in_place: bool,
-    last: Mutex<Option<Last>>,
+    sole_views: Option<Py<SoleViews>>,
+    /// By the address of each tensor's `__dict__`.
+    seen: Mutex<HashMap<usize, Seen, foldhash::fast::RandomState>>,
     /// The backward passes that are under way.
     listeners: AtomicIsize,
 }
 
 impl Activations {
     fn measure(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Option<core::Reading>> {
-        let reading = match self.reads_in_place.then(|| crate::measure::read(tensor)).flatten() {
+        let reading = match crate::measure::read(tensor) {
             None => {
                 self.helper.bind(tensor.py()).call_method1(intern!(tensor.py(), "measure"), (tensor,))?.extract()?
             }
@@ -122,8 +128,17 @@ impl Activations {
         let (helper, node) = (self.helper.bind(py), tensor.getattr(intern!(py, "grad_fn"))?);
         // PyTorch makes the type of extensions' nodes at its first use.
         limit_nesting(&node.get_type());
-        if is_plain_tensor(tensor) && !node.is_none() && tensor.getattr(intern!(py, "_base"))?.is_none() {
-            let hook = helper.call_method1(intern!(py, "hook"), (&tap, tensor.getattr(intern!(py, "output_nr"))?))?;
+        let hooked = if !is_plain_tensor(tensor) || node.is_none() {
+            None
+        } else if tensor.getattr(intern!(py, "_base"))?.is_none() {
+            Some((node, tensor.clone()))
+        } else if let Some(base) = self.sole_views.as_ref().map_or(Ok(None), |views| views.get().base_of(tensor))? {
+            Some((base.getattr(intern!(py, "grad_fn"))?, base)).inspect(|(node, _)| limit_nesting(&node.get_type()))
+        } else {
+            None
+        };
+        if let Some((node, result)) = hooked {
+            let hook = helper.call_method1(intern!(py, "hook"), (&tap, result.getattr(intern!(py, "output_nr"))?))?;
             node.call_method1(intern!(py, "register_prehook"), (hook,))?;
         } else {
             helper.call_method1(intern!(py, "attach"), (tensor, &tap))?;
@@ -135,15 +150,16 @@ impl Activations {
         let TensorAtSite { tensor, site, unit_axis, is_recomputed, known } = found;
         let (py, core, pass) = (tensor.py(), &self.core.get().0, site.pass.id());
         let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
-        let (version, last) = (version(tensor, requires_grad)?, lock(&self.last).take());
-        let attributes = attributes(tensor)?;
+        let (version, attributes) = (version(tensor, requires_grad)?, attributes(tensor)?);
+        let key = attributes.as_ptr().addr();
+        let seen = lock(&self.seen).remove(&key);
         let is_it =
-            |last: &Last| (Some(last.version), last.pass) == (version, pass) && last.identity.is(tensor, &attributes);
-        let (mut reading, mut tap) = last.filter(is_it).map_or((known, None), |last| (last.reading, last.tap));
+            |seen: &Seen| (Some(seen.version), seen.pass) == (version, pass) && seen.identity.is(tensor, &attributes);
+        let (mut reading, mut tap) = seen.filter(is_it).map_or((known, None), |seen| (seen.reading, seen.tap));
         if reading.is_none() && !is_recomputed {
             reading = self.measure(tensor)?;
         }
-        if let Some(reading) = &reading {
+        if let Some(reading) = reading.as_ref().filter(|_| !is_recomputed) {
             core.activation(&site, reading.clone());
             let axis = unit_axis.filter(|_| requires_grad && site.side == Kind::Input);
             if let Some(axis) = axis.filter(|_| core.is_rectified(&site, reading)) {
@@ -158,14 +174,12 @@ impl Activations {
             lock(&attached.get().sites).push(site);
             tap = Some(attached);
         }
-        let last = version.zip(Identity::of(tensor, attributes)?).map(|(version, identity)| Last {
-            identity,
-            version,
-            pass,
-            reading,
-            tap,
-        });
-        let _replaced = std::mem::replace(&mut *lock(&self.last), last);
+        if lock(&self.seen).len() >= MOST_SEEN {
+            self.forget();
+        }
+        if let Some((version, identity)) = version.zip(Identity::of(tensor, attributes)?) {
+            let _replaced = lock(&self.seen).insert(key, Seen { identity, version, pass, reading, tap });
+        }
         Ok(())
     }
 }
@@ -173,17 +187,17 @@ impl Activations {
 #[pymethods]
 impl Activations {
     #[new]
-    fn new(core: Py<Recorder>, helper: Py<PyAny>, reads_in_place: bool) -> Self {
-        Self { core, helper, reads_in_place, last: Mutex::default(), listeners: AtomicIsize::new(0) }
+    fn new(core: Py<Recorder>, helper: Py<PyAny>, sole_views: Option<Py<SoleViews>>) -> Self {
+        Self { core, helper, sole_views, seen: Mutex::default(), listeners: AtomicIsize::new(0) }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.helper)
     }
 
-    /// The next tensor is measured, even if it seems to be the last one.
+    /// Each tensor is measured again, even if it seems to be unchanged.
     fn forget(&self) {
-        let _forgotten = lock(&self.last).take();
+        let _forgotten = std::mem::take(&mut *lock(&self.seen));
     }
 
     /// Gradients are taken only in the program's own backward passes, and not in a gradient penalty's.

@@ -4,7 +4,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 use strum::IntoEnumIterator;
 use traintape_core::kernel::{DType, HostTensor, byte_span};
 
@@ -48,8 +48,20 @@ pub fn is_grad_enabled(py: Python<'_>) -> PyResult<bool> {
     Torch::get(py)?.is_grad_enabled.bind(py).call0()?.is_truthy()
 }
 
+/// Whether a tensor's memory holds its values as its strides say. `is_there` is an attribute such as `is_cpu`.
+pub fn is_plain_strided(tensor: &Bound<'_, PyAny>, is_there: &Bound<'_, PyString>) -> bool {
+    let py = tensor.py();
+    let check = || -> PyResult<bool> {
+        Ok(tensor.getattr(is_there)?.is_truthy()?
+            && tensor.getattr(intern!(py, "layout"))?.is(&Torch::get(py)?.strided)
+            && !tensor.getattr(intern!(py, "is_nested"))?.is_truthy()?
+            && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?)
+    };
+    is_plain_tensor(tensor) && check().unwrap_or(false)
+}
+
 /// By position, which is much quicker than the general way to read a sequence.
-fn sizes(tuple: Bound<'_, PyAny>) -> Option<Vec<usize>> {
+pub fn sizes(tuple: Bound<'_, PyAny>) -> Option<Vec<usize>> {
     tuple.cast::<PyTuple>().ok()?.iter_borrowed().map(|size| size.extract().ok()).collect()
 }
 
@@ -71,12 +83,7 @@ impl<'py> Located<'py> {
         let torch = Torch::get(py).ok()?;
         let attribute = |name| tensor.getattr(name).ok();
         let call = |name| tensor.call_method0(name).ok();
-        let is_plain = is_plain_tensor(tensor)
-            && attribute(intern!(py, "is_cpu"))?.is_truthy().ok()?
-            && attribute(intern!(py, "layout"))?.is(&torch.strided)
-            && !attribute(intern!(py, "is_nested"))?.is_truthy().ok()?
-            && !call(intern!(py, "is_neg"))?.is_truthy().ok()?;
-        if !is_plain {
+        if !is_plain_strided(tensor, intern!(py, "is_cpu")) {
             return None;
         }
         let dtype = attribute(intern!(py, "dtype"))?;

@@ -1,10 +1,11 @@
 //! `traintape._native`: the recorder core for Python.
 //!
-//! It links no libtorch. CPU tensors are read by pointer, so one wheel serves every PyTorch.
+//! It links no libtorch. CPU and CUDA tensors are read by pointer, so one wheel serves every PyTorch.
 
 mod activations;
 mod calls;
 mod checks;
+mod cuda;
 mod events;
 mod graphs;
 mod guard;
@@ -17,6 +18,7 @@ mod recorder;
 mod room;
 mod signals;
 mod table;
+mod views;
 
 use pyo3::prelude::*;
 
@@ -31,6 +33,8 @@ mod _native {
     use super::calls::{Call, Calls, Traits};
     #[pymodule_export]
     use super::checks::{exceeds_tolerance, judge_check};
+    #[pymodule_export]
+    use super::cuda::{are_on_cuda, enable_cuda, introduce_to_cuda, send_from_cuda, take_cuda_warning};
     #[pymodule_export]
     use super::events::Emitter;
     #[pymodule_export]
@@ -58,6 +62,8 @@ mod _native {
     use super::signals::{Signal, module_roles, optimizer_families};
     #[pymodule_export]
     use super::table::TableMoments;
+    #[pymodule_export]
+    use super::views::SoleViews;
 
     #[pymodule_export]
     const CHUNK: usize = device::CHUNK;

@@ -5,6 +5,7 @@ use traintape_core as core;
 use traintape_core::device::Precision;
 use traintape_schemas::detail::Layout;
 
+use crate::cuda;
 use crate::host::Located;
 
 #[pyclass(frozen, from_py_object)]
@@ -52,7 +53,10 @@ impl Samples {
 
 #[pyfunction]
 pub fn read(tensor: &Bound<'_, PyAny>) -> Option<Reading> {
-    Some(Reading(core::Reading::of_tensor(&Located::new(tensor)?.view()?)))
+    match Located::new(tensor) {
+        Some(on_host) => Some(Reading(core::Reading::of_tensor(&on_host.view()?))),
+        None => cuda::with_tensor(tensor, core::cuda::measure).map(Reading),
+    }
 }
 
 #[pyfunction]
@@ -62,17 +66,26 @@ pub fn read_number(value: f64) -> Reading {
 
 #[pyfunction]
 pub fn read_samples(tensor: &Bound<'_, PyAny>) -> Option<Samples> {
-    Some(Samples(core::Samples::of_tensor(&Located::new(tensor)?.view()?)))
+    match Located::new(tensor) {
+        Some(on_host) => Some(Samples(core::Samples::of_tensor(&on_host.view()?))),
+        None => cuda::with_tensor(tensor, core::cuda::samples).map(Samples),
+    }
 }
 
 #[pyfunction]
 pub fn read_units(tensor: &Bound<'_, PyAny>, axis: usize) -> Option<Samples> {
-    core::Samples::of_units(&Located::new(tensor)?.view()?, axis).map(Samples)
+    match Located::new(tensor) {
+        Some(on_host) => core::Samples::of_units(&on_host.view()?, axis).map(Samples),
+        None => cuda::with_tensor(tensor, |tensor| core::cuda::units(tensor, axis)).map(Samples),
+    }
 }
 
 #[pyfunction]
-pub fn read_classes(targets: &Bound<'_, PyAny>, ignored: Option<i64>) -> Option<[Reading; 3]> {
-    Some(core::kernel::tally_classes(&Located::new(targets)?.view()?, ignored)?.map(read_number))
+pub fn read_classes(targets: &Bound<'_, PyAny>, classes: usize, ignored: Option<i64>) -> Option<[Reading; 3]> {
+    Some(match Located::new(targets) {
+        Some(on_host) => core::kernel::tally_classes(&on_host.view()?, ignored)?.map(read_number),
+        None => cuda::with_tensor(targets, |targets| core::cuda::classes(targets, classes, ignored))?.map(Reading),
+    })
 }
 
 /// One hash of the bytes of generators' states.
@@ -83,14 +96,17 @@ pub fn hash_states(states: Vec<Bound<'_, PyAny>>) -> u64 {
 }
 
 #[pyfunction]
-pub fn read_all(tensors: Vec<Bound<'_, PyAny>>) -> Vec<Option<Reading>> {
+pub fn read_all(py: Python<'_>, tensors: Vec<Bound<'_, PyAny>>) -> Vec<Option<Reading>> {
     let located: Vec<_> = tensors.iter().map(Located::new).collect();
     let views: Vec<_> = located.iter().map(|tensor| tensor.as_ref()?.view()).collect();
-    core::Reading::of_tensors(&views).into_iter().map(|reading| reading.map(Reading)).collect()
+    let mut readings = core::Reading::of_tensors(&views);
+    cuda::fill(py, &mut readings, |at| cuda::locate(&tensors[at]), core::cuda::measure_all);
+    readings.into_iter().map(|reading| reading.map(Reading)).collect()
 }
 
 #[pyfunction]
 pub fn read_updates(
+    py: Python<'_>,
     weights: Vec<Bound<'_, PyAny>>,
     snapshots: Vec<Bound<'_, PyAny>>,
 ) -> Vec<Option<(Reading, Reading)>> {
@@ -100,8 +116,10 @@ pub fn read_updates(
         let (weight, snapshot) = pair.as_mut()?;
         Some((weight.view()?, snapshot.as_snapshot_of(weight)?))
     });
-    let readings = core::Reading::of_updates(views.collect()).into_iter();
-    readings.map(|both| both.map(|(now, change)| (Reading(now), Reading(change)))).collect()
+    let mut readings = core::Reading::of_updates(views.collect());
+    let locate = |at: usize| Some((cuda::locate(&weights[at])?, cuda::locate(&snapshots[at])?));
+    cuda::fill(py, &mut readings, locate, core::cuda::measure_updates);
+    readings.into_iter().map(|both| both.map(|(now, change)| (Reading(now), Reading(change)))).collect()
 }
 
 #[pyclass]
@@ -133,10 +151,6 @@ impl Manifest {
 
     fn expect_samples(&mut self, count: usize) -> Samples {
         Samples(self.0.expect_samples(count))
-    }
-
-    fn append(&mut self, other: &mut Self) {
-        self.0.append(&mut other.0);
     }
 
     fn deliver(&mut self, words: Vec<i64>) {

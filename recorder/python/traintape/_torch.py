@@ -36,6 +36,13 @@ def _private(path: str, fallback: Any, signal: str) -> Any:
 
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling
+#: The two halves of `is_compiling`, which take one Python call less. That is for hooks that run at each module.
+is_in_dynamo: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+is_compiler_at_work: Callable[[], bool] = (
+    functools.partial(getattr, torch.compiler, "_is_compiling_flag")
+    if hasattr(torch.compiler, "_is_compiling_flag")
+    else is_compiling
+)
 _is_tracing = find("torch", "_C._is_tracing") or find("torch", "jit.is_tracing")
 _is_transforming = _private("_C._are_functorch_transforms_active", lambda: False, "torch.func transforms")
 graph_task_id: Callable[[], int] = _private("_C._current_graph_task_id", lambda: -1, "checkpoint recomputations")
@@ -80,6 +87,14 @@ LOADER_ITERATOR = find("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 #: Gives the key-value store of the default process group. It may be None.
 get_default_store = find("torch.distributed.distributed_c10d", "_get_default_store")
 private_backend_name = find("torch", "_C._get_privateuse1_backend_name") or (lambda: "privateuseone")
+#: Gives the number that autograd's next node on this thread will have. It may be None.
+next_node_number = find("torch", "_C._autograd._get_sequence_nr") if hasattr(NODE_TYPE, "_sequence_nr") else None
+#: Copies tensors, in one launch where this version of PyTorch can.
+clone_all = find("torch", "_foreach_clone") or (lambda tensors: list(map(Tensor.clone, tensors)))
+#: Gives the `cudaStream_t` that a device's next op would run on.
+current_cuda_stream = find("torch", "_C._cuda_getCurrentRawStream") or (
+    lambda device: torch.cuda.current_stream(device).cuda_stream
+)
 #: The ids of the global hooks that take keyword arguments.
 HOOKS_WITH_KEYWORDS = find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs")
 

@@ -25,6 +25,7 @@
 mod batch;
 mod builder;
 mod checks;
+mod frozen;
 mod layer;
 mod libtorch;
 mod losses;

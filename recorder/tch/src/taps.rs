@@ -1,5 +1,6 @@
 //! A layer's tensors: their statistics, their units, and the hooks that take their gradients.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use tch::{TchError, Tensor};
@@ -24,8 +25,11 @@ pub(crate) fn stand_in(tensor: &Tensor) -> Result<Option<Tensor>> {
     is_needed.then(|| tensor.f_alias()).transpose()
 }
 
-/// The tensor that was recorded last. It is often the next layer's input, and is measured once.
-struct Last {
+/// Bounds what is remembered of a long recurrence or evaluation.
+const MOST_SEEN: usize = 4096;
+
+/// A tensor that has been recorded. However many layers get it in a pass, it is measured once.
+struct Seen {
     tensor: Weak,
     version: Option<u64>,
     pass: u64,
@@ -34,7 +38,7 @@ struct Last {
     sites: Option<Arc<Mutex<Vec<Site>>>>,
 }
 
-impl Last {
+impl Seen {
     fn is(&self, tensor: &Tensor, site: &Site) -> bool {
         let is_unchanged = self.version.is_some() && self.version == libtorch::version(tensor);
         self.tensor.is(tensor) && is_unchanged && self.pass == site.pass.id()
@@ -43,7 +47,8 @@ impl Last {
 
 #[derive(Default)]
 pub(crate) struct Taps {
-    last: Option<Last>,
+    /// By each tensor's identity.
+    seen: HashMap<usize, Seen>,
     /// False outside the backward passes that the recorder is told of.
     is_listening: bool,
     /// A hook has nobody to return it to.
@@ -52,7 +57,8 @@ pub(crate) struct Taps {
 
 impl Taps {
     pub fn begin_backward(&mut self) {
-        (self.last, self.is_listening) = (None, true);
+        self.seen.clear();
+        self.is_listening = true;
     }
 
     pub fn end_backward(&mut self) -> Result<()> {
@@ -88,8 +94,9 @@ impl Session {
         tensor: &Tensor,
         unit_axis: Option<i64>,
     ) -> Result<()> {
-        let (reading, mut sites) = match state.taps.last.take().filter(|last| last.is(tensor, &site)) {
-            Some(last) => (last.reading, last.sites),
+        let identity = libtorch::identity(tensor);
+        let (reading, mut sites) = match state.taps.seen.remove(&identity).filter(|seen| seen.is(tensor, &site)) {
+            Some(seen) => (seen.reading, seen.sites),
             None => (state.meter.tensor(tensor)?, None),
         };
         self.core.activation(&site, reading.clone());
@@ -108,7 +115,11 @@ impl Session {
         if let Some(sites) = &sites {
             lock(sites).push(site);
         }
-        state.taps.last = Weak::to_tensor(tensor).map(|tensor| Last { tensor, version, pass, reading, sites });
+        if state.taps.seen.len() >= MOST_SEEN {
+            state.taps.seen.clear();
+        }
+        let seen = Weak::to_tensor(tensor).map(|tensor| (identity, Seen { tensor, version, pass, reading, sites }));
+        state.taps.seen.extend(seen);
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use traintape_schemas::Text;
 use traintape_schemas::detail::ParameterState;
 use traintape_schemas::signals::Signal;
 
+use crate::frozen::Frozen;
 use crate::libtorch::identity;
 use crate::measure::Meter;
 use crate::snapshots::Snapshots;
@@ -29,10 +30,18 @@ pub(crate) struct Variable {
     pub holding: Option<ParameterState>,
 }
 
+/// How a variable gets its reading at a step.
+enum Source {
+    WithUpdate,
+    Alone,
+    Earlier(Reading),
+}
+
 #[derive(Default)]
 pub(crate) struct Variables {
     stores: Vec<Store>,
     pub snapshots: Snapshots,
+    frozen: Frozen,
     introduced: HashSet<Text>,
     /// The gradients as they were last measured, by each variable's identity.
     gradients: HashMap<usize, Reading>,
@@ -186,23 +195,39 @@ impl Variables {
 
     pub fn weights(&mut self, step: &mut Step, meter: &mut Meter, variables: &[Variable]) -> Result<(), TchError> {
         let mut snapshots = self.snapshots.by_name();
-        let (mut followed, mut others, mut is_followed) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut followed, mut others, mut sources) = (Vec::new(), Vec::new(), Vec::new());
+        if step.is_detailed() {
+            self.frozen.begin_step();
+        }
         for Variable { name, tensor, holding, .. } in variables {
-            let snapshot = snapshots.remove(name).filter(|_| holding.is_some());
-            is_followed.push(snapshot.is_some());
-            match snapshot {
-                Some(snapshot) => followed.push((tensor, snapshot)),
-                None => others.push(tensor),
-            }
+            sources.push(if let Some(snapshot) = snapshots.remove(name).filter(|_| holding.is_some()) {
+                followed.push((tensor, snapshot));
+                Source::WithUpdate
+            } else if let Some(reading) = self.frozen.reading(name, tensor) {
+                Source::Earlier(reading)
+            } else {
+                others.push(tensor);
+                Source::Alone
+            });
         }
         if !step.is_detailed() {
             followed.retain(|_| step.prepares_next());
             return followed.into_iter().try_for_each(|(tensor, snapshot)| snapshot.refresh(tensor));
         }
         let mut followed = meter.updates(followed)?.into_iter().map(|(weight, update)| (weight, Some(update)));
-        let mut others = meter.tensors(&others)?.into_iter().map(|reading| (reading, None));
-        for (Variable { name, holding, .. }, is_followed) in variables.iter().zip(is_followed) {
-            match (if is_followed { followed.next() } else { others.next() }, holding) {
+        let mut others = meter.tensors(&others)?.into_iter();
+        for (Variable { name, tensor, holding, .. }, source) in variables.iter().zip(sources) {
+            let found = match source {
+                Source::WithUpdate => followed.next(),
+                Source::Earlier(reading) => Some((reading, None)),
+                Source::Alone => others.next().map(|reading| {
+                    if holding.is_some() {
+                        self.frozen.note(name, tensor, reading.clone());
+                    }
+                    (reading, None)
+                }),
+            };
+            match (found, holding) {
                 (Some((weight, update)), Some(holding)) => step.weight(name, holding.clone(), weight, update),
                 (Some((buffer, _)), None) => step.buffer(name, buffer),
                 (None, _) => {}

@@ -54,13 +54,13 @@ class _SharedHooks:
 
 
 def _before_call(*arguments: Any) -> None:
-    if not _torch.is_compiling():
+    if not (_torch.is_in_dynamo() or _torch.is_compiler_at_work()):
         for before, _ in calls.subscribers:
             before(*arguments)
 
 
 def _after_call(*arguments: Any) -> None:
-    if not _torch.is_compiling():
+    if not (_torch.is_in_dynamo() or _torch.is_compiler_at_work()):
         for _, after in calls.subscribers:
             after(*arguments)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from traintape import _native
@@ -104,6 +105,8 @@ class Parameters:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.source = ParameterSource(context)
+        #: Those that held a parameter at the last scan.
+        self.devices: list[torch.device] = []
         self._outline: tuple[object, ...] = ()
         self._listings: dict[object, Listing] = {}
         #: The ids of each optimizer's tensors, and a listing whose positions refer to them.
@@ -208,6 +211,7 @@ class Parameters:
         found = source.scan()
         if source is not self.source:  # The scan has met a wrapper that brings its own.
             found = self.source.scan()
+        self.devices = sorted({tensor.device for tensor in found.parameters.values()}, key=str)
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
 
         def position_of(tensor: Tensor) -> int:

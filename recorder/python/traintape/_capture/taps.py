@@ -1,4 +1,4 @@
-"""The Python half of recording activations: hooks that take their gradients, and tensors on devices.
+"""The Python half of recording activations: hooks that take their gradients, and tensors that need torch ops.
 
 The hooks sit on tensors and their autograd nodes. A module's own backward hooks would change gradient
 bits, and raise on in-place layers.
@@ -32,12 +32,26 @@ class _ViewWatch:
         return self._counter._version != self._version
 
 
+@functools.cache
+def _sole_views() -> _native.SoleViews | None:
+    """It learns from examples how this PyTorch counts references. Without it, every view is watched."""
+    if _torch.next_node_number is None or _torch.is_symbolic():
+        return None
+    with _torch.unobserved(), torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones(1, device="cpu", requires_grad=True)
+        held, viewed = leaf + 1, (leaf + 1).view(1)
+        try:
+            return _native.SoleViews(_torch.next_node_number, (leaf + 1).view(1), [held.view(1), viewed.view(1)])
+        except AttributeError:
+            return None
+
+
 class Taps(Observer):
     """The native half calls `measure`, `units` and `attach` from outside the guard."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.activations = _native.Activations(self.core, self, self.meter.reads_in_place)
+        self.activations = _native.Activations(self.core, self, _sole_views())
         self._take_natively = _native.NativeHook(self.guard.native, self.activations.take, None)
         self._on_leaves: list[RemovableHandle] = []
         #: Whether a backward pass has run since the hooks on leaves were put on.
@@ -51,7 +65,7 @@ class Taps(Observer):
         return [self._unhook_leaves]
 
     def _take(self, tap: Tap, number: int, gradients: Sequence[Tensor | None]) -> None:
-        if not _torch.is_compiling():  # Compiled autograd traces hooks.
+        if not (_torch.is_in_dynamo() or _torch.is_compiler_at_work()):  # Compiled autograd traces hooks.
             self._take_natively(tap, number, gradients)
 
     def measure(self, tensor: Tensor) -> Reading | None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -102,9 +102,16 @@ def generators_of(backends: Iterable[Backend]) -> dict[Backend, Tensor]:
     return {own: own.call("get_rng_state") for own in backends if own.has("get_rng_state") and not own.is_capturing()}
 
 
-def generator_states() -> dict[str, Tensor]:
-    """The states of the random generators that the program's next ops would use, by type of device."""
+def generator_states(devices: Collection[torch.device]) -> dict[str, Tensor]:
+    """The states of the random generators of the CPU and of a model's devices, by type of device.
+
+    A further device of one type goes by its full name. For a type that the model is not on, it is the current device's.
+    """
     states = {"cpu": torch.default_generator.get_state()}
-    if accelerators := accelerators_in_use(only_current=True):
-        states |= {own.device.type: state for own, state in generators_of(accelerators).items()}
+    if current := accelerators_in_use(only_current=True):
+        backends: list[Backend] = []
+        for own in current:
+            backends += [backend_of(device) for device in devices if device.type == own.device.type] or [own]
+        for own, state in generators_of(backends).items():
+            states[str(own.device) if own.device.type in states else own.device.type] = state
     return states

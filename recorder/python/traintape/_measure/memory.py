@@ -15,17 +15,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_typed or any(words in message for words in ("out of memory", "allocate memory", "not enough memory"))
 
 
+def allocated_and_reserved(backend: Backend) -> tuple[int, int]:
+    """In bytes. `memory_allocated` and its like first flatten and sort some hundred other statistics."""
+    if statistics := backend.call("memory_stats_as_nested_dict"):
+        return statistics["allocated_bytes"]["all"]["current"], statistics["reserved_bytes"]["all"]["current"]
+    allocated = backend.call("memory_allocated") or 0
+    return allocated, backend.call("memory_reserved") or allocated
+
+
 def _free_on(backend: Backend) -> int | None:
     if backend.has("recommended_max_memory"):
         return int(backend.call("recommended_max_memory") - backend.call("current_allocated_memory"))
     if not backend.has("mem_get_info"):
         return None
     free, total = backend.call("mem_get_info")
-    allocated = backend.call("memory_allocated") or 0
-    # What PyTorch has cached is free to this process too.
-    cached = (backend.call("memory_reserved") or allocated) - allocated
+    allocated, reserved = allocated_and_reserved(backend)
     allowed = total * (backend.call("get_per_process_memory_fraction") or 1)
-    return int(min(free + cached, allowed - allocated))
+    # What PyTorch has cached is free to this process too.
+    return int(min(free + reserved - allocated, allowed - allocated))
 
 
 def free_bytes(device: torch.device) -> int | None:

@@ -1,4 +1,4 @@
-"""Chooses how each tensor is measured: in place by the CPU kernel, or with torch ops."""
+"""Chooses how each tensor is measured: in place by the CPU or the CUDA kernel, or with torch ops."""
 
 from collections.abc import Sequence
 from types import NoneType
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from traintape import _native, _torch
 from traintape._inspect.objects import as_number
-from traintape._measure import fused, reduce, sparse, trial
+from traintape._measure import reduce, sparse
 from traintape._measure.tensors import fits, has_no_values, is_distributed, is_ordinary, local, unexpanded, values_of
 from traintape._measure.transfer import Outbox
 from traintape._native import CHUNK, Reading, Samples
@@ -25,75 +25,40 @@ def _real(tensor: Tensor) -> Tensor:
 class Meter:
     """Its methods return None for a tensor that has no values."""
 
-    #: The kinds of device on which Triton is tried.
-    fused_on: tuple[str, ...] = ("cuda",)
-    #: False lets the CPU stand in for such a device.
-    reads_in_place = True
-
     def __init__(self) -> None:
         self._outboxes: dict[torch.device, Outbox] = {}
-        self._trusted: dict[tuple[torch.device, torch.dtype], bool] = {}
-        self._has_given_up = False
+        # A build for ROCm calls its devices "cuda" too.
+        if torch.version.cuda and not torch.version.hip:
+            _native.enable_cuda(None, _torch.current_cuda_stream)
 
     def _outbox(self, device: torch.device) -> Outbox:
         return self._outboxes.get(device) or self._outboxes.setdefault(device, Outbox(device))
-
-    def _trusts_kernels(self, device: torch.device, dtype: torch.dtype) -> bool:
-        if self._has_given_up or device.type not in self.fused_on:
-            return False
-        if (device, dtype) not in self._trusted:
-            try:
-                problem = None if trial.kernels_agree(device, dtype) else "their results differ from those of torch ops"
-            except Exception as error:
-                problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            self._has_given_up, self._trusted[device, dtype] = problem is not None, True
-            if problem is not None:
-                warn(f"the Triton kernels cannot be used ({problem}), so slower torch ops measure the tensors")
-        return not self._has_given_up
-
-    def _can_fuse(self, tensor: Tensor) -> bool:
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype in fused.DTYPES and not tensor.is_neg()
-        is_served = is_plain and tensor.device.type in self.fused_on and is_ordinary(tensor) and fused.is_dense(tensor)
-        return is_served and self._trusts_kernels(tensor.device, tensor.dtype)
-
-    def _groups(self, tensors: dict[int, Tensor]) -> list[list[int]]:
-        """The keys of the tensors that can be fused, a list for each launch."""
-        groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-        for at, tensor in tensors.items():
-            if self._can_fuse(tensor):
-                groups.setdefault((tensor.device, tensor.dtype), []).append(at)
-        return list(groups.values())
 
     def tensor(self, tensor: Tensor) -> Reading | None:
         return _native.read(tensor) or self._reduce(local(tensor))
 
     def tensors(self, tensors: Sequence[Tensor | None]) -> list[Reading | None]:
-        """Like `tensor` for each, with one launch for all those of a device and a dtype."""
+        """Like `tensor` for each, with one launch for all those of a CUDA device."""
         readings = _native.read_all(tensors)
         if readings.count(None) > list(map(type, tensors)).count(NoneType):
             rest = {at: local(own) for at, own in enumerate(tensors) if own is not None and readings[at] is None}
-            with _torch.unobserved():
-                for group in self._groups(rest):
-                    members = [rest.pop(at) for at in group]
-                    for at, reading in zip(group, self._outbox(members[0].device).fused_moments(members), strict=True):
-                        readings[at] = reading
-            for at, tensor in rest.items():
-                readings[at] = self._reduce(tensor)
+            for (at, tensor), reading in zip(rest.items(), _native.read_all(list(rest.values())), strict=True):
+                readings[at] = reading or self._reduce(tensor)
         return readings
 
     def _reduce(self, tensor: Tensor) -> Reading | None:
         with _torch.unobserved():
             if has_no_values(tensor):
                 return None
-            if self._can_fuse(tensor):
-                return self._outbox(tensor.device).fused_moments([tensor])[0]
             if reading := _native.read(tensor.detach()):
                 return reading
             if tensor.is_sparse and tensor.is_cpu and (reading := _native.read(values_of(tensor))):
                 return reading.padded_to(tensor.shape)
             distinct = unexpanded(tensor)
             repeats = 1 if distinct is tensor else tensor.numel() // max(1, distinct.numel())
-            return self._outbox(tensor.device).moments(values_of(distinct), tensor, repeats=repeats)
+            reading = self._outbox(tensor.device).moments(values_of(distinct), tensor, repeats=repeats)
+            _native.introduce_to_cuda(tensor, reading)
+            return reading
 
     def number(self, value: Any) -> Reading | None:
         """None also for what only its own `__float__` would make a number of."""
@@ -118,10 +83,6 @@ class Meter:
                 if (distinct := unexpanded(tensor)) is not tensor:
                     return outbox.words([reduce.fingerprints(_real(distinct))[0].expand(len(tensor))])
             plain = _real(tensor)
-            # The kernel takes a contiguous copy, and knows no padding.
-            is_served = type(plain) is Tensor and plain.numel() and (plain.numel() <= CHUNK or plain.is_contiguous())
-            if is_served and not reduce.is_token_ids(plain) and self._trusts_kernels(plain.device, torch.float32):
-                return outbox.fused_samples(plain)
             return _native.read_samples(plain) or outbox.samples(plain)
 
     def units(self, tensor: Tensor, axis: int) -> Samples | None:
@@ -137,7 +98,7 @@ class Meter:
 
     def classes(self, targets: Tensor, classes: int, ignored: int | None) -> Sequence[Reading | None]:
         """The count of valid targets, the classes among them, and their entropy."""
-        if tally := _native.read_classes(targets, ignored):
+        if tally := _native.read_classes(targets, classes, ignored):
             return tally
         with _torch.unobserved():
             targets = targets if is_distributed(targets) else local(targets)
@@ -162,24 +123,12 @@ class Meter:
         if None not in found:
             return found
         rest = {at: local(weights[at]) for at, both in enumerate(found) if both is None}
-        if alike := {
-            at: weight
-            for at, weight in rest.items()
-            if fits(snapshots[at], weight)
-            and weight.layout == torch.strided
-            and weight.stride() == snapshots[at].stride()
-        }:
-            with _torch.unobserved():
-                for group in self._groups(alike):
-                    members = [rest[at] for at in group]
-                    readings = self._outbox(members[0].device).fused_moments(members, [snapshots[at] for at in group])
-                    for at, weight, update in zip(group, readings, readings[len(group) :], strict=False):
-                        found[at] = (weight, update)
-        return [both or self._update(rest[at], snapshots[at]) for at, both in enumerate(found)]
+        again = _native.read_updates(list(rest.values()), [snapshots[at] for at in rest])
+        for (at, weight), both in zip(rest.items(), again, strict=True):
+            found[at] = both or self._update(weight, snapshots[at])
+        return found
 
     def _update(self, weight: Tensor, snapshot: Tensor) -> WeightAndUpdate:
-        if both := _native.read_updates([weight], [snapshot])[0]:
-            return both
         if not fits(snapshot, weight):
             return self.tensor(weight), None
         with _torch.unobserved():
@@ -194,17 +143,27 @@ class Meter:
 
     def update_of_rows(self, table: Tensor, rows: Tensor, earlier: Tensor) -> Reading | None:
         """The change of a table in which only some rows have changed."""
-        if both := _native.read_updates([rows], [earlier])[0]:
+        if rows.is_cpu and (both := _native.read_updates([rows], [earlier])[0]):
             return both[1].padded_to(table.shape)
         return self._outbox(table.device).moments(rows, table, minus=earlier)
 
     def send(self) -> None:
         """Starts each device's copy to the host."""
+        _native.send_from_cuda(waits=False)
         for outbox in list(self._outboxes.values()):
-            with _torch.unobserved():
-                outbox.send()
+            if not outbox.is_idle:
+                with _torch.unobserved():
+                    outbox.send()
+        _warn_of_kernel()
 
     def drain(self) -> None:
+        _native.send_from_cuda(waits=True)
         for outbox in list(self._outboxes.values()):
             with _torch.unobserved():
                 outbox.drain()
+        _warn_of_kernel()
+
+
+def _warn_of_kernel() -> None:
+    if message := _native.take_cuda_warning():
+        warn(message)

@@ -4,6 +4,7 @@ They are kept between steps only while they are next to nothing. On any other de
 borrowed: taken just before the weights change, and freed before the next activations exist.
 """
 
+import operator
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -25,14 +26,22 @@ _LARGEST_TRIAL = 64 << 20
 _TIME_PER_MEMORY_QUERY = 200
 
 Weights = dict[str, Tensor]
+_bytes_of = operator.attrgetter("nbytes")
 
 
 def _size(tensors: Iterable[Tensor]) -> int:
+    if _native.are_on_cuda(tensors := list(tensors)):
+        return sum(map(_bytes_of, tensors))
     return sum(part.numel() * part.element_size() for part in map(local, tensors))
 
 
 def _by_device(weights: Weights) -> dict[torch.device, Weights]:
     groups: dict[torch.device, Weights] = defaultdict(dict)
+    # A GPU waits for its host, so this usual case takes no Python call for each weight.
+    if _native.are_on_cuda(tensors := list(weights.values())):
+        for name, weight in zip(weights, tensors, strict=True):
+            groups[weight.device][name] = weight
+        return {device: group for device, group in groups.items() if not backend_of(device).is_capturing()}
     for name, weight in weights.items():
         if not has_no_values(part := local(weight)) and part.layout == torch.strided and not part.is_nested:
             groups[part.device][name] = weight
@@ -103,6 +112,10 @@ class Snapshots:
     def _take(self, weights: Weights, together: bool) -> bool:
         """False if the allocator refuses."""
         try:
+            if together and _native.are_on_cuda(tensors := list(weights.values())):
+                with torch.inference_mode(False), torch.no_grad():
+                    self.copies.update(zip(weights, _torch.clone_all(tensors), strict=True))
+                return True
             places = _packed(weights) if together else {}
             taken = {name: self._context.meter.snapshot(weight, places.get(name)) for name, weight in weights.items()}
         except (RuntimeError, MemoryError) as error:

@@ -1,10 +1,9 @@
-"""Brings a device's reduced numbers to the host: one non-blocking copy a step, read later."""
+"""Brings the numbers that torch ops have reduced on a device to the host: one non-blocking copy a step, read later."""
 
 import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from traintape import _native
 from traintape._measure import landing, reduce
 from traintape._measure.backends import Backend, backend_of
-from traintape._measure.fused import Fused
 
 # Bounds what waits on the device during a long evaluation, which no step ends.
 _MOST_PARTS = 16_384
@@ -60,12 +58,15 @@ class Outbox:
         self._lock = threading.RLock()
         self._manifest = _native.Manifest()
         self._parts: list[Tensor] = []
-        self._fused, self._fused_manifest = Fused(device), _native.Manifest()
         self._streams: list[Any] = []
         self._send_at: float | None = None
         self._under_way: deque[_Copy] = deque()
         if device.type not in ("cpu", "meta"):
             landing.watch(self)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._send_at is None and not self._under_way
 
     def moments(self, values: Tensor, of: Tensor, minus: Tensor | None = None, repeats: int = 1) -> _native.Reading:
         """Reduces `values`, which, `repeats` times over, are all the elements of `of` that may not be zero."""
@@ -79,19 +80,6 @@ class Outbox:
             self._manifest.repeat_last(repeats)
             self._add(parts)
         return reading
-
-    def fused_moments(self, tensors: Sequence[Tensor], snapshots: Sequence[Tensor] = ()) -> list[_native.Reading]:
-        """Of the tensors, and then of their changes if there are snapshots."""
-        dtype, device = reduce.dtype_name(tensors[0]), str(self._device)
-        with self._lock:
-            self._fused.reduce(tensors, snapshots)
-            expect = self._fused_manifest.expect_moments
-            readings = [expect(tensor.shape, dtype, device, tensor.numel(), False) for tensor in (*tensors, *snapshots)]
-            self._add([])
-        return readings
-
-    def fused_samples(self, tensor: Tensor) -> _native.Samples:
-        return self.words([self._fused.fingerprints(tensor)])
 
     def samples(self, tensor: Tensor) -> _native.Samples:
         return self.words(reduce.fingerprints(tensor))
@@ -110,8 +98,7 @@ class Outbox:
         now = time.monotonic()
         if self._send_at is None:
             self._send_at = now + _LONGEST_WAIT
-        is_full = len(self._parts) + len(self._fused.buffers) >= _MOST_PARTS
-        if self._device.type == "cpu" or is_full or now >= self._send_at:
+        if self._device.type == "cpu" or len(self._parts) >= _MOST_PARTS or now >= self._send_at:
             self.send()
 
     def receive(self) -> bool:
@@ -129,10 +116,7 @@ class Outbox:
             self.receive()
             manifest, self._manifest = self._manifest, _native.Manifest()
             parts, self._parts, self._send_at = self._parts, [], None
-            foreign_parts = [*parts, *self._fused.buffers] if self._join_streams() else []
-            if self._fused.buffers:
-                manifest.append(self._fused_manifest)
-                parts.append(self._fused.merge())
+            foreign_parts = parts if self._join_streams() else []
             if not parts or self._device.type == "meta":
                 # A meta tensor has no numbers to bring; its readings count as lost.
                 manifest.deliver([])

@@ -22,4 +22,5 @@ class Generators(Subscriber):
         self._record(None)
 
     def _record(self, pass_: Pass | None) -> None:
-        self.core.generator(pass_, hash_states(list(generator_states().values())))
+        states = generator_states(self.context.parameters.devices)
+        self.core.generator(pass_, hash_states(list(states.values())))

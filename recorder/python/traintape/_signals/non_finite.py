@@ -71,7 +71,7 @@ class DumpAtNonFinite(Subscriber):
         if len(self._kept) >= _MOST_KEPT:
             del self._kept[min(self._kept)]
         with _torch.unobserved():
-            kept = self._kept.setdefault(pass_.id, {"generators": generator_states()})
+            kept = self._kept.setdefault(pass_.id, {"generators": generator_states(self.context.parameters.devices)})
             if part is not None and name not in kept:
                 kept[name] = replaced(part, _copy)
 

@@ -44,6 +44,9 @@ class Weights(Subscriber):
         #: The last reading of each weight without a snapshot, with the state that it was taken in.
         self._frozen: dict[str, tuple[object, Reading | None]] = {}
         self._moving: set[str] = set()
+        #: Two readings of a weight in one state, until their numbers have arrived from its device.
+        self._to_compare: dict[str, tuple[Reading, Reading]] = {}
+        self._has_compared = False
         self._steps = 0
         #: The ids of each parameter's owner and of its tensor. A reference, even a weak one, would do harm.
         self._introduced: dict[str, tuple[int, int]] = {}
@@ -81,7 +84,7 @@ class Weights(Subscriber):
 
     def _forget(self, name: str) -> None:
         self._sparse.tables.pop(self._introduced.get(name, (0, 0))[1], None)
-        for known in (self._introduced, self._copies, self._frozen):
+        for known in (self._introduced, self._copies, self._frozen, self._to_compare):
             known.pop(name, None)
         self._moving.discard(name)
 
@@ -115,7 +118,11 @@ class Weights(Subscriber):
     def _borrow_snapshots(self, event: WeightsChanging) -> None:
         if self._snapshots.tight_devices:
             selection, optimizer = event
-            changing = (pair for pair in selection.pairs() if optimizer is None or pair[0].is_held_by(optimizer))
+            changing = [
+                (own, tensor)
+                for own, tensor in selection.pairs()
+                if optimizer is None or (own.place and own.place.optimizer is optimizer)
+            ]
             dense = {own.name: tensor for own, tensor in changing if id(tensor) not in self._sparse.tables}
             self._snapshots.borrow({name: tensor for name, tensor in dense.items() if tensor.requires_grad}, optimizer)
 
@@ -168,27 +175,35 @@ class Weights(Subscriber):
 
     def _measure_changed(self, weights: dict[str, Tensor]) -> dict[str, Reading | None]:
         """A frozen weight keeps its reading for a while, unless PyTorch has noted a change to it."""
-        known = self._frozen if self._steps > _WATCHED_STEPS and self._steps % _FROZEN_INTERVAL else {}
+        self._find_moving()
+        is_watching = self._steps <= _WATCHED_STEPS or not self._has_compared
+        known = self._frozen if not is_watching and self._steps % _FROZEN_INTERVAL else {}
         states = {
             name: (id(weight), _torch.version(weight), weight.dtype, weight.device) for name, weight in weights.items()
         }
         changed = {
             name: weight
             for name, weight in weights.items()
-            if weight.requires_grad
-            or not weight.is_cpu
-            or name in self._moving
-            or known.get(name, (None,))[0] != states[name]
+            if weight.requires_grad or name in self._moving or known.get(name, (None,))[0] != states[name]
         }
         for name, reading in zip(changed, self.meter.tensors(list(changed.values())), strict=True):
             state, earlier = self._frozen.get(name, (None, None))
-            # One that moves through `.data`, as an average does, leaves no other sign.
-            if state == states[name] and earlier and reading and earlier.statistics() != reading.statistics():
-                self._moving.add(name)
+            if state == states[name] and earlier and reading:
+                self._to_compare.setdefault(name, (earlier, reading))
             self._frozen[name] = (states[name], reading)
         return {name: self._frozen.get(name, (None, None))[1] for name in weights}
 
+    def _find_moving(self) -> None:
+        """A weight that moves through `.data`, as an average does, leaves no other sign than its readings."""
+        for name, (earlier, later) in self._to_compare.copy().items():
+            if (before := earlier.statistics()) and (after := later.statistics()):
+                self._has_compared = True
+                self._to_compare.pop(name, None)
+                if before != after:
+                    self._moving.add(name)
+
     def _release(self) -> None:
         self._snapshots.release()
+        self._to_compare.clear()
         for known in (self._introduced, self._names_by_owner, self._frozen, self._moving, self._sparse.tables):
             known.clear()

@@ -1,5 +1,5 @@
 //! What tch lacks of libtorch: hooks on gradients, the gradient mode, a tensor's identity and
-//! layout, weak references, free memory, and a wait for a device that does not panic.
+//! layout, weak references, free memory, CUDA streams, and a wait for a device that does not panic.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -7,6 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use tch::{Device, TchError, Tensor};
 use torch_sys::C_tensor;
+use traintape_core::cuda::{Storage, Stream};
 use traintape_core::room;
 
 type Listener = Box<dyn Fn(&Tensor) + Send + Sync>;
@@ -17,6 +18,8 @@ unsafe extern "C" {
     fn traintape_form(tensor: *const C_tensor) -> Form;
     fn traintape_weak(tensor: *const C_tensor, to_storage: bool) -> *mut c_void;
     fn traintape_release_weak(weak: *mut c_void);
+    fn traintape_storage(tensor: *const C_tensor, found: &mut [u64; 3]);
+    safe fn traintape_cuda_stream(index: i64, handle: &mut usize) -> bool;
     safe fn traintape_synchronize(cuda_index: i64) -> bool;
     safe fn traintape_free_bytes(is_cuda: bool, index: i64) -> i64;
     fn traintape_version(tensor: *const C_tensor) -> i64;
@@ -85,6 +88,21 @@ impl Drop for Weak {
         // SAFETY: it is a weak reference, and is released once.
         unsafe { traintape_release_weak(self.0) }
     }
+}
+
+/// A strided tensor's storage, and its offset there in elements.
+pub(crate) fn storage(tensor: &Tensor) -> Option<(Storage, usize)> {
+    let mut found = [0; 3];
+    // SAFETY: the pointer is to a live tensor that has a storage.
+    (form(tensor) == Form::Strided).then(|| unsafe { traintape_storage(tensor.as_ptr(), &mut found) })?;
+    let [address, bytes, offset] = found;
+    Some((Storage { address, bytes: bytes as usize }, offset as usize))
+}
+
+/// Where a CUDA device's next op would run.
+pub(crate) fn current_stream(device: Device) -> Option<Stream> {
+    let (Device::Cuda(device), mut handle) = (device, 0) else { return None };
+    traintape_cuda_stream(device as i64, &mut handle).then_some(Stream { device, handle })
 }
 
 /// Waits for all the work on a CUDA device.

@@ -3,6 +3,7 @@
 #include <ATen/core/TensorBase.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/api/include/torch/cuda.h>
 
 #include <memory>
@@ -32,6 +33,23 @@ c10::intrusive_ptr_target* traintape_weak(const TensorBase* tensor, bool to_stor
 }
 
 void traintape_release_weak(c10::intrusive_ptr_target* weak) { c10::raw::weak_intrusive_ptr::decref(weak); }
+
+// Of a strided tensor: its storage's address and bytes, and its offset in elements.
+void traintape_storage(const TensorBase* tensor, uint64_t* found) {
+  found[0] = reinterpret_cast<uintptr_t>(tensor->storage().data());
+  found[1] = tensor->storage().nbytes();
+  found[2] = tensor->storage_offset();
+}
+
+// The `cudaStream_t` that a device's next op would run on. False if there is no such device.
+bool traintape_cuda_stream(int64_t index, void** handle) {
+  try {
+    *handle = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(c10::Device(c10::kCUDA, index)).native_handle();
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
 
 // False if the device has failed.
 bool traintape_synchronize(int64_t cuda_index) {

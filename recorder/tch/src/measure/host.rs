@@ -22,7 +22,7 @@ pub(super) fn dtype(kind: Kind) -> Option<DType> {
     })
 }
 
-fn unsigned(sizes: Vec<i64>) -> Option<Vec<usize>> {
+pub(super) fn unsigned(sizes: Vec<i64>) -> Option<Vec<usize>> {
     sizes.into_iter().map(|size| size.try_into().ok()).collect()
 }
 

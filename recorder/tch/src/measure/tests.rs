@@ -122,14 +122,19 @@ fn a_cuda_error_is_no_panic() {
     let missing = Device::Cuda(tch::Cuda::device_count() as usize);
     assert!(missing.wait(Tensor::from(1i64)).is_err());
     assert_eq!(crate::libtorch::free_bytes(missing), None);
+    assert!(tch::Cuda::is_available() || current_stream(missing).is_none());
 }
 
 const STEPS: usize = 6;
 
 fn train(path: &Path, device: Device, link: Option<Arc<LateLink>>) -> Recorder {
+    train_with(path, device, Meter { simulated: link.map(|link| link as Arc<dyn Link>), ..Meter::default() })
+}
+
+fn train_with(path: &Path, device: Device, meter: Meter) -> Recorder {
     let store = nn::VarStore::new(device);
     let recorder = Recorder::new(&store, path).unwrap();
-    recorder.session.state().meter.simulated = link.map(|link| link as Arc<dyn Link>);
+    recorder.session.state().meter = meter;
     let linear = |name: &str, from, to| {
         let mut layer =
             nn::linear(store.root() / name, from, to, nn::LinearConfig { bias: false, ..Default::default() });
@@ -176,6 +181,11 @@ fn assert_same_trace_as_on_the_cpu(path: &Path) {
 fn the_device_reducer_finds_the_cpus_units_and_classes() {
     let link = Arc::new(LateLink::default());
     link.open();
+    assert_finds_units_and_classes(Meter::default());
+    assert_finds_units_and_classes(Meter { simulated: Some(link), ..Meter::default() });
+}
+
+fn assert_finds_units_and_classes(mut meter: Meter) {
     let maps = Tensor::arange(2 * 11 * 3, (Kind::Float, Device::Cpu))
         .view([2, 11, 3])
         .remainder(33)
@@ -183,15 +193,43 @@ fn the_device_reducer_finds_the_cpus_units_and_classes() {
         .unwrap()
         .relu();
     let targets = Tensor::from_slice(&[0i64, 2, -100, 2]);
-    for mut meter in [Meter::default(), Meter { simulated: Some(link), ..Meter::default() }] {
-        let (units, tally) = (meter.units(&maps, 1).unwrap(), meter.classes(&targets, 3, -100).unwrap());
-        meter.drain().unwrap();
-        let on: Vec<u8> = units.fingerprints().unwrap().iter().flat_map(|word| word.to_ne_bytes()).collect();
-        assert_eq!(on[..11], [0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1]);
-        for (reading, expected) in tally.iter().zip([3.0, 2.0, 0.636_514]) {
-            assert!((reading.moments().unwrap().stats().mean - expected).abs() < 1e-5);
-        }
+    let (units, tally) = (meter.units(&maps, 1).unwrap(), meter.classes(&targets, 3, -100).unwrap());
+    meter.drain().unwrap();
+    let on: Vec<u8> = units.fingerprints().unwrap().iter().flat_map(|word| word.to_ne_bytes()).collect();
+    assert_eq!(on[..11], [0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1]);
+    for (reading, expected) in tally.iter().zip([3.0, 2.0, 0.636_514]) {
+        assert!((reading.moments().unwrap().stats().mean - expected).abs() < 1e-5);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+#[allow(unsafe_code)]
+fn the_cuda_kernel_does_all_that_on_the_stand_in_for_the_driver() {
+    if tch::Cuda::is_available() {
+        return; // A process has one driver, and `cuda_agrees_with_the_cpu` needs the real one.
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let (driver, path) = (folder.path().join("driver.so"), folder.path().join("cuda.parquet"));
+    let builder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/programs/cuda_stand_in.py");
+    assert!(std::process::Command::new("python3").arg(builder).arg(&driver).status().unwrap().success());
+    // SAFETY: it is the library that was just built, and these are its functions' types.
+    let library = unsafe { libloading::Library::new(&driver) }.unwrap();
+    unsafe { library.get::<extern "C" fn()>(b"stand_in_be_prompt") }.unwrap()();
+    let breaches = unsafe { library.get::<extern "C" fn() -> *const u8>(b"stand_in_breaches") }.unwrap();
+    let link = Arc::new(LateLink::default());
+    link.open();
+    let meter = || Meter { simulated: Some(link.clone()), simulated_driver: Some(driver.clone()), ..Meter::default() };
+
+    // Torch ops take each dtype's first tensor, and none after that.
+    assert_agrees_with_the_cpu_kernel(meter(), Device::Cpu);
+    link.state.lock().unwrap().sizes.clear();
+    assert_finds_units_and_classes(meter());
+    train_with(&path, Device::Cpu, meter()).finish().unwrap();
+    assert_eq!(link.state.lock().unwrap().sizes, [0; 0]);
+    assert_same_trace_as_on_the_cpu(&path);
+    assert_agrees_with_the_cpu_kernel(meter(), Device::Cpu);
+    assert_eq!(unsafe { *breaches() }, 0, "the stand-in has noted a breach of the driver's rules");
 }
 
 #[test]
