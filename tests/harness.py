@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,12 @@ def run(*command, status=0, **options):
 
 def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def analyze(*arguments, status=None, **options):

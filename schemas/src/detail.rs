@@ -135,6 +135,9 @@ pub struct ParameterState {
     /// Which part of a sharded parameter this rank holds. The layout and all statistics are the part's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shard: Option<u32>,
+    /// The shape of the whole parameter, if it is sharded or its gradient lies in a flat buffer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub whole_shape: Option<Vec<usize>>,
 }
 
 /// A tensor.
@@ -179,6 +182,9 @@ pub struct Criterion {
     /// The target that stands for "no target".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ignore_index: Option<i64>,
+    /// The number of classes, if the prediction is sharded, so that its layout may not show them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub classes: Option<u64>,
 }
 
 /// The data loader that a batch came from.

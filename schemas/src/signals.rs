@@ -96,6 +96,8 @@ signals! {
     GRAD_AFTER = "grad_after", Backward, Always;
     /// The norm that the program clips the gradients to.
     CLIP_NORM = "clip_norm", Step, Always;
+    /// The unscaled norm of all ranks' gradients before clipping, if the library that clips them computes it.
+    UNCLIPPED_NORM = "unclipped_norm", Step, Always;
     /// The loss scaler's factor.
     LOSS_SCALE = "loss_scale", Step, Always;
     /// The number of steps that the optimizer's state has seen, if the optimizer keeps any state.
@@ -115,6 +117,8 @@ signals! {
     GENERATOR = "generator", Pass, Always;
     /// N, if the first loss subtracts N predictions and N targets by broadcasting them to an N × N matrix.
     BROADCAST = "broadcast", Pass, Always;
+    /// The number of the pipeline stage that runs the pass.
+    PIPELINE_STAGE = "pipeline_stage", Pass, Always;
     /// A scalar with a graph that the program held when it ended, before the backward pass of that scalar.
     UNFINISHED_LOSS = "unfinished_loss", Pass, Always;
 }

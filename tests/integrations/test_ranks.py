@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 
 import pytest
 
@@ -12,6 +11,7 @@ from harness import (
     alarms,
     analyze,
     first_line,
+    free_port,
     launch_and_compare,
     printed,
     python,
@@ -22,12 +22,6 @@ from harness import (
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 FILES = ["trace.rank0.parquet", "trace.rank1.parquet"]
 RANKS = PROGRAMS / "ranks.py"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def torchrun():
@@ -90,21 +84,6 @@ def test_a_finding_names_its_rank_and_a_folder_gives_its_latest_run():
     assert "in the batch's inputs, on rank 1" in first_line(".")
     refusal = analyze("older.parquet", FILES[1], status=2).stderr
     assert "older.parquet" in refusal and FILES[1] in refusal and "one run at a time" in refusal
-
-
-@pytest.mark.parametrize(
-    ("library", "command"), [("FSDP1", [RANKS, "fsdp1"]), ("DeepSpeed", [PROGRAMS / "with_deepspeed.py"])]
-)
-def test_a_wrapper_that_hides_parameters_is_named(library, command):
-    def weights(done):
-        return sorted(line for line in done.stdout.splitlines() if len(line.split()) == 1 and len(line) > 64)
-
-    bare, launched = python(*torchrun(), *command), python(*torchrun(), "-m", "traintape", "--strict", *command)
-    assert weights(bare) == weights(launched) != []
-    assert f"{library} keeps parameters in flat copies" in launched.stderr
-    assert alarms(".") == []
-    assert all(library in reasons(report("."))[rule] for rule in ("missing-gradient", "lr-too-high", "rank-divergence"))
-    assert Trace(FILES[1]).of("grad_output", "0")["step"].to_list() == list(range(20))
 
 
 def test_lightnings_own_children_are_recorded():

@@ -25,10 +25,6 @@ elif wrapper == "fsdp2":
     mesh = dist.init_device_mesh("cpu", (2,))
     for part in (model[0], model):
         fully_shard(part, mesh=mesh)
-elif wrapper == "fsdp1":
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 fit(model.module if fault == "bypass" else model, optimizer, DataLoader(samples, batch_size=16))

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use traintape_schemas::column::*;
 use traintape_schemas::name;
-use traintape_schemas::signals::Signal;
+use traintape_schemas::signals::{self, Signal};
 
 use crate::model::facts::Facts;
 use crate::support::words::{counted, listed};
@@ -46,6 +46,8 @@ pub enum Need {
     Gradients,
     /// The norm of an optimizer's gradients before and after each backward pass.
     BackwardNorms,
+    /// Those, or the norm that a library has computed to clip the gradients.
+    UnclippedNorms,
     Updates,
     /// Of the weights' optimizers. A loop that updates by hand has none, and needs none.
     LearningRates,
@@ -105,7 +107,7 @@ impl Need {
             Self::Batches | Self::EvaluationBatches | Self::Generator => {
                 &[PASS, PHASE, INDEX, FINGERPRINT, ROLE, DETAIL]
             }
-            Self::BackwardNorms => &[VALUE, BACKWARD, OPTIMIZER, ROLE],
+            Self::BackwardNorms | Self::UnclippedNorms => &[VALUE, BACKWARD, OPTIMIZER, ROLE],
             Self::Updates => &[L2],
             Self::LearningRates => &[VALUE, OPTIMIZER, INDEX],
             Self::Probe | Self::Descriptions => &[ROLE, DETAIL],
@@ -175,6 +177,9 @@ impl Need {
                 run.why_unseen("parameters").is_none() && parameters.iter().any(|own| !own.grads.is_empty())
             }
             Self::BackwardNorms => run.backwards.iter().any(|backward| !backward.norms.is_empty()),
+            Self::UnclippedNorms => {
+                Self::BackwardNorms.is_met(facts) || !run.signals.of(signals::UNCLIPPED_NORM).is_empty()
+            }
             Self::Updates => parameters.iter().any(|parameter| !parameter.updates.is_empty()),
             Self::Generator => !run.generator.is_empty(),
             Self::Probe => run.probes.iter().any(|(_, check, _)| check == name::BATCH_INDEPENDENCE),
@@ -232,7 +237,7 @@ impl Need {
             Self::Gradients => {
                 run.why_unseen("parameters").unwrap_or("the trace has no gradients of parameters").into()
             }
-            Self::BackwardNorms => by_front_end(
+            Self::BackwardNorms | Self::UnclippedNorms => by_front_end(
                 "the trace has no gradient norms around backward passes",
                 "no backward pass was seen; use optimizer.backward(&loss)",
             )

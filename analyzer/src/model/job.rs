@@ -1,8 +1,8 @@
 //! The ranks of a run together. Most runs have one.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
-use super::{Ending, Parameter, Run, Series, widened};
+use super::{Ending, Parameter, Run, Series, shards, widened};
 use crate::support::remark::Remark;
 
 pub struct Job {
@@ -12,23 +12,13 @@ pub struct Job {
     pub skipped: Vec<Remark>,
 }
 
-fn merge_shards(ranks: &mut [Run]) {
-    let mut shards: HashMap<&str, BTreeMap<u32, &Parameter>> = HashMap::new();
-    for parameter in ranks.iter().flat_map(|run| &run.parameters) {
-        if let Some(shard) = parameter.shard() {
-            shards.entry(&parameter.name).or_default().entry(shard).or_insert(parameter);
-        }
-    }
-    let whole = |parts: BTreeMap<u32, &Parameter>| {
-        let mut parts = parts.into_values();
-        let mut whole = parts.next()?.clone();
-        parts.for_each(|part| whole.merge(part));
-        Some((whole.name.clone(), whole))
-    };
-    let merged: HashMap<_, _> = shards.into_values().filter_map(whole).collect();
-    for parameter in ranks.iter_mut().flat_map(|run| &mut run.parameters) {
-        if let Some(whole) = merged.get(&parameter.name) {
-            *parameter = whole.clone();
+/// Only the last stage of a pipeline computes the loss, and all stages train on it.
+fn share_loss_among_stages(ranks: &mut [Run]) {
+    let lacks_loss = |run: &Run| run.loss.is_empty() && (run.is_an_earlier_stage() || run.stage().is_some());
+    if ranks.iter().any(lacks_loss) {
+        let loss = Series::averaging(ranks.iter().flat_map(|run| run.loss.iter()));
+        for run in ranks.iter_mut().filter(|run| lacks_loss(run)) {
+            run.loss = loss.clone();
         }
     }
 }
@@ -38,7 +28,8 @@ impl Job {
         if ranks.is_empty() {
             ranks.push(Run::default());
         }
-        merge_shards(&mut ranks);
+        shards::merge(&mut ranks);
+        share_loss_among_stages(&mut ranks);
         Self { ranks, skipped }
     }
 
@@ -49,16 +40,24 @@ impl Job {
         let end = first.and_then(|first| self.ranks.iter().find(|run| run.rank == first.ranks[0])?.end.clone());
         let mut ranks = self.ranks.into_iter();
         let mut pooled = Run { end, ..ranks.next().unwrap_or_default() };
-        let mut names: HashSet<String> = pooled.parameters.iter().map(|parameter| parameter.name.clone()).collect();
+        let first_stage = pooled.stage();
+        let mut stages_by_name: HashMap<String, HashSet<Option<u64>>> =
+            pooled.parameters.iter().map(|parameter| (parameter.name.clone(), [first_stage].into())).collect();
         let has_others = ranks.len() > 0;
         for run in ranks {
+            let stage = run.stage();
             pooled.loss.0.extend(run.loss.0);
             run.components
                 .into_iter()
                 .for_each(|(name, term)| pooled.components.entry(name).or_default().0.extend(term.0));
-            pooled
-                .parameters
-                .extend(run.parameters.into_iter().filter(|parameter| names.insert(parameter.name.clone())));
+            for own in run.parameters {
+                let stages = stages_by_name.entry(own.name.clone()).or_default();
+                if stages.insert(stage) {
+                    let taken_by_another = stage.filter(|_| stages.len() > 1);
+                    let name = taken_by_another.map_or(own.name.clone(), |stage| format!("stage{stage}.{}", own.name));
+                    pooled.parameters.push(Parameter { name, ..own });
+                }
+            }
             pooled.span = run.span.map_or(pooled.span, |(first, last)| widened(widened(pooled.span, first), last));
             pooled.dropped_rows = pooled.dropped_rows.saturating_add(run.dropped_rows);
         }

@@ -11,6 +11,7 @@ mod pass;
 pub mod probes;
 mod run;
 mod series;
+mod shards;
 mod signals;
 pub mod summary;
 mod tensors;

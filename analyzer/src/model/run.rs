@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
 use traintape_schemas::roles::{self, ModuleRole, OptimizerFamily};
-use traintape_schemas::{Kind, Phase, Role, column, name};
+use traintape_schemas::{Kind, Phase, Role, column, name, signals};
 
 use super::probes::ProbeResult;
 use super::{Described, Notes, Parameter, Pass, Point, Series, Signals, Site, within};
@@ -99,6 +99,8 @@ pub struct Run {
     pub signals: Signals,
     /// From the input's end of the model to the output's.
     pub parameters: Vec<Parameter>,
+    /// Whether its shards were cut from flat buffers, as FSDP1's and ZeRO's are.
+    pub has_flat_shards: bool,
     pub buffers: BTreeMap<String, Vec<Point>>,
     /// In the order in which they first ran.
     pub sites: Vec<Site>,
@@ -139,6 +141,20 @@ impl Run {
 
     pub fn backwards_within(&self, steps: RangeInclusive<u64>) -> &[Backward] {
         within(&self.backwards, steps, |backward| backward.step)
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.parameters.iter().any(|parameter| parameter.shard().is_some())
+    }
+
+    /// The first of its stages in a pipeline, if the recorder knows them.
+    pub fn stage(&self) -> Option<u64> {
+        self.signals.of(signals::PIPELINE_STAGE).iter().filter_map(|own| Some(own.value? as u64)).min()
+    }
+
+    /// Whether its backward passes start from gradients that a later stage sends, and never from a loss.
+    pub fn is_an_earlier_stage(&self) -> bool {
+        self.roots.is_empty() && !self.backwards.is_empty()
     }
 
     /// Whether more backward passes ran than any accumulation takes, and no step.

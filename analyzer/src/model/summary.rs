@@ -162,7 +162,7 @@ impl Summary {
 
     fn of_pooled(run: &Run, batches: &HashSet<(u32, u64, u64)>) -> Self {
         let facts = Facts::new(run, &[]);
-        let count = |has: fn(&Parameter) -> bool| run.parameters.iter().filter(|parameter| has(parameter)).count();
+        let count = |has: &dyn Fn(&Parameter) -> bool| run.parameters.iter().filter(|parameter| has(parameter)).count();
         let (largest_change, mean_change) = changes(run);
         // Where no step ever ended, the backward passes are all that there is to show.
         let loss_of =
@@ -189,10 +189,12 @@ impl Summary {
             )),
             largest_gradients: largest_gradients(run),
             parameters: run.parameters.len(),
-            parameters_frozen: count(Parameter::is_always_frozen),
-            parameters_with_gradient: count(|parameter| parameter.grads.iter().any(Point::exists)),
+            parameters_frozen: count(&Parameter::is_always_frozen),
+            parameters_with_gradient: count(&|own| {
+                own.grads.iter().any(Point::exists) && !facts.is_unused_in_a_buffer(own)
+            }),
             parameters_updated: run.parameters.iter().any(|parameter| !parameter.updates.is_empty()).then(|| {
-                count(|parameter| parameter.updates.iter().any(|update| update.count() > 0 && !update.is_zero()))
+                count(&|parameter| parameter.updates.iter().any(|update| update.count() > 0 && !update.is_zero()))
             }),
             largest_change,
             mean_change,

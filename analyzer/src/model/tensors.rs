@@ -66,6 +66,25 @@ impl Parameter {
         self.state()?.shard
     }
 
+    /// Whether it has no element, as the shard of a rank that holds nothing of a parameter.
+    pub fn is_empty(&self) -> bool {
+        self.layout().is_some_and(|layout| layout.shape.contains(&0))
+    }
+
+    /// Whether it is a shard that has lost the axes of the whole.
+    pub fn is_flattened(&self) -> bool {
+        let whole = self.state().and_then(|state| state.whole_shape.as_ref());
+        whole.zip(self.layout()).is_some_and(|(whole, own)| own.shape.len() < whole.len())
+    }
+
+    pub fn take_whole_shape(&mut self) {
+        for tensor in self.descriptions.iter_mut().map(|described| &mut described.tensor) {
+            if let Some(whole) = tensor.parameter.as_ref().and_then(|state| state.whole_shape.clone()) {
+                tensor.layout.shape = whole;
+            }
+        }
+    }
+
     /// Takes in another shard. Steps that it lacks are left out, as half a tensor would mislead.
     pub fn merge(&mut self, other: &Self) {
         let size = |parameter: &Self| parameter.updates.first().map_or(0.0, |update| update.count() as f64);

@@ -28,6 +28,8 @@ pub struct Backward {
     pub scale: Option<Reading>,
     /// Whether the roots carry that factor too.
     pub roots_are_scaled: bool,
+    /// What the roots count for in the step's loss, if that is not 1.
+    pub weight: Option<f64>,
     /// True for a closure's further calls within a step, which add nothing to the loss.
     pub is_repeat: bool,
 }

@@ -23,6 +23,8 @@ impl Losses {
         let unscale = unscaling(backward.scale.as_ref())?;
         let root = backward.roots.iter().map(Reading::sum).reduce(|sum, root| Some(sum? + root?))??;
         let root = if backward.roots_are_scaled { root * unscale } else { root };
+        let weight = backward.weight.unwrap_or(1.0);
+        let (root, unscale) = (root * weight, unscale * weight);
         if !backward.is_repeat {
             *self.total.get_or_insert(0.0) += root;
             self.last = Some((root, unscale));

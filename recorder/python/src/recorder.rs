@@ -24,11 +24,11 @@ fn inner(reading: Option<Reading>) -> Option<core::Reading> {
     reading.map(|reading| reading.0)
 }
 
-/// `requires_grad`, the optimizer, the group and the shard.
-type StateFields = (bool, Option<String>, Option<u32>, Option<u32>);
+/// `requires_grad`, the optimizer, the group, the shard and the whole shape.
+type StateFields = (bool, Option<String>, Option<u32>, Option<u32>, Option<Vec<usize>>);
 
-fn parameter_state((requires_grad, optimizer, group, shard): StateFields) -> ParameterState {
-    ParameterState { requires_grad, optimizer, group, shard }
+fn parameter_state((requires_grad, optimizer, group, shard, whole_shape): StateFields) -> ParameterState {
+    ParameterState { requires_grad, optimizer, group, shard, whole_shape }
 }
 
 /// The step, its training passes, its values and what a NaN or Inf reached.
@@ -286,21 +286,34 @@ impl Recorder {
         &self,
         pass: &Pass,
         function: &str,
-        how: (Option<String>, Option<i64>),
+        how: (Option<String>, Option<i64>, Option<u64>),
         loss: Reading,
         operands: [Option<Reading>; 2],
     ) {
-        let (reduction, ignore_index) = how;
-        self.0.criterion(&pass.0, function, &Criterion { reduction, ignore_index }, loss.0, operands.map(inner));
+        let (reduction, ignore_index, classes) = how;
+        self.0.criterion(
+            &pass.0,
+            function,
+            &Criterion { reduction, ignore_index, classes },
+            loss.0,
+            operands.map(inner),
+        );
     }
 
     fn log(&self, name: &str, reading: Reading) {
         self.0.log(name, reading.0);
     }
 
-    fn begin_backward(&self, roots: Vec<Reading>, scale: Option<Reading>, roots_are_scaled: bool, is_repeat: bool) {
+    fn begin_backward(
+        &self,
+        roots: Vec<Reading>,
+        scale: Option<Reading>,
+        roots_are_scaled: bool,
+        weight: Option<f64>,
+        is_repeat: bool,
+    ) {
         let roots = roots.into_iter().map(|root| root.0).collect();
-        self.0.begin_backward(core::Backward { roots, scale: inner(scale), roots_are_scaled, is_repeat });
+        self.0.begin_backward(core::Backward { roots, scale: inner(scale), roots_are_scaled, weight, is_repeat });
     }
 
     fn end_backward(&self, components: Vec<(String, Option<Reading>, Option<Reading>)>) {

@@ -14,7 +14,7 @@ VERSION: str
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
-_ParameterState = tuple[bool, str | None, int | None, int | None]
+_ParameterState = tuple[bool, str | None, int | None, int | None, tuple[int, ...] | None]
 
 class Panic(BaseException): ...
 
@@ -142,14 +142,14 @@ class Recorder:
         self,
         pass_: Pass,
         function: str,
-        how: tuple[str | None, int | None],
+        how: tuple[str | None, int | None, int | None],
         loss: Reading,
         operands: Sequence[Reading | None],
         /,
     ) -> None: ...
     def log(self, name: str, reading: Reading) -> None: ...
     def begin_backward(
-        self, roots: list[Reading], scale: Reading | None, roots_are_scaled: bool, is_repeat: bool
+        self, roots: list[Reading], scale: Reading | None, roots_are_scaled: bool, weight: float | None, is_repeat: bool
     ) -> None: ...
     def end_backward(self, components: list[tuple[str, Reading | None, Reading | None]]) -> None: ...
     def begin_step(self, optimizer: str | None) -> Step: ...

@@ -51,6 +51,7 @@ impl Recorder {
             let how = detail::Criterion {
                 reduction: Some(format!("{reduction:?}").to_lowercase()),
                 ignore_index: is_over_classes.then_some(IGNORED),
+                classes: None,
             };
             let operands = [
                 pass.is_detailed().then(|| state.meter.tensor(prediction)).transpose()?,

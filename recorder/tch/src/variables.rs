@@ -118,7 +118,7 @@ impl Variables {
                     requires_grad: tensor.requires_grad(),
                     optimizer: store.optimizer.as_deref().map(str::to_owned),
                     group: store.optimizer.is_some().then_some(group as u32),
-                    shard: None,
+                    ..ParameterState::default()
                 });
                 if core.options().selects(&name) {
                     selected.push(Variable { name, tensor: tensor.shallow_clone(), store: number, holding });

@@ -120,6 +120,10 @@ impl TestRun {
         self.each_parameter(layers, |parameter| change(&mut parameter.descriptions[0].tensor))
     }
 
+    pub fn sharded(self, layers: &[&str], shard: u32) -> Self {
+        self.describe(layers, |tensor| tensor.parameter.iter_mut().for_each(|state| state.shard = Some(shard)))
+    }
+
     /// The norm of all gradients before and after each backward pass.
     pub fn backward_norms(self, norms: impl Fn(u64) -> (f64, f64)) -> Self {
         self.edit(|run| {

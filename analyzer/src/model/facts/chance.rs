@@ -43,8 +43,8 @@ fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
     match criterion.function.as_str() {
         "cross_entropy" | "nll_loss" => {
             let shape = &run.layout(Role::Operand, &criterion.function, criterion.call, 0, &criterion.result)?.shape;
-            let classes = *shape.get(1).or(shape.first())?;
-            (classes > 1).then(|| ((classes as f64).ln(), Some(classes as u64)))
+            let classes = criterion.how.classes.unwrap_or(*shape.get(1).or(shape.first())? as u64);
+            (classes > 1).then(|| ((classes as f64).ln(), Some(classes)))
         }
         // Targets that are all alike, as a GAN's are, have no chance level.
         "binary_cross_entropy" | "binary_cross_entropy_with_logits" => {

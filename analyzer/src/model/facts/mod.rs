@@ -14,6 +14,8 @@ mod trend;
 use std::cell::OnceCell;
 use std::collections::HashSet;
 
+use traintape_schemas::roles::ModuleRole;
+
 pub use chance::Chance;
 pub use evaluation::Evaluation;
 pub use flow::Flow;
@@ -23,7 +25,7 @@ pub use optimizer::{OVERWRITING_GRADIENT, Scaling};
 pub use track::Track;
 pub use trend::Trend;
 
-use crate::model::{Parameter, Run, SampleCounts};
+use crate::model::{Parameter, Run, SampleCounts, parent};
 
 /// A step that changes the layers by this fraction of their size, and by ten times the usual, has drawn
 /// or loaded them anew.
@@ -71,6 +73,25 @@ impl<'a> Facts<'a> {
     /// The track that trains a parameter.
     pub fn track_of(&self, parameter: &Parameter) -> Option<&Track<'a>> {
         self.tracks.iter().find(|track| track.trains(parameter)).or(self.tracks.first())
+    }
+
+    /// Whether a parameter's module never ran. True only where the trace would have shown a call.
+    pub fn is_never_called(&self, parameter: &Parameter) -> bool {
+        let (run, flow, own) = (self.run, self.flow(), parameter.module());
+        // A list of parameters, or attention's projection, is used without being called.
+        let is_passive = run.has_role(own, ModuleRole::ParameterContainer);
+        let user = if is_passive { parent(own) } else { own };
+        let is_observed = run.modules.contains_key(user)
+            && flow.returned.iter().any(|module| !module.is_empty())
+            && run.why_unseen("activations").is_none();
+        is_observed && !user.is_empty() && flow.of_module(user).is_none()
+    }
+
+    /// Whether a parameter is not used, and has its gradient in a buffer with others, where zeros stand for none.
+    pub fn is_unused_in_a_buffer(&self, parameter: &Parameter) -> bool {
+        parameter.state().is_some_and(|state| state.whole_shape.is_some())
+            && self.is_never_called(parameter)
+            && parameter.grads.iter().all(|gradient| !gradient.exists() || gradient.is_zero())
     }
 
     pub fn batch_call(&self) -> &'static str {

@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 
+use traintape_schemas::Kind;
 use traintape_schemas::roles::ModuleRole;
 
-use crate::model::{Parameter, Pass, Point, Run};
+use crate::model::{Parameter, Pass, Point, Run, Site};
 
 /// Replicas that run the same kernels agree to the bit; this allows for unlike hardware.
 const ROUNDING: f64 = 1e-6;
+/// One rank's part of a batch may look like another's by chance.
+const STEPS_COMPARED: usize = 3;
 
 /// How far two tensors are known to be apart, against their size.
 pub fn distance(left: &Point, right: &Point) -> f64 {
@@ -40,10 +43,34 @@ pub fn same_batches(left: &Run, right: &Run) -> Vec<(u64, bool)> {
     steps
 }
 
+/// Whether both load a batch, and their models take different parts of it, as in context parallelism.
+pub fn split_the_batch(left: &Run, right: &Run) -> bool {
+    /// A half, and some padding.
+    const LARGEST_PART: f64 = 0.6;
+    let compared = |pass: &Pass| {
+        let of_step = |site: &Site| site.at(pass.step).first().copied();
+        let inputs = left.training_sites(Kind::Input).filter(|site| site.module == pass.module && site.call == 0);
+        let (taken, loaded) = (inputs.clone().find_map(of_step)?.count(), pass.inputs.first()?.point.count());
+        let differs = |own: &Site| {
+            let is_alike =
+                |theirs: &&Site| (&theirs.module, theirs.call, theirs.index) == (&own.module, own.call, own.index);
+            let theirs = right.training_sites(own.kind).find(is_alike).and_then(of_step);
+            of_step(own).zip(theirs).is_some_and(|(own, theirs)| distance(&own, &theirs) > 0.0)
+        };
+        // Without the private file, the inputs' statistics may be withheld, but those of a layer's output are not.
+        let mut shown = inputs.chain(left.training_sites(Kind::Output).take(1));
+        Some(taken as f64 <= LARGEST_PART * loaded as f64 && shown.any(differs))
+    };
+    left.training_passes().rev().filter_map(compared).take(STEPS_COMPARED).any(|is_split| is_split)
+}
+
 /// Whether they split the model between them rather than the data: as stages, or by its tensors.
 pub fn split_the_model(left: &Run, right: &Run) -> bool {
-    if left.parameters.iter().any(|parameter| parameter.shard().is_some()) {
-        return !left.modules.values().any(|module| module.has_role(ModuleRole::FullySharded));
+    if left.stage() != right.stage() || left.is_an_earlier_stage() != right.is_an_earlier_stage() {
+        return true;
+    }
+    if left.is_sharded() {
+        return !left.has_flat_shards && !left.modules.values().any(|module| module.has_role(ModuleRole::FullySharded));
     }
     let (common, batches) = (common(left, right), same_batches(left, right));
     let have_same_data = batches.iter().all(|(_, is_same)| *is_same);

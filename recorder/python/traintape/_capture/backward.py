@@ -14,18 +14,24 @@ from traintape._capture.taps import Taps
 from traintape._inspect.graph import leaves_of, nodes_of, scalings
 from traintape._inspect.nested import tensors_in
 from traintape._inspect.objects import requires_grad, stored
-from traintape._native import Pass, Reading
+from traintape._measure.tensors import summands_of
+from traintape._native import Pass, Reading, read_number
+from traintape._runtime import ranks
 from traintape._runtime.context import Context
 from traintape._runtime.events import (
     BackwardBegan,
     BackwardEnded,
+    BackwardPlan,
+    BackwardPlanned,
     BackwardRequested,
     ForwardEnded,
     InputsSeen,
+    LossComputed,
+    LossScaled,
     LossTerm,
     ModelAboutToRun,
 )
-from traintape._runtime.observers import Observer
+from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
 
 _GRAD_PARAMETERS = ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph")
@@ -46,7 +52,7 @@ class Backward(Observer):
         self._taps, self._is_repeating = taps, is_repeating
         self._metadata_key = f"traintape scale {id(self)}"
         self._running_threads: set[int] = set()
-        self._has_run = self._has_scaled = False
+        self._has_run = self._has_scaled = self._has_loss_function = False
 
     def install(self) -> list[Undo]:
         return [
@@ -58,22 +64,29 @@ class Backward(Observer):
     def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
         if scaled is not outputs and self.threads.has_current():
-            self.guard.run(self._mark_scaled, scaler, outputs, scaled)
+            self.emit(LossScaled, outputs, scaled, stored(scaler, _torch.SCALER_SCALE))
         return scaled
 
-    def _mark_scaled(self, scaler: Any, losses: Any, scaled: Any) -> None:
-        meter, self._has_scaled = self.meter, True
-        factor = stored(scaler, _torch.SCALER_SCALE)
+    @on(LossComputed)
+    def _note_loss_function(self, _: LossComputed) -> None:
+        self._has_loss_function = True
+        self.listen(LossComputed, False)
+
+    @on(LossScaled)
+    def _mark_scaled(self, event: LossScaled) -> None:
+        (losses, scaled, factor), meter, self._has_scaled = event, self.meter, True
         if factor is None:
             self.guard.unseen("loss scale", "the GradScaler of this version of PyTorch does not show its scale")
             return
         for before, after in zip(tensors_in(losses), tensors_in(scaled), strict=False):
-            if after.grad_fn is not None and (loss := meter.tensor(before)) and (scale := meter.tensor(factor)):
+            if after.grad_fn is not None and (loss := meter.tensor(before)) and (scale := meter.number(factor)):
                 metadata: Any = after.grad_fn.metadata
                 metadata[self._metadata_key] = _ScaledLoss(loss, scale)
 
     def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(backward, args, kwargs, args[0] if args else kwargs.get("tensors"), None)
+        roots = args[0] if args else kwargs.get("tensors")
+        gradients = args[1] if args[1:] else kwargs.get("grad_tensors")
+        return self._run(backward, args, kwargs, roots, gradients is not None, None)
 
     def _grad(self, grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if args[1:] and issubclass(type(args[1]), Iterator):
@@ -83,11 +96,18 @@ class Backward(Observer):
             kwargs["inputs"] = tuple(kwargs["inputs"])
         named = dict(zip(_GRAD_PARAMETERS, args, strict=False)) | kwargs
         if self.guard.run(self._is_for_training, named):
-            return self._run(grad, args, kwargs, named.get("outputs"), tensors_in(named["inputs"]))
+            return self._run(grad, args, kwargs, named.get("outputs"), False, tensors_in(named["inputs"]))
         return grad(*args, **kwargs)
+
+    def _plan(self) -> BackwardPlan:
+        self.emit(BackwardPlanned, plan := BackwardPlan())
+        return plan
 
     def _is_for_training(self, named: dict[str, Any]) -> bool:
         """False for gradients of the inputs, and for those that a gradient penalty or an inner loop builds on."""
+        if self._plan().is_stage:
+            # A zero-bubble schedule asks for the inputs' gradients first, and later for the weights' by their edges.
+            return bool(tensors_in(named.get("inputs")))
         if named.get("create_graph") or named.get("retain_graph"):
             return False
         wanted = {id(tensor) for tensor in tensors_in(named.get("inputs"))}
@@ -99,11 +119,12 @@ class Backward(Observer):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         roots: Any,
+        are_gradients_given: bool,
         inputs: list[Tensor] | None,
     ) -> Any:
         thread = get_ident()
         # Reentrant checkpoints run a backward pass within the program's own.
-        begun = None if thread in self._running_threads else self.guard.run(self._begin, roots)
+        begun = None if thread in self._running_threads else self.guard.run(self._begin, roots, are_gradients_given)
         if begun is None:
             return engine(*args, **kwargs)
         result = None
@@ -117,10 +138,15 @@ class Backward(Observer):
             self._taps.activations.listen(False)
             self.guard.run(self._end, *begun, inputs, result)
 
-    def _begin(self, given: Any) -> tuple[list[LossTerm], Reading | None] | None:
-        """Returns the loss's terms and its scale, or None if this backward pass is not the run's."""
+    def _begin(
+        self, given: Any, are_gradients_given: bool
+    ) -> tuple[list[LossTerm], Reading | None, BackwardPlan] | None:
+        """Returns the loss's terms, its scale and the plan, or None if this backward pass is not the run's."""
         roots = tensors_in(given)
-        if _torch.is_in_backward() or not any(map(requires_grad, roots)):
+        if _torch.is_in_backward():
+            return None
+        # A stage that has freed its outputs starts from edges of the graph, which are no tensors.
+        if not (plan := self._plan()).is_stage and not any(map(requires_grad, roots)):
             return None
         if not self.threads.has_current() and not self.threads.joins_by_backward(lambda: self._reaches(roots)):
             return None
@@ -133,11 +159,29 @@ class Backward(Observer):
             self._has_run = True
             if any(type(node).__name__ == "CompiledFunctionBackward" for node in nodes_of(roots)):
                 self.guard.unseen("activations", COMPILED)
-        readings, scale, are_scaled = self._read_roots(roots)
-        self.core.begin_backward(readings, scale, are_scaled, self._is_repeating())
+        if plan.has_loss is None:
+            plan.has_loss = not (are_gradients_given and self._are_outputs_of_a_stage(roots))
+        scale = self._begin_in_core(roots, plan)
         terms: list[LossTerm] = []
         self.emit(BackwardBegan, roots, terms)
-        return terms, scale
+        return terms, scale, plan
+
+    def _are_outputs_of_a_stage(self, roots: list[Tensor]) -> bool:
+        """In a pipeline that no integration knows."""
+        return not self._has_loss_function and all(root.dim() > 1 for root in roots) and ranks.rank() is not None
+
+    def _begin_in_core(self, roots: list[Tensor], plan: BackwardPlan) -> Reading | None:
+        """Returns the loss scale."""
+        readings, scale, are_scaled = self._read_roots(roots) if plan.has_loss else ([], None, False)
+        if scale is None and plan.loss_scale is not None:
+            scale, are_scaled = read_number(plan.loss_scale), True
+        # The run's loss is the mean over the ranks.
+        weight = summands_of(roots[0]) if roots and type(roots[0]) is not Tensor else 1
+        if plan.is_averaged_later and scale is None:
+            self.core.begin_backward(readings, read_number(plan.averaged_over), True, weight, self._is_repeating())
+        else:
+            self.core.begin_backward(readings, scale, are_scaled, weight / plan.averaged_over, self._is_repeating())
+        return scale
 
     def _open_unseen_pass(self) -> Pass:
         if not self.threads.has_other_trainer():  # That thread's step may have ended this thread's pass.
@@ -168,10 +212,12 @@ class Backward(Observer):
                 return mark, node is root.grad_fn
         return None, False
 
-    def _end(self, terms: list[LossTerm], scale: Reading | None, inputs: list[Tensor] | None, result: Any) -> None:
+    def _end(
+        self, terms: list[LossTerm], scale: Reading | None, plan: BackwardPlan, inputs: list[Tensor] | None, result: Any
+    ) -> None:
         self.core.end_backward([(term.name, term.value, term.gradient) for term in terms] if terms else [])
         self._taps.were_leaves_used = True
         returned = None
         if inputs is not None and isinstance(result, tuple):
             returned = {id(tensor): gradient for tensor, gradient in zip(inputs, result, strict=False)}
-        self.emit(BackwardEnded, terms, scale, returned)
+        self.emit(BackwardEnded, terms, scale, returned, plan)

@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from traintape import _native
 from traintape._capture.models import NamedTensors
 from traintape._capture.optimizers import groups_of, held_by
-from traintape._measure.tensors import shard_of
-from traintape._runtime.guard import warn
+from traintape._measure.tensors import shard_of, whole_shape_of
 
 if TYPE_CHECKING:
     from traintape._runtime.context import Context
@@ -30,8 +29,8 @@ class ParameterSource:
 
     #: Whether the library always steps an optimizer. If so, changed weights are never taken for a step.
     has_own_optimizer: ClassVar[bool] = False
-    #: Why `scan` finds no parameters, if the source cannot read them.
-    why_hidden: ClassVar[str | None] = None
+    #: False if gradients can be read only while the optimizer steps.
+    shows_backward_gradients = True
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -67,26 +66,10 @@ class ParameterSource:
         """Which part of a parameter this rank holds. None if it holds all of it."""
         return shard_of(parameter)
 
+    def whole_shape(self, parameter: Tensor) -> tuple[int, ...] | None:
+        """The shape of a parameter that is sharded, or whose gradient a library collects in a buffer; else None."""
+        return whole_shape_of(parameter)
+
     def is_stepped_by(self, optimizer: Optimizer) -> bool:
         """Whether an optimizer that the recording does not know yet updates the recorded parameters."""
         return not self.context.models.parameter_ids().isdisjoint(map(id, held_by(optimizer)))
-
-
-class FlattenedParameters(ParameterSource):
-    """For a library that moves parameters into flat buffers. It finds no parameters, and says so in the trace."""
-
-    has_own_optimizer = True
-
-    def scan(self) -> NamedTensors:
-        self.context.models.scan()  # The modules are still described.
-        reason = f"{self.why_hidden}, so their weights, gradients and weight updates are not recorded"
-        if self.context.guard.unseen("parameters", reason):
-            warn(f"{reason}. Activations and their gradients, losses, learning rates and batches are recorded.")
-        return NamedTensors({}, {}, {})
-
-    def groups(self, optimizer: Optimizer) -> list[list[Tensor]]:
-        return []
-
-    def is_stepped_by(self, optimizer: Optimizer) -> bool:
-        """The optimizer holds the flat buffers, so only its thread tells whose it is."""
-        return self.context.threads.has_current() or super().is_stepped_by(optimizer)

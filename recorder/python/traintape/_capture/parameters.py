@@ -46,8 +46,8 @@ class Parameter:
     #: The id of the module that holds it, or else of the optimizer.
     owner: int
     place: Place | None
-    #: `requires_grad`, the optimizer's name, the group and the shard.
-    state: tuple[bool, str | None, int | None, int | None]
+    #: `requires_grad`, the optimizer's name, the group, the shard and the whole shape.
+    state: tuple[bool, str | None, int | None, int | None, tuple[int, ...] | None]
 
     def is_held_by(self, optimizer: TrackedOptimizer) -> bool:
         return self.place is not None and self.place.optimizer is optimizer
@@ -221,7 +221,7 @@ class Parameters:
 
         def listed(name: str, tensor: Tensor, owner: int, place: Place | None) -> Parameter:
             optimizer, group = (place.optimizer.name, place.group) if place else (None, None)
-            state = (tensor.requires_grad, optimizer, group, self.source.shard(tensor))
+            state = (tensor.requires_grad, optimizer, group, self.source.shard(tensor), self.source.whole_shape(tensor))
             return Parameter(name, position_of(tensor), owner, place, state)
 
         places = self._places(by_precedence)

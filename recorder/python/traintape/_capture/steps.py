@@ -28,6 +28,9 @@ from traintape._runtime.events import (
     OptimizerStepping,
     OwnerDied,
     ParametersSelected,
+    PieceStepping,
+    SplitStepBegan,
+    SplitStepEnded,
     StepMeasured,
     WeightsChanged,
     WeightsChanging,
@@ -46,6 +49,8 @@ class _RunningStep:
     depth: int = 1
     closure_calls: int = 0
     selection: Selection | None = None
+    #: How many of its pieces have stepped. None unless a library splits the step.
+    pieces: int | None = None
 
 
 class Steps(Observer):
@@ -190,6 +195,8 @@ class Steps(Observer):
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         thread = get_ident()
         if thread in self._running:
+            if self._running[thread].pieces is not None:
+                return None
             if _torch.is_reentered(_torch.OPTIMIZER_STEP, sys._getframe()):
                 self._running[thread].depth += 1
                 return None
@@ -261,7 +268,7 @@ class Steps(Observer):
         return selection
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        if (running := self._running.get(get_ident())) is None:
+        if (running := self._running.get(get_ident())) is None or running.pieces is not None:
             return
         running.depth -= 1
         if running.depth == 0 and optimizer is running.tracked.optimizer():
@@ -290,4 +297,29 @@ class Steps(Observer):
         optimizer = inner_optimizer(optimizer)
         if running := self._begin(optimizer):
             running.step.skipped_if(_native.read_number(1))
+            self._end(running, optimizer)
+
+    # Steps that a library splits
+
+    @on(SplitStepBegan)
+    def _begin_split(self, event: SplitStepBegan) -> None:
+        if id(event.optimizer) not in self.optimizers.tracked:
+            self.optimizers.add(event.optimizer)
+        if running := self._begin(event.optimizer):
+            self._running[get_ident()], running.pieces = running, 0
+            self._before_update(running)
+
+    @on(PieceStepping)
+    def _before_piece(self, event: PieceStepping) -> None:
+        running = self._running.get(get_ident())
+        if running is not None and running.pieces is not None and running.selection is not None:
+            running.pieces += 1
+            piece = Selection.of(pair for pair in running.selection.pairs() if id(pair[1]) in event.tensor_ids)
+            self._send_gradients(running.step, piece, event.scale)
+
+    @on(SplitStepEnded)
+    def _end_split(self, event: SplitStepEnded) -> None:
+        running = self._running.pop(get_ident(), None)
+        if running is not None and not event.has_raised and (optimizer := running.tracked.optimizer()) is not None:
+            running.step.skipped_if(_native.read_number(not running.pieces))
             self._end(running, optimizer)

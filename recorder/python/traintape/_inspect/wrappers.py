@@ -54,6 +54,6 @@ def inner_optimizer(optimizer: Any) -> Any:
             inner = stored(optimizer, "optimizer", stored(optimizer, "_optimizer"))
         else:
             return optimizer
-        if not issubclass(type(inner), Optimizer):
+        if not issubclass(type(inner), Optimizer) and not _OPTIMIZER_WRAPPERS.first(type(inner)):
             return optimizer
         optimizer = inner

@@ -48,6 +48,10 @@ class DistributedTensor:
     local: Callable[[Any], Tensor]
     #: Gives the number of that part, or None if the rank holds the whole. Replicas of one part have one number.
     shard: Callable[[Any], int | None]
+    #: Gives the shape of the whole, or None for a tensor that is neither sharded nor in a flat buffer.
+    whole_shape: Callable[[Any], tuple[int, ...] | None]
+    #: Gives the number of ranks whose parts are still to be added up.
+    summands: Callable[[Any], int] = lambda _: 1
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """PyTorch's DTensor, which FSDP2 and tensor parallelism shard parameters and activations with."""
 
+import math
 import operator
 from typing import Any
 
@@ -15,8 +16,15 @@ def _shard(tensor: Any) -> int | None:
     return part
 
 
-register(
-    Integration(
-        distributed_tensors={"*.DTensor": DistributedTensor(local=operator.attrgetter("_local_tensor"), shard=_shard)}
-    )
-)
+def _whole_shape(tensor: Any) -> tuple[int, ...] | None:
+    return None if _shard(tensor) is None else tuple(tensor.shape)
+
+
+def _summands(tensor: Any) -> int:
+    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in axes if placement.is_partial() and placement.reduce_op == "sum")
+
+
+_DTENSOR = DistributedTensor(operator.attrgetter("_local_tensor"), _shard, _whole_shape, _summands)
+
+register(Integration(distributed_tensors={"*.DTensor": _DTENSOR}))

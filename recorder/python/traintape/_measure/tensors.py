@@ -42,6 +42,18 @@ def shard_of(tensor: Tensor) -> int | None:
     return None if distributed is None else distributed.shard(tensor)
 
 
+def whole_shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """None for a tensor that is neither sharded nor in a flat buffer."""
+    distributed = DISTRIBUTED_TENSORS.first(type(tensor))
+    return None if distributed is None else distributed.whole_shape(tensor)
+
+
+def summands_of(tensor: Tensor) -> int:
+    """The number of ranks whose parts must be added up to give a tensor's value."""
+    distributed = DISTRIBUTED_TENSORS.first(type(tensor))
+    return 1 if distributed is None else distributed.summands(tensor)
+
+
 def has_no_values(tensor: Tensor) -> bool:
     """Lazy, fake and freed tensors, those whose ops are the user's, and those whose ops a graph would capture."""
     if torch.nn.parameter.is_lazy(tensor) or _runs_user_code(tensor) or _torch.is_fake(tensor):

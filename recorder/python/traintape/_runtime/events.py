@@ -88,6 +88,10 @@ class PassBegan(NamedTuple):
     layer: Layer | None
 
 
+class InputsReceived(NamedTuple):
+    """The next pass gets its inputs from an earlier stage of a pipeline, so that they are not data."""
+
+
 class InputsSeen(NamedTuple):
     """The inputs of a pass's first call. If all of them came by keyword, they are seen only as the call returns."""
 
@@ -196,6 +200,37 @@ class LossTerm:
     hook: RemovableHandle | None = None
 
 
+class LossScaled(NamedTuple):
+    """A loss scaler has multiplied a loss, or each of several."""
+
+    losses: Any
+    scaled: Any
+    #: None if the scaler does not show it.
+    factor: Any
+
+
+@dataclass(slots=True)
+class BackwardPlan:
+    """What a library makes of a backward pass. Autograd alone does not show it."""
+
+    #: A loss scale that the roots and the gradients carry, in case no `LossScaled` has told it.
+    loss_scale: float | None = None
+    #: The step's loss is the mean of this many passes' roots.
+    averaged_over: int = 1
+    #: Whether the gradients are divided by that number only after the last pass.
+    is_averaged_later: bool = False
+    #: Whether the pass covers only one stage of a pipeline. A call of `autograd.grad` is then training too.
+    is_stage: bool = False
+    #: False if the roots are a stage's outputs. None if no library has said so.
+    has_loss: bool | None = None
+
+
+class BackwardPlanned(NamedTuple):
+    """Autograd is about to be called. An integration whose library makes that call fills in the plan."""
+
+    plan: BackwardPlan
+
+
 class BackwardRequested(NamedTuple):
     """The program has asked for a backward pass. Nothing of it has been recorded yet."""
 
@@ -224,6 +259,7 @@ class BackwardEnded(NamedTuple):
     loss_scale: Reading | None
     #: None if the gradients went into the parameters' `.grad`.
     returned: ReturnedGradients | None
+    plan: BackwardPlan
 
 
 # Steps
@@ -233,6 +269,30 @@ class GradientsClipping(NamedTuple):
     """The program is about to clip the gradients to a norm."""
 
     max_norm: Any
+
+
+class SplitStepBegan(NamedTuple):
+    """A library is about to call an optimizer's `step` for one piece of its parameters after another.
+
+    All those calls make one step. If there is none, the step was skipped.
+    """
+
+    optimizer: Optimizer
+
+
+class PieceStepping(NamedTuple):
+    """Within a split step, the gradients of one piece are there, and its update is about to begin."""
+
+    #: Of the parameters, as their source gives them.
+    tensor_ids: set[int]
+    #: The factor that the optimizer will divide the gradients by.
+    scale: Reading | None
+
+
+class SplitStepEnded(NamedTuple):
+    """The library is done with all pieces."""
+
+    has_raised: bool
 
 
 class OptimizerStepping(NamedTuple):

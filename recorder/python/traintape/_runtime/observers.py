@@ -69,8 +69,7 @@ class Observer:
         for name in dir(type(self)):
             for kind in getattr(getattr(type(self), name), "events", ()):
                 self._subscriptions[kind].append(getattr(self, name))
-        for kind in self._subscriptions:
-            self.listen(kind, True)
+        self.listen_to_all()
 
     def install(self) -> list[Undo]:
         """Puts in its hooks, and returns what to call when the recording ends."""
@@ -84,6 +83,10 @@ class Observer:
                 subscribers.append(method)
             elif not is_listening and method in subscribers:
                 subscribers.remove(method)
+
+    def listen_to_all(self, is_listening: bool = True) -> None:
+        for kind in self._subscriptions:
+            self.listen(kind, is_listening)
 
 
 class Subscriber(Observer):

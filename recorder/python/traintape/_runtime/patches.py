@@ -116,3 +116,24 @@ def _swap_attribute(owner: Any, name: str, original: Any, call: Wrapper) -> Undo
             delattr(owner, name)
 
     return undo
+
+
+class CallsByThread:
+    """Knows the object whose method each thread is in, if that method is wrapped with `noting`."""
+
+    def __init__(self) -> None:
+        self._owners: dict[int, Any] = {}
+
+    def current(self) -> Any:
+        return self._owners.get(threading.get_ident())
+
+    def noting(self, method: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        outer, self._owners[thread] = self._owners.get(thread), owner
+        try:
+            return method(owner, *args, **kwargs)
+        finally:
+            if outer is None:
+                del self._owners[thread]
+            else:
+                self._owners[thread] = outer

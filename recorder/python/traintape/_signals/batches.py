@@ -22,6 +22,7 @@ from traintape._runtime.events import (
     BatchMatched,
     EpochBegan,
     ForwardEnded,
+    InputsReceived,
     InputsSeen,
     LossComputed,
 )
@@ -86,6 +87,7 @@ class Batches(Subscriber):
         self._declared: _Batch | None = None
         #: The pass that lacks targets, and whether its inputs came from a loader.
         self._without_targets: tuple[int, bool] | None = None
+        self._are_inputs_received = False
         #: The tensor that was last seen at each place of a batch, and its version.
         self._last_tensors: dict[tuple[bool, str, int], tuple[TensorIdentity, int]] = {}
 
@@ -129,10 +131,15 @@ class Batches(Subscriber):
             contents=tuple(event) if self._contents_subscribers else None,
         )
 
+    @on(InputsReceived)
+    def _expect_received_inputs(self, _: InputsReceived) -> None:
+        self._are_inputs_received = True
+
     @on(InputsSeen)
     def _record_inputs(self, event: InputsSeen) -> None:
         pass_, inputs, keywords, readings = event
         self._without_targets = None
+        are_received, self._are_inputs_received = self._are_inputs_received, False
         self._current = loaded = self._take(inputs) if self._latest_queue else None
         self.emit(BatchMatched, pass_, None if loaded is None else self._note_loader(pass_, loaded))
         if self._are_declared:
@@ -149,6 +156,8 @@ class Batches(Subscriber):
             measured, targets = self._measure(inputs, "inputs"), []
             if inputs and len(measured) == len(inputs):
                 readings.append(measured[0][0])
+        if are_received and not is_loaded:
+            measured = [(reading, samples, "computed") for reading, samples, _ in measured]
         self.core.batch(pass_, "inputs", measured)
         if targets:
             self.core.batch(pass_, "targets", targets)

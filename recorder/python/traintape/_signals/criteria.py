@@ -1,6 +1,9 @@
 """What each loss function returned, with the statistics of the prediction and the target that it was given."""
 
+from torch import Tensor
+
 from traintape._inspect.objects import is_tensor
+from traintape._measure.tensors import whole_shape_of
 from traintape._runtime.events import LossComputed
 from traintape._runtime.observers import Subscriber, on
 
@@ -13,4 +16,7 @@ class Criteria(Subscriber):
             self.meter.tensor(prediction) if pass_.is_detailed and is_tensor(prediction) else None,
             self.meter.tensor(target) if is_tensor(target) else None,
         )
-        self.core.criterion(pass_, function, (reduction, ignore_index), loss, operands)
+        is_over_shards = type(prediction) is not Tensor and function in ("cross_entropy", "nll_loss")
+        whole = whole_shape_of(prediction) if is_over_shards else None
+        classes = whole[min(1, len(whole) - 1)] if whole else None
+        self.core.criterion(pass_, function, (reduction, ignore_index, classes), loss, operands)

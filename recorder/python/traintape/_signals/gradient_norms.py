@@ -19,7 +19,7 @@ class GradientNorms(Subscriber):
     @on(BackwardBegan, BackwardEnded)
     def _record(self, event: BackwardBegan | BackwardEnded) -> None:
         signal, parameters = GRAD_BEFORE if type(event) is BackwardBegan else GRAD_AFTER, self.context.parameters
-        if parameters.has_other_trainer():
+        if parameters.has_other_trainer() or not parameters.source.shows_backward_gradients:
             return
         for tracked in list(self.optimizers.tracked.values()):
             if (optimizer := tracked.optimizer()) is not None:

@@ -57,7 +57,7 @@ class Probe(Subscriber):
         source, returned = self.context.parameters.source, event.returned
         if not self._probed:
             self._store("batch_independence", {"notes": ["no call of a trainable model was seen"]})
-        if source.why_hidden is not None:
+        if not source.shows_backward_gradients or event.plan.is_stage:
             self._store("differentiable", {"notes": ["the model is sharded"]})
             return
         trainable = {name: tensor for name, tensor in source.scan().parameters.items() if tensor.requires_grad}

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::diagnose::rule::prelude::*;
-use crate::model::facts::replicas::{same_batches, split_the_model};
+use crate::model::facts::replicas::{same_batches, split_the_batch, split_the_model};
 use crate::model::{Run, Series};
 use crate::support::words::{listed, some_of};
 
@@ -19,7 +19,7 @@ pub const RULE: Rule = Rule {
         meaning: "Ranks train on the same batches, so more ranks bring no more data.",
         method: "Ranks whose last batches have the same fingerprint are compared at each step. It is an error if \
                  their batches are the same from some step to the end.",
-        quiet: "Tensor parallelism and pipeline parallelism, where ranks are meant to get the same batch.",
+        quiet: "Tensor, context and pipeline parallelism, where ranks are meant to get the same batch.",
         remedies: &[
             "The loader has no DistributedSampler: add one.",
             "Every rank draws its batches with the same seed: add the rank to the seed.",
@@ -30,6 +30,13 @@ pub const RULE: Rule = Rule {
 
 /// Small data sets let two ranks draw the same batch now and then.
 const LEAST_REPEATS: usize = 3;
+
+/// The first of these ranks, and those that do the same work on its batch.
+fn repeating_the_first(ranks: Vec<&Run>) -> Vec<&Run> {
+    let first = ranks[0];
+    let repeats = |other: &&Run| !split_the_model(first, other) && !split_the_batch(first, other);
+    [first].into_iter().chain(ranks[1..].iter().copied().filter(repeats)).collect()
+}
 
 fn check(facts: &Facts) -> Verdict {
     let mut by_last_batch: HashMap<u64, Vec<&Run>> = HashMap::new();
@@ -45,9 +52,9 @@ fn check(facts: &Facts) -> Verdict {
         return Err(Need::Batches.lacking(facts));
     }
     // A mesh may split the model one way and the data the other.
-    let is_mesh = by_last_batch.len() > 1 && facts.run.parameters.iter().any(|parameter| parameter.shard().is_some());
+    let is_mesh = by_last_batch.len() > 1 && facts.run.is_sharded();
     let groups =
-        by_last_batch.into_values().filter(|group| group.len() > 1 && !is_mesh && !split_the_model(group[0], group[1]));
+        by_last_batch.into_values().filter(|_| !is_mesh).map(repeating_the_first).filter(|group| group.len() > 1);
     let Some(group) = groups.min_by_key(|group| group[0].rank) else { return Ok(vec![]) };
     let steps: Series =
         same_batches(group[0], group[1]).into_iter().map(|(step, is_same)| (step, f64::from(is_same))).collect();

@@ -63,7 +63,7 @@ fn check(facts: &Facts) -> Verdict {
     let (run, flow) = (facts.run, facts.flow());
     let trained = || run.parameters.iter().filter(|parameter| run.is_meant_to_train(parameter));
     let mut zero: Vec<_> = trained()
-        .filter(|parameter| parameter.is_trainable_at(run.last_step()))
+        .filter(|parameter| parameter.is_trainable_at(run.last_step()) && !facts.is_unused_in_a_buffer(parameter))
         .filter_map(|parameter| Some((parameter, zero_since(facts, parameter)?)))
         .collect();
     // A norm layer or a softmax cancels a bias whose weight learns all the same.

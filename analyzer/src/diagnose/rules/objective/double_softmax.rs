@@ -65,7 +65,8 @@ fn source<'a>(facts: &Facts<'a>, prediction: &Point, change: fn(f64) -> f64) -> 
 fn given(facts: &Facts, call: &Criterion, prediction: &Point) -> Option<Given> {
     let shape = &facts.run.layout(Role::Operand, &call.function, call.call, 0, prediction)?.shape;
     let is_bounded = prediction.min >= 0.0 && prediction.max <= 1.0 && prediction.max > 0.0;
-    let sums_to_one = shape.iter().any(|&size| size > 1 && (prediction.mean * size as f64 - 1.0).abs() < ROUNDING);
+    let mut sizes = shape.iter().map(|&size| size as u64).chain(call.how.classes);
+    let sums_to_one = sizes.any(|size| size > 1 && (prediction.mean * size as f64 - 1.0).abs() < ROUNDING);
     let is_sigmoid = || source(facts, prediction, |logit| 1.0 / (1.0 + (-logit).exp())).is_some();
     match call.function.as_str() {
         "cross_entropy" | "nll_loss" | "kl_div" | "ctc_loss" if is_bounded && sums_to_one => Some(Given::Softmax),

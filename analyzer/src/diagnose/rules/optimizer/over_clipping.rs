@@ -12,7 +12,7 @@ pub const RULE: Rule = Rule {
     id: RuleId::OverClipping,
     check,
     scope: Scope::MostRanks,
-    needs: &[Need::Gradients, Need::BackwardNorms, Need::Steps(LEAST_STEPS), Need::NORMS],
+    needs: &[Need::Gradients, Need::UnclippedNorms, Need::Steps(LEAST_STEPS), Need::NORMS],
     needs_to_rule_out: &[],
     effects: Effects::NONE
         .producing(&[Effect::WeakGradient, Effect::WorseLoss])
@@ -38,19 +38,21 @@ const SLOW: f64 = 3e-4;
 
 fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let run = facts.run;
-    let unclipped = |step: u64| {
+    let after_backward = |step: u64| {
         let last = run.backwards_within(step..=step).iter().rfind(|backward| !backward.is_repeat)?;
-        run.step(step)
-            .iter()
-            .filter_map(|part| last.norms.get(&part.optimizer)?.after)
-            .reduce(f64::hypot)
-            .filter(|norm| *norm > 0.0)
+        run.step(step).iter().filter_map(|part| last.norms.get(&part.optimizer)?.after).reduce(f64::hypot)
     };
-    let kept: Series =
-        track.gradient_norm.iter().filter_map(|(step, norm)| Some((step, norm / unclipped(step)?))).collect();
-    let is_sharded = track.parameters.iter().any(|parameter| parameter.shard().is_some());
-    let crushed =
-        kept.final_stretch(|fraction| fraction < CRUSHED * if is_sharded { facts.ranks.len() as f64 } else { 1.0 });
+    let unclipped = |step| {
+        run.signals.at(signals::UNCLIPPED_NORM, step).or_else(|| after_backward(step)).filter(|norm| *norm > 0.0)
+    };
+    // A library's own norm covers all ranks, also those whose files were not given.
+    let clipped = |(step, measured): (u64, f64)| {
+        let threshold = run.signals.at(signals::CLIP_NORM, step).unwrap_or(f64::INFINITY);
+        (step, run.signals.at(signals::UNCLIPPED_NORM, step).map_or(measured, |norm| norm.min(threshold)))
+    };
+    let after: Series = track.gradient_norm.iter().map(clipped).collect();
+    let kept: Series = after.iter().filter_map(|(step, norm)| Some((step, norm / unclipped(step)?))).collect();
+    let crushed = kept.final_stretch(|fraction| fraction < CRUSHED);
     let (since, _) = crushed.first().filter(|_| crushed.len() >= LEAST_STEPS)?;
     let (fraction, update) = (crushed.median()?, track.update_ratio.within(since..).median());
     let learns = Learning::of_series(&track.loss.within(since..)).has_reached(Degree::Well);
@@ -60,9 +62,10 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
         return None;
     }
     let before: Series = crushed.iter().filter_map(|(step, _)| Some((step, unclipped(step)?))).collect();
-    let after = track.gradient_norm.within(since..);
+    let after = after.within(since..);
     let hint = match run.signals.series(signals::LOSS_SCALE).as_ref().and_then(Series::median) {
-        Some(scale) if scale > 1.0 => format!(
+        // A library that computes the norm unscales the gradients too.
+        Some(scale) if scale > 1.0 && run.signals.at(signals::UNCLIPPED_NORM, since).is_none() => format!(
             "the gradients are still multiplied by a loss scale of {} when they are clipped: call \
              scaler.unscale_(optimizer) first",
             Num(scale)
@@ -111,6 +114,26 @@ mod tests {
     #[test]
     fn clipping_scaled_gradients_gets_its_own_hint() {
         assert_fires(&RULE, "scaled", clipped_to(0.001).at_chance().signal(signals::LOSS_SCALE, |_| 65536.0));
+    }
+
+    #[test]
+    fn shards_are_judged_by_the_norms_of_all_ranks() {
+        let rank = |norm: f64| clipped_to(norm).gradients(&LAYERS, |_| norm / 4.0).at_chance();
+        let ranks = |norm| [0, 1, 2, 3].map(|shard| rank(norm).sharded(&LAYERS, shard));
+        assert_fires(&RULE, "sharded", ranks(0.001));
+        assert_quiet(&RULE, ranks(0.01));
+    }
+
+    #[test]
+    fn the_norm_before_clipping_counts_each_shard_and_each_replica_once() {
+        // Each of the four layers has a norm of 0.1 on each rank, and the four ranks hold two distinct shards.
+        for (sharded, squares) in [(&LAYERS[..], 0.08), (&LAYERS[..1], 0.05)] {
+            let job = crate::model::Job::from(
+                [0, 1, 0, 1].map(|shard| clipped_to(0.001).backward_norms(|_| (0.0, 0.2)).sharded(sharded, shard)),
+            );
+            let mut norms = job.ranks.iter().map(|run| run.backwards[3].norms.values().next().unwrap().after.unwrap());
+            assert!(norms.all(|norm| (norm * norm - squares).abs() < 1e-9));
+        }
     }
 
     #[test]

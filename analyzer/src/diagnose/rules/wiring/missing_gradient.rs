@@ -1,11 +1,10 @@
 //! Trainable parameters that get no gradient, and where the graph is cut.
 
-use traintape_schemas::roles::ModuleRole;
 use traintape_schemas::{Kind, column};
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::facts::Flow;
-use crate::model::{Parameter, Point, parent};
+use crate::model::{Parameter, Point};
 use crate::support::words::{listed, module, some_of};
 
 pub const RULE: Rule = Rule {
@@ -46,7 +45,8 @@ fn missing_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
         .iter()
         .filter(|point| parameter.is_trainable_at(point.step) && run.is_applied(point.step))
         .collect();
-    let absent = due.iter().rev().take_while(|point| !point.exists()).count();
+    let is_unused = facts.is_unused_in_a_buffer(parameter);
+    let absent = due.iter().rev().take_while(|point| is_unused || !point.exists()).count();
     let (before, since) = due.split_at(due.len() - absent);
     let was_regular = before.iter().filter(|point| point.exists()).count() as f64 >= REGULAR * before.len() as f64;
     let still_runs = || {
@@ -56,18 +56,6 @@ fn missing_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
     };
     let is_missing = before.is_empty() || (was_regular && absent >= LEAST_ABSENCE && still_runs());
     since.first().filter(|_| run.is_meant_to_train(parameter) && is_missing).map(|point| point.step)
-}
-
-/// True only where the trace would have shown a call.
-fn is_never_called(facts: &Facts, parameter: &Parameter) -> bool {
-    let (run, flow, own) = (facts.run, facts.flow(), parameter.module());
-    // A list of parameters, or attention's projection, is used without being called.
-    let is_passive = run.has_role(own, ModuleRole::ParameterContainer);
-    let user = if is_passive { parent(own) } else { own };
-    let is_observed = run.modules.contains_key(user)
-        && flow.returned.iter().any(|module| !module.is_empty())
-        && run.why_unseen("activations").is_none();
-    is_observed && !user.is_empty() && flow.of_module(user).is_none()
 }
 
 fn cut(facts: &Facts, missing: &[(&Parameter, u64)], since: u64) -> Finding {
@@ -154,7 +142,7 @@ fn check(facts: &Facts) -> Verdict {
         Need::Descriptions.check(facts)?;
     }
     let (idle, cut_off): (Vec<_>, Vec<_>) =
-        missing.into_iter().partition(|(parameter, _)| is_never_called(facts, parameter));
+        missing.into_iter().partition(|(parameter, _)| facts.is_never_called(parameter));
     let mut findings =
         Vec::from_iter(cut_off.iter().map(|(_, since)| *since).min().map(|since| cut(facts, &cut_off, since)));
     if !idle.is_empty() {
