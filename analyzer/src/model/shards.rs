@@ -31,10 +31,10 @@ struct Holders {
 }
 
 fn holders_of_each_shard(ranks: &[&mut Run]) -> Vec<Holders> {
-    let mut by_names: BTreeMap<Vec<&str>, BTreeMap<Vec<Option<u32>>, Vec<usize>>> = BTreeMap::new();
+    let mut by_names: BTreeMap<Vec<&str>, BTreeMap<_, Vec<usize>>> = BTreeMap::new();
     for (at, run) in ranks.iter().enumerate() {
         let shards: BTreeMap<_, _> = run.parameters.iter().map(|own| (own.name.as_str(), own.shard())).collect();
-        let (names, shards) = shards.into_iter().unzip();
+        let (names, shards): (_, Vec<Option<u32>>) = shards.into_iter().unzip();
         by_names.entry(names).or_default().entry(shards).or_default().push(at);
     }
     let holders = |by_shards: BTreeMap<_, Vec<usize>>| Holders {
