@@ -260,12 +260,13 @@ def test_compiling_adds_no_graph_and_no_warning(recorded, how, fullgraph):
     trace = recorded(counted)
     assert counts[0] == counts[1] != []
     assert (len(trace.values("loss")), len(trace.of("update", "0.weight"))) == (4, 4)
-    assert trace.unseen == {"activations"}
+    assert (trace.unseen, len(trace.of("criterion"))) == ({"activations"}, 4)
 
 
-def test_inductor_keeps_its_bits_and_the_boundary_is_seen(recorded):
+def test_inductor_keeps_its_bits_with_dropout(recorded):
     trace = recorded(ordinary(lambda: torch.compile(mlp(nn.GELU(), nn.Dropout()), fullgraph=True)))
-    assert (trace.names("output"), len(trace.of("grad_output"))) == ({""}, 3)
+    assert len(trace.of("grad_output", "")) == 3
+    assert trace.names("output") == {"", "0", "3"} or torch.__version__ < "2.10"
     assert trace.details("mode", "training")[0] == {"modules": ["2"]}
 
 

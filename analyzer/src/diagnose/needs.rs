@@ -213,7 +213,7 @@ impl Need {
             Self::LossFunctions => format!(
                 "no loss function was seen; {}",
                 by_front_end(
-                    "use one from torch.nn or torch.nn.functional, outside compiled code",
+                    "use one from torch.nn or torch.nn.functional",
                     "use the recorder's, such as recorder.cross_entropy_for_logits(...)"
                 )
             ),

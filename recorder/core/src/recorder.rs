@@ -134,6 +134,11 @@ impl Recorder {
         state.observe(row, Some(&site.pass), Source::Tensor { reading, scale: None });
     }
 
+    /// Describes a module's input that cannot be measured.
+    pub fn describe_input(&self, site: &Site, layout: &detail::Layout) {
+        self.state().describe_tensor(Role::Input, &site_row(site.side, site), Some(&site.pass), layout, None);
+    }
+
     /// Whether a layer's input has looked rectified, so that its [`units`](Self::units) are due.
     pub fn is_rectified(&self, site: &Site, input: &Reading) -> bool {
         (site.call, site.index) == (0, 0) && self.state().rectified.is(&site.name, input)

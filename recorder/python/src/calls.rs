@@ -80,6 +80,17 @@ fn top<'py>(stack: &Bound<'py, PyList>) -> PyResult<Option<Bound<'py, Call>>> {
     stack.len().checked_sub(1).map(|last| Ok(stack.get_item(last)?.cast_into()?)).transpose()
 }
 
+/// Wrappers have the name of their module, and one may lie within another.
+fn is_within_compiled_wrapper(stack: &Bound<'_, PyList>, name: &Text) -> PyResult<bool> {
+    for call in stack.iter().rev() {
+        let outer = call.cast::<Call>()?.get().traits.get();
+        if outer.name != *name || outer.is_compiled {
+            return Ok(outer.name == *name);
+        }
+    }
+    Ok(false)
+}
+
 fn is_training(module: &Bound<'_, PyAny>) -> PyResult<bool> {
     attributes(module)?.get_item(intern!(module.py(), "training"))?.map_or(Ok(true), |mode| mode.is_truthy())
 }
@@ -155,8 +166,7 @@ impl Calls {
         let (caller, own, within) = (top(&stack)?, traits.get(), &pass.get().0);
         let caller = caller.as_ref().map(Bound::get);
         // A compiled module's wrapper has recorded the call in its place.
-        let is_stood_in_for =
-            caller.map(|caller| caller.traits.get()).is_some_and(|outer| outer.is_compiled && outer.name == own.name);
+        let is_stood_in_for = is_within_compiled_wrapper(&stack, &own.name)?;
         let is_recorded = own.is_selected && within.is_detailed() && !is_stood_in_for;
         let number = is_recorded.then(|| within.count_call(&own.name, is_recomputed));
         caller.inspect(|caller| caller.has_inner_calls.store(true, Relaxed));

@@ -5,6 +5,7 @@
 mod activations;
 mod calls;
 mod checks;
+mod compiled;
 mod cuda;
 mod events;
 mod graphs;
@@ -33,6 +34,8 @@ mod _native {
     use super::calls::{Call, Calls, Traits};
     #[pymodule_export]
     use super::checks::{exceeds_tolerance, judge_check};
+    #[pymodule_export]
+    use super::compiled::CompiledCall;
     #[pymodule_export]
     use super::cuda::{are_on_cuda, enable_cuda, introduce_to_cuda, send_from_cuda, take_cuda_warning};
     #[pymodule_export]

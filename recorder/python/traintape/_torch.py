@@ -9,7 +9,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -51,6 +51,8 @@ _without_modes = _private("utils._python_dispatch._disable_current_modes", conte
 without_overrides = _private("_C.DisableTorchFunction", contextlib.nullcontext, "tensor subclasses")
 with_overrides = find("torch", "_C._EnableTorchFunction") or contextlib.nullcontext
 has_function_mode = find("torch", "_C._is_torch_function_mode_enabled") or (lambda: False)
+#: The autograd node that this thread is running, or None.
+current_node: Callable[[], Any] = find("torch", "_C._current_autograd_node") or (lambda: None)
 #: One type of autograd's nodes.
 NODE_TYPE = find("torch", "_C._functions.AccumulateGrad")
 _without_autocast = _private("_C._DisableAutocast", contextlib.nullcontext, "tensors under autocast")
@@ -67,6 +69,15 @@ uncompiled = find("torch", "_disable_dynamo") or torch.compiler.disable
 set_frame_callback: Callable[[Any], Any] = _private(
     "_C._dynamo.eval_frame.set_eval_frame", lambda _: None, "compiled code"
 )
+_FRAMES = find("torch", "_C._dynamo.eval_frame")
+
+
+def skip_frames(code: CodeType, *, and_callees: bool = False) -> None:
+    """After a graph break, the compiler takes each function that is called for one to compile. This one it then runs
+    as it is. Within a graph it is still traced, whereas an `uncompiled` function would break the graph."""
+    strategy, actions = getattr(_FRAMES, "_FrameExecStrategy", None), getattr(_FRAMES, "_FrameAction", None)
+    if strategy and actions and hasattr(_FRAMES, "set_code_exec_strategy"):
+        _FRAMES.set_code_exec_strategy(code, strategy(actions.SKIP, actions.SKIP if and_callees else actions.DEFAULT))
 
 
 #: Each returns something false unless tensors are traced, transformed or watched by a mode.

@@ -30,6 +30,9 @@ pub struct Redactor {
     provenance: Provenance,
     /// The modules that have been given a small batch of raw data.
     given_few_samples: HashSet<Text>,
+    /// The modules whose inputs have rows in training. Any other, as inside a compiled graph, may get the batch itself.
+    with_inputs: HashSet<Text>,
+    trains_on_few_samples: bool,
     /// For other passes and for training: the latest inputs, and the step since which they have not changed.
     streaks: [Option<(u64, u64)>; 2],
 }
@@ -59,7 +62,9 @@ impl Redactor {
     /// Batches' fingerprints are stored under `key`.
     pub fn new(key: Key, audience: Audience) -> Self {
         let (survey, provenance) = Default::default();
-        Self { key, audience, survey, provenance, given_few_samples: HashSet::default(), streaks: [None; 2] }
+        let (given_few_samples, with_inputs, trains_on_few_samples) = Default::default();
+        let streaks = [None; 2];
+        Self { key, audience, survey, provenance, given_few_samples, with_inputs, trains_on_few_samples, streaks }
     }
 
     /// Whether rows of a kind tell [`survey`](Self::survey) anything.
@@ -116,8 +121,17 @@ impl Redactor {
         if rounds_extremes { Precision::RoundedExtremes } else { Precision::Exact }
     }
 
+    fn may_get_few_samples(&self, module: &str) -> bool {
+        self.given_few_samples.contains(module) || (self.trains_on_few_samples && !self.with_inputs.contains(module))
+    }
+
     fn precision_of(&mut self, row: &Row) -> Precision {
         let is_small = |own: &Self| own.survey.samples_in(own.survey.pass(row)) < LEAST_SAMPLES;
+        match (row.kind, row.phase) {
+            (Kind::Input, Some(Phase::Train)) => _ = self.with_inputs.insert(row.name.clone()),
+            (Kind::Batch, Some(Phase::Train)) => self.trains_on_few_samples |= is_small(self),
+            _ => {}
+        }
         match row.kind {
             Kind::Batch | Kind::Operand | Kind::Input | Kind::Output => self.precision_of_a_tensor(row),
             Kind::Units if self.is_raw(row) && is_small(self) => Precision::Withheld,
@@ -131,7 +145,7 @@ impl Redactor {
             },
             // A running statistic gives each batch's by its change. Later values would give the earlier ones.
             Kind::Buffer => match row.name.rsplit_once('.').unwrap_or(("", &row.name)) {
-                (module, own) if own.starts_with("running_") && self.given_few_samples.contains(module) => {
+                (module, own) if own.starts_with("running_") && self.may_get_few_samples(module) => {
                     of_a_small_batch(numel(row))
                 }
                 _ => Precision::Exact,

@@ -23,7 +23,7 @@ from traintape._inspect.objects import is_tensor, is_training, parameters_in
 from traintape._native import Call, NativeHook, Pass, Reading, Tap
 from traintape._runtime.context import Context
 from traintape._runtime.events import (
-    CompiledModuleReturned,
+    CompiledModuleRan,
     DropoutCalled,
     ForeignModuleReturned,
     InputsSeen,
@@ -80,6 +80,11 @@ class EagerCalls(Observer):
 
     def is_within_a_call(self) -> bool:
         return bool(self._stacks.get(get_ident()))
+
+    def innermost(self) -> Call | None:
+        """The recorded call that this thread is in."""
+        stack = self._stacks.get(get_ident())
+        return stack[-1] if stack else None
 
     def _dropout(self, dropout: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """The function is in training mode unless it is told otherwise, whatever mode its caller is in."""
@@ -144,7 +149,7 @@ class EagerCalls(Observer):
                 self.emit(OutputSeen, call.pass_, output, not stack)
             if call.layer.is_compiled and not call.has_inner_calls:
                 self.guard.unseen("activations", COMPILED)
-                self.emit(CompiledModuleReturned, call.pass_, module)
+                self.emit(CompiledModuleRan, call.pass_, module)
             if self._return_subscribers and output is not None:
                 callers = [caller.module for caller in stack]
                 self.emit(ModuleReturned, call.pass_, call.layer, call.number, module, args, kwargs, output, callers)

@@ -19,7 +19,7 @@ from traintape._inspect.naming import unique
 from traintape._inspect.objects import WeakIdentityMap, members, modules_in, parameters_in
 from traintape._inspect.wrappers import inner_optimizer, unwrapped
 from traintape._runtime.context import Context
-from traintape._runtime.events import BackwardRequested, ModelsChanged, OutermostCallStarting
+from traintape._runtime.events import BackwardRequested, ModelsChanged, OutermostCallStarting, OutermostGraphStarting
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
 from traintape._runtime.threads import Thread, current_thread
@@ -87,6 +87,10 @@ class Discovery(Observer):
             self._take_models(leaves)
             if self.models.is_empty():
                 self._take_tensors(leaves)
+
+    @on(OutermostGraphStarting)
+    def _before_graph(self, _: OutermostGraphStarting) -> None:
+        self._take_optimizers()
 
     @on(OutermostCallStarting)
     def _before_call(self, event: OutermostCallStarting) -> None:

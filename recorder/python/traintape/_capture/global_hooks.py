@@ -65,6 +65,11 @@ def _after_call(*arguments: Any) -> None:
             after(*arguments)
 
 
+# So that they see a module whose `forward` is compiled, and any that runs between two graphs.
+_torch.skip_frames(_before_call.__code__, and_callees=True)
+_torch.skip_frames(_after_call.__code__, and_callees=True)
+
+
 def _before_step(optimizer: Optimizer, *arguments: Any) -> Arguments | None:
     replaced: Arguments | None = None
     for before, _ in steps.subscribers:

@@ -1,7 +1,7 @@
 """The source of events for losses: what loss functions, criterion modules and models return."""
 
 import functools
-import inspect
+from collections import Counter
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from traintape import _torch
+from traintape._inspect.loss_functions import LOSS_FUNCTIONS, named_arguments
 from traintape._inspect.nested import children
 from traintape._inspect.objects import is_scalar, is_tensor
 from traintape._native import Pass
@@ -17,21 +18,6 @@ from traintape._runtime.context import Context
 from traintape._runtime.events import ForeignModuleReturned, LossComputed, LossDictReturned, LossPassedOn, OutputSeen
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
-
-_FUNCTIONS = [
-    name
-    for name in vars(functional)
-    if not name.startswith("_") and (name.endswith("_loss") or "cross_entropy" in name)
-] + ["kl_div"]
-
-
-@functools.cache
-def _parameters(function: str) -> dict[str, Any]:
-    """A loss function's parameters in order, with their defaults."""
-    return {
-        name: parameter.default
-        for name, parameter in inspect.signature(getattr(functional, function)).parameters.items()
-    }
 
 
 def _loss_in(output: Any) -> Any:
@@ -47,15 +33,18 @@ class Losses(Observer):
         #: The threads that are inside a loss function, since one such function may call another.
         self._inside: set[int] = set()
         self._last_pass_with_loss: int | None = None
+        #: How often each thread has called a loss function.
+        self.calls: Counter[int] = Counter()
 
     def install(self) -> list[Undo]:
-        return [wrap(functional, name, functools.partial(self._call, name)) for name in _FUNCTIONS]
+        return [wrap(functional, name, functools.partial(self._call, name)) for name in LOSS_FUNCTIONS]
 
     def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = get_ident()
         if thread in self._inside or not self.threads.has_current():
             return function(*args, **kwargs)
         self._inside.add(thread)
+        self.calls[thread] += 1
         try:
             loss = function(*args, **kwargs)
         finally:
@@ -64,8 +53,7 @@ class Losses(Observer):
         return loss
 
     def _function_returned(self, name: str, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        defaults = _parameters(name)
-        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        given = named_arguments(name, args, kwargs)
         reduction, ignore_index = given.get("reduction"), given.get("ignore_index")
         self._computed(
             name,
@@ -88,8 +76,11 @@ class Losses(Observer):
         if not is_tensor(loss) or _torch.is_in_backward():
             return
         if (pass_ := self.core.current_pass(torch.is_grad_enabled())) and (reading := self.meter.tensor(loss)):
-            self._last_pass_with_loss = pass_.id
             self.emit(LossComputed, pass_, name, loss, reading, prediction, target, reduction, ignore_index)
+
+    @on(LossComputed)
+    def _note_loss(self, event: LossComputed) -> None:
+        self._last_pass_with_loss = event.pass_.id
 
     def _has_loss(self, pass_: Pass) -> bool:
         return self._last_pass_with_loss == pass_.id

@@ -105,6 +105,11 @@ class Models:
     def roots(self) -> list[Module]:
         return [root for _, root in self._named_roots()]
 
+    def root_of(self, layer: Layer) -> Layer | None:
+        """The recorded model that a layer is part of."""
+        around = [entry for entry in self._named_roots() if f"{layer.name}.".startswith(join(entry[0], ""))]
+        return self.layers.get(id(max(around, key=lambda entry: len(entry[0]))[1])) if around else None
+
     def parameter_ids(self) -> set[int]:
         """Unlike `scan`, it leaves no mark in the trace, whichever thread asks and whenever."""
         return {id(tensor) for root in self.roots() for tensor in parameters_in(root)}

@@ -5,7 +5,10 @@ from traintape._native import Pass
 from traintape._runtime.context import Context
 from traintape._runtime.events import PassBegan
 
-COMPILED = "modules inside a compiled graph are not recorded; to record them, use --eager or do not compile the model"
+COMPILED = (
+    "inside a compiled graph, at most the linear layers, convolutions and attention modules are recorded; "
+    "to record all modules, use --eager or do not compile the model"
+)
 
 
 def enter_pass(

@@ -74,6 +74,10 @@ class OutermostCallStarting(NamedTuple):
     module: Module
 
 
+class OutermostGraphStarting(NamedTuple):
+    """A compiled graph with layers is about to run, from outside any recorded module. They may be any model's."""
+
+
 class ModelAboutToRun(NamedTuple):
     """A recorded model is about to run, forward or backward. It may continue a pass that has begun already."""
 
@@ -137,8 +141,8 @@ class ForeignModuleReturned(NamedTuple):
     output: Any
 
 
-class CompiledModuleReturned(NamedTuple):
-    """A compiled module has returned, and none of its inner calls was seen."""
+class CompiledModuleRan(NamedTuple):
+    """A module runs as a compiled graph, so that its inner calls are not seen."""
 
     pass_: Pass
     module: Module
@@ -156,6 +160,14 @@ class DropoutCalled(NamedTuple):
 # Losses
 
 
+class MeasuredTensor(NamedTuple):
+    """Stands for a tensor that lay inside a compiled graph, and has been overwritten since."""
+
+    shape: tuple[int, ...]
+    #: None if its pass has no tensor statistics.
+    reading: Reading | None
+
+
 class LossComputed(NamedTuple):
     """A loss function, a criterion module or the model has computed a loss."""
 
@@ -163,6 +175,7 @@ class LossComputed(NamedTuple):
     function: str
     loss: Tensor
     reading: Reading
+    #: It may be a `MeasuredTensor`.
     prediction: Any
     target: Any
     reduction: str | None

@@ -37,11 +37,16 @@ def wrap_function(function: types.FunctionType, wrapper: Wrapper) -> Undo:
     return _add(function, None, wrapper)
 
 
-def _add(owner: Any, name: str | None, wrapper: Wrapper) -> Undo:
+def wrap_in_compiler(owner: Any, name: str, wrapper: Wrapper) -> Undo:
+    """Wraps a function of the compiler's own. Any other wrapper is passed by while the compiler runs."""
+    return _add(owner, name, wrapper, is_in_compiler=True)
+
+
+def _add(owner: Any, name: str | None, wrapper: Wrapper, is_in_compiler: bool = False) -> Undo:
     key, entry = (id(owner), name), [wrapper]
     with lock:
         if key not in _patches:
-            _patches[key] = _Patch(owner, name)
+            _patches[key] = _Patch(owner, name, is_in_compiler)
         patch = _patches[key]
         patch.set_entries([*patch.entries, entry])
 
@@ -59,24 +64,43 @@ def _trampoline(*args: Any, _traintape_call: Any = None, **kwargs: Any) -> Any:
 
 
 class _Patch:
-    def __init__(self, owner: Any, name: str | None) -> None:
+    def __init__(self, owner: Any, name: str | None, is_in_compiler: bool) -> None:
         #: Each wrapper is in a list of its own, since two recordings may add the same wrapper.
         self.entries: list[list[Wrapper]] = []
         self._original = original = _copy(owner) if name is None else getattr(owner, name)
         self._wrapped: Wrapper = original
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if _torch.is_compiling():
+            if _torch.is_compiling() and not is_in_compiler:
                 return original(*args, **kwargs)
-            return self._wrapped(*args, **kwargs)
+            # Between two graphs of a compiled function, the compiler gets the original and none of the wrappers.
+            callback = _torch.set_frame_callback(None)
+            try:
+                if callback is None:
+                    return self._wrapped(*args, **kwargs)
+                return self._around(functools.partial(_with_callback, callback, original))(*args, **kwargs)
+            finally:
+                _torch.set_frame_callback(callback)
 
+        _torch.skip_frames(call.__code__)
         self.undo = _swap_code(owner, original, call) if name is None else _swap_attribute(owner, name, original, call)
 
     def set_entries(self, entries: list[list[Wrapper]]) -> None:
-        wrapped = self._original
-        for [wrapper] in entries:
-            wrapped = functools.partial(wrapper, wrapped)
-        self.entries, self._wrapped = entries, wrapped
+        self.entries = entries
+        self._wrapped = self._around(self._original)
+
+    def _around(self, function: Wrapper) -> Wrapper:
+        for [wrapper] in self.entries:
+            function = functools.partial(wrapper, function)
+        return function
+
+
+def _with_callback(callback: Any, function: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    before = _torch.set_frame_callback(callback)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _torch.set_frame_callback(before)
 
 
 def _copy(function: types.FunctionType) -> types.FunctionType:
@@ -90,6 +114,7 @@ def _swap_code(target: types.FunctionType, original: types.FunctionType, call: W
     """Keeps the function's identity, so that `from torch.nn.functional import cross_entropy` is
     seen too, and a model that has stored the function can still be pickled."""
     code, defaults = _trampoline.__code__.replace(co_name=target.__name__), {"_traintape_call": call}
+    _torch.skip_frames(code)
     target.__dict__.update(__wrapped__=original, __prepare_scriptable__=lambda: original)
     # In one statement without a call, so that no other thread finds the code without its defaults.
     target.__code__, target.__defaults__, target.__kwdefaults__ = code, None, defaults

@@ -16,6 +16,7 @@ from traintape import _native, _torch
 from traintape._capture.backward import Backward
 from traintape._capture.calls import EagerCalls
 from traintape._capture.clipping import Clipping
+from traintape._capture.compiled import CompiledGraphs
 from traintape._capture.cuda_graphs import CudaGraphs
 from traintape._capture.discovery import Discovery
 from traintape._capture.loaders import Loaders
@@ -54,10 +55,11 @@ class Session:
         # The first, so that it has found an optimizer before that optimizer's step is looked at.
         discovery = [Discovery(context)] if is_launched else []
         self._steps, self._loaders, self._loggers = Steps(context), Loaders(context), Loggers(context)
-        taps = Taps(context)
+        taps, losses = Taps(context), Losses(context)
         calls, backward = EagerCalls(context, taps), Backward(context, taps, self._steps.is_repeating)
         sources = [*discovery, self._steps, self._loaders, self._loggers, taps, calls, backward]
-        sources += [Losses(context), Clipping(context), Seeds(context), CudaGraphs(context)]
+        sources += [losses, CompiledGraphs(context, calls, taps, losses), CudaGraphs(context)]
+        sources += [Clipping(context), Seeds(context)]
         sources += [SkippedPasses(context, calls)] if options.every != 1 else []
         observers = [*sources, *subscribers_for(context)]
         self._endings = endings.Endings(calls.origin_of)

@@ -57,6 +57,8 @@ class _Label:
     value: Reading
     #: A loss function's result is one term, however it was computed.
     is_whole: bool
+    #: Which of its node's results it is. None if several are losses, as a compiled graph's may be.
+    output: int | None
 
 
 def _kind(node: Node) -> str:
@@ -118,7 +120,9 @@ class LossTerms(Subscriber):
         label = metadata.get(self._key)
         if label is None:
             if value := reading or self.meter.tensor(loss):
-                metadata[self._key] = _Label(name, source, value, is_whole=source is _NameSource.FUNCTION)
+                metadata[self._key] = _Label(name, source, value, source is _NameSource.FUNCTION, loss.output_nr)
+        elif label.output != loss.output_nr:
+            label.output = None
         elif source > label.source or source is label.source is _NameSource.FUNCTION:
             label.name, label.source = name, source
 
@@ -168,6 +172,8 @@ class LossTerms(Subscriber):
         for node in scalings(top):
             metadata: Any = node.metadata
             label: _Label | None = metadata.get(self._key)
+            if label is not None and label.output is None:
+                label = None
             if label is not None and (best is None or label.source >= best[1].source):
                 best = (node, label)
             if label is not None and label.is_whole:
@@ -198,9 +204,11 @@ class LossTerms(Subscriber):
             )
             term = LossTerm(name, label.value)
 
-            def take_weight(gradients: tuple[Tensor | None, ...], term: LossTerm = term) -> None:
-                if gradients[0] is not None:
-                    term.gradient = self.meter.tensor(gradients[0])
+            def take_weight(
+                gradients: tuple[Tensor | None, ...], term: LossTerm = term, at: int = label.output or 0
+            ) -> None:
+                if (gradient := gradients[at]) is not None:
+                    term.gradient = self.meter.tensor(gradient)
 
             term.hook = node.register_prehook(self.guard(take_weight))
             terms.append(term)

@@ -1,7 +1,7 @@
 """Whether dropout and batch norm ran in training mode, where no call of such a layer shows it."""
 
 from traintape._inspect.objects import is_training, members, modules_in
-from traintape._runtime.events import CompiledModuleReturned, DropoutCalled
+from traintape._runtime.events import CompiledModuleRan, DropoutCalled
 from traintape._runtime.observers import Subscriber, on
 
 
@@ -11,8 +11,8 @@ class Modes(Subscriber):
         is_off_in_training = is_training(event.module) and not event.is_training
         event.pass_.note_mode(event.layer.name, event.is_training, is_alone=is_off_in_training)
 
-    @on(CompiledModuleReturned)
-    def _note_compiled_layers(self, event: CompiledModuleReturned) -> None:
+    @on(CompiledModuleRan)
+    def _note_compiled_layers(self, event: CompiledModuleRan) -> None:
         for outer in modules_in(event.module):
             for _, inner in members(outer, "_modules"):
                 if (layer := self.models.layers.get(id(inner))) is not None and layer.has_modes:

@@ -18,7 +18,8 @@ class TargetClasses(Subscriber):
         prediction, target = event.prediction, event.target
         if event.function not in ("cross_entropy", "nll_loss") or not is_tensor(target) or target.dtype != torch.int64:
             return
-        if counts := self.meter.classes(target, prediction.shape[min(1, prediction.dim() - 1)], event.ignore_index):
+        shape = () if prediction is None else prediction.shape
+        if shape and (counts := self.meter.classes(target, shape[min(1, len(shape) - 1)], event.ignore_index)):
             self.record(VALID_TARGETS, event, counts[0])
             self.record(DISTINCT_TARGETS, event, counts[1])
             self.record(TARGET_ENTROPY, event, counts[2])
