@@ -3,7 +3,9 @@
 use traintape_schemas::signals::Signal;
 use traintape_schemas::{Kind, Phase, Role, detail};
 
-use super::healthy::{BATCH, CLASSES, OPTIMIZER, TestRun, WIDTH, batch_tensor, described, hashed, noise, normal};
+use super::healthy::{
+    BATCH, CLASSES, LAYERS, OPTIMIZER, TestRun, WIDTH, batch_tensor, described, hashed, noise, normal,
+};
 use crate::model::{Measurement, Parameter, Pass, Point, Run};
 
 fn with_norm(l2: f64) -> Point {
@@ -138,6 +140,14 @@ impl TestRun {
     pub fn class(self, module: &str, class: &str) -> Self {
         self.edit(|run| {
             _ = run.modules.insert(module.into(), detail::Module { class: class.into(), ..Default::default() })
+        })
+    }
+
+    /// Leaves what the inside of a compiled graph shows.
+    pub fn compiled(self) -> Self {
+        self.edit(|run| {
+            run.sites.retain(|site| LAYERS.contains(&site.module.as_str()) && site.kind != Kind::GradInput);
+            run.unseen.push(detail::Unseen { signal: "activations".into(), reason: "the model is compiled".into() });
         })
     }
 

@@ -32,6 +32,13 @@ impl<'a> Layer<'a> {
         };
         let mut weights: Vec<_> = run.parameters.iter().filter(is_weight).collect();
         weights.dedup_by_key(|weight| weight.module());
+        // A norm layer inside a compiled graph shows no calls. Its parameters stay after those defined before them.
+        let unseen_norm_after = |module: &str| {
+            let mut from_it = run.parameters.iter().map(Parameter::module).skip_while(|own| *own != module);
+            let next = from_it.find(|own| *own != module)?;
+            (is_norm(run, next) && flow.of_module(next).is_none()).then_some(next)
+        };
+        let has_unseen_calls = run.why_unseen("activations").is_some();
         let layer = |weight: &'a Parameter| {
             let (module, place) = (weight.module(), flow.place(weight.module()));
             let site = |kind| flow.of_module(module)?.sites(kind).next();
@@ -42,7 +49,7 @@ impl<'a> Layer<'a> {
                 input: site(Kind::Input),
                 output: site(Kind::Output),
                 previous: neighbour(-1),
-                next: neighbour(1),
+                next: has_unseen_calls.then(|| unseen_norm_after(module)).flatten().or_else(|| neighbour(1)),
                 fan_in: run.fan_in_of(weight),
             }
         };

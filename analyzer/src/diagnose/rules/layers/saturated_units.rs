@@ -83,7 +83,12 @@ impl Function {
             && last.max <= 1.0
             && last.max >= 0.99
             && last.min >= -1.0;
-        let gets_gradient = flow.points(&site.module, Kind::GradInput, last.step).next().is_some();
+        // Inside a compiled graph, only outputs have their gradients recorded.
+        let (reached, side) = match facts.run.why_unseen("activations") {
+            Some(_) => (before?, Kind::GradOutput),
+            None => (site.module.as_str(), Kind::GradInput),
+        };
+        let gets_gradient = flow.points(reached, side, last.step).next().is_some();
         let is_driven = flow.points(before?, Kind::Output, last.step).any(|output| output.rms() > SATURATING);
         // A step function or a straight-through estimator has exact values only.
         let is_exact = (last.rms() - 1.0).abs() < 1e-7 || (last.mean - last.rms().powi(2)).abs() < 1e-7;

@@ -118,7 +118,9 @@ fn probes_first(facts: &Facts, step: u64) -> bool {
         |kind| facts.flow().leaves.first().into_iter().flat_map(move |leaf| facts.flow().points(leaf, kind, step));
     let has_one_input =
         at_entry(Kind::Input).all(|input| Some(input.l2) == at_entry(Kind::Input).next().map(|first| first.l2));
-    let is_alike = has_one_input || at_entry(Kind::GradInput).next().is_some();
+    // A compiled model shows the gradient at its own input, and not at its first layer's.
+    let mut input_gradients = at_entry(Kind::GradInput).chain(facts.flow().points("", Kind::GradInput, step));
+    let is_alike = has_one_input || input_gradients.next().is_some();
     passes.len() > 1 && is_alike && passes.iter().all(|pass| task(pass) == task(passes[0]))
 }
 

@@ -184,6 +184,11 @@ mod tests {
     }
 
     #[test]
+    fn a_nan_in_a_compiled_graph_is_placed_between_two_layers() {
+        assert_fires(&RULE, "compiled", losing_its_loss().compiled().tensors(Kind::Input, "fc3", nan_from(40)));
+    }
+
+    #[test]
     fn a_nan_is_placed_in_the_batch() {
         assert_fires(&RULE, "batch", losing_its_loss().edit(|run| run.passes[40].inputs[0].point.nans = 3));
     }

@@ -71,9 +71,49 @@ fn enclosing<'a>(flow: &Flow, inner: &'a str) -> &'a str {
     Flow::ancestors(inner).find(|outer| flow.of_module(outer).is_some()).unwrap_or_default()
 }
 
+/// Inside a compiled graph only some layers are recorded, so a value may come from anything between two of them.
+fn between_layers(facts: &Facts, step: u64, (site, point): Event) -> Option<Origin> {
+    let (run, name) = (facts.run, site.module.as_str());
+    run.why_unseen("activations")?;
+    let forward = run.sites.iter().filter(|own| matches!(own.kind, Kind::Input | Kind::Output));
+    let events = forward.flat_map(|own| own.at(step).iter().map(move |point| (own, point)));
+    let earlier = events.filter(|(_, own)| own.pass == point.pass && own.order < point.order);
+    let (last, last_point) = earlier.max_by_key(|(_, own)| own.order)?;
+    let before = last.module.as_str();
+    let is_around = |outer: &str, inner| Flow::ancestors(inner).any(|own| own == outer);
+    if last.kind != Kind::Output || !last_point.is_finite() || before == name || is_around(name, before) {
+        return None;
+    }
+    let outer = Flow::ancestors(name).find(|outer| is_around(outer, before))?;
+    let (side, next) = match site.kind {
+        Kind::Input => ("input", module(name).to_string()),
+        _ => ("output", format!("the output of {}", module(name))),
+    };
+    let span = format!("between {} and {next}", module(before));
+    Some(Origin {
+        stage: "forward",
+        phrase: format!("in the forward pass of {}, {span}", module(outer)),
+        places: [outer, before, name].into_iter().filter(|place| !place.is_empty()).map(String::from).collect(),
+        point: Some(*point),
+        lines: vec![format!(
+            "the output of {} is {}, but the {side} of {} has {}",
+            module(before),
+            finite(last_point),
+            module(name),
+            tally(point)
+        )],
+        hint: format!(
+            "look {span} for log, sqrt, exp, a division by 0, or a softmax over a fully masked row; modules inside a \
+             compiled graph are all recorded with --eager"
+        ),
+        ..Origin::default()
+    })
+}
+
 fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
     let (flow, name) = (facts.flow(), site.module.as_str());
     let base = Origin { stage: "forward", point: Some(*point), ..Origin::default() };
+    let between = || between_layers(facts, step, (site, point));
     if site.kind == Kind::Input {
         let outer = enclosing(flow, name);
         let given = name.is_empty().then(|| Origin {
@@ -86,7 +126,7 @@ fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
             point: Some(*point),
             ..Origin::default()
         });
-        return in_batch(facts.run, step, Some(point.pass)).or(given).unwrap_or_else(|| Origin {
+        return in_batch(facts.run, step, Some(point.pass)).or(given).or_else(between).unwrap_or_else(|| Origin {
             phrase: format!("in the forward pass of {}, just before {}", module(outer), module(name)),
             places: vec![outer.into(), name.into()],
             lines: vec![format!(
@@ -102,6 +142,9 @@ fn in_forward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
     let input = inputs
         .filter(|input| input.order < point.order && input.is_finite())
         .max_by_key(|input| (input.pass, input.count()));
+    if let Some(origin) = input.is_none().then(between).flatten() {
+        return origin;
+    }
     let range = input.map(|input| format!("its input is {}; ", finite(input)));
     let is_huge = input.is_some_and(|input| input.max.max(-input.min) > 1e4);
     Origin {
