@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -86,7 +87,8 @@ def test_the_file_is_plain_parquet_with_every_step_and_says_how_the_run_ended(pu
     assert puppet.ending == ending | {"dropped_rows": 0}
     assert len(Trace(puppet.path).values("loss")) == 21
     assert sorted(os.listdir(puppet.disk)) == with_private("trace.parquet")
-    assert puppet.stderr.endswith("recorded 21 steps to disk/trace.parquet; next: analyze disk/trace.parquet\n")
+    line = r"recorded 21 steps to disk/trace.parquet( \(recording added [^)]*\))?; next: analyze disk/trace.parquet\n\Z"
+    assert re.search(line, puppet.stderr)
     if ending.get("status"):
         assert analyze(puppet.path, "--no-plots", status=1).stdout.startswith("error[crashed]")
     if cause := ending.get("signal") or ending.get("exception"):

@@ -182,7 +182,6 @@ impl Recorder {
         let mut state = self.state();
         (state.scale, state.reached_a_pass) = (backward.scale.clone(), false);
         state.reached_sites.clear();
-        state.with_finite_gradients.clear();
         state.push(Event::Backward(backward));
     }
 

@@ -93,18 +93,8 @@ impl Recorder {
     pub fn gradient_norm(&self, signal: Signal, optimizer: &Text, gradients: Vec<Reading>) {
         let row = Row { optimizer: Some(optimizer.clone()), ..row(signal, None) };
         let mut state = self.state();
-        let is_finite = |own: &Reading| own.moments().is_some_and(|moments| moments.finite == moments.numel());
-        if signal == signals::GRAD_AFTER && gradients.iter().all(is_finite) {
-            state.with_finite_gradients.insert(optimizer.clone());
-        }
         let scale = state.scale.clone();
         state.observe(row, None, Source::Norm { readings: gradients, scale });
-    }
-
-    /// Whether the last backward pass is known to have left an optimizer's gradients finite, so that a step that is
-    /// not detailed need not check them.
-    pub fn has_finite_gradients(&self, optimizer: &str) -> bool {
-        self.state().with_finite_gradients.contains(optimizer)
     }
 }
 

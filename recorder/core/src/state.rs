@@ -35,8 +35,6 @@ pub(crate) struct State {
     /// The loss scale of the backward pass under way.
     pub scale: Option<Reading>,
     pub reached_a_pass: bool,
-    /// The optimizers whose gradients are known to have been finite as it ended.
-    pub with_finite_gradients: HashSet<Text>,
     /// The sites that it has given a gradient. A recomputed checkpoint taps its inputs a second time.
     pub reached_sites: HashSet<(u64, Kind, Text, u32, u32)>,
     pub sink: Sink,
@@ -54,7 +52,6 @@ impl State {
             descriptions: Descriptions::default(),
             scale: None,
             reached_a_pass: false,
-            with_finite_gradients: HashSet::default(),
             reached_sites: HashSet::default(),
             sink: Sink::Waiting(Vec::new()),
         };

@@ -233,10 +233,6 @@ impl Recorder {
         self.0.next_is_detailed()
     }
 
-    fn has_finite_gradients(&self, optimizer: &str) -> bool {
-        self.0.has_finite_gradients(optimizer)
-    }
-
     fn is_in_pass(&self) -> bool {
         self.0.is_in_pass()
     }

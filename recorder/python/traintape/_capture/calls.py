@@ -78,9 +78,6 @@ class EagerCalls(Observer):
         layer = next(filter(None, names), stack[-1].layer if stack else None)
         return None if layer is None else layer.name
 
-    def is_within_a_call(self) -> bool:
-        return bool(self._stacks.get(get_ident()))
-
     def innermost(self) -> Call | None:
         """The recorded call that this thread is in."""
         stack = self._stacks.get(get_ident())

@@ -81,7 +81,7 @@ class SkippedPasses(Observer):
 
     @on(LossesNamed)
     def _note_names(self, _: LossesNamed) -> None:
-        self._names_losses_within |= self._calls.is_within_a_call()
+        self._names_losses_within |= self._calls.innermost() is not None
 
     @on(BackwardEnded)
     def _after_backward(self, event: BackwardEnded) -> None:
@@ -103,7 +103,7 @@ class SkippedPasses(Observer):
 
     def _has_nothing_to_record_within(self, module: Module) -> bool:
         """An evaluation keeps its hooks, and so does a model in eval mode, since their layers' modes matter."""
-        if self.core.next_is_detailed or self._return_subscribers or self._calls.is_within_a_call():
+        if self.core.next_is_detailed or self._return_subscribers or self._calls.innermost() is not None:
             return False
         is_first_pass = self._passes <= self.core.is_in_pass() and not self._has_loss
         is_training_pass = _torch.is_in_backward() or (is_first_pass and self._threads_that_call == {get_ident()})

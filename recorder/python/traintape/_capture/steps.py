@@ -38,8 +38,6 @@ from traintape._runtime.events import (
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
 
-_NOTHING = Selection.of([])
-
 
 @dataclass
 class _RunningStep:
@@ -241,12 +239,8 @@ class Steps(Observer):
         is_first_of_step = not self._stepped or tracked.name in self._stepped
         if is_first_of_step:
             self._stepped.clear()
-        has_weights = step.is_detailed or step.prepares_next
-        has_gradients = step.is_detailed or not self.core.has_finite_gradients(tracked.name)
-        selection = _NOTHING
-        if has_weights or has_gradients:
-            selection = self._parameters.of_optimizer(tracked, with_the_rest=is_first_of_step and has_weights)
-        running.selection = selection
+        with_the_rest = is_first_of_step and (step.is_detailed or step.prepares_next)
+        running.selection = selection = self._parameters.of_optimizer(tracked, with_the_rest)
         self.optimizers.describe(optimizer, tracked)
         self.emit(OptimizerStepping, step, optimizer, self._loss_scale)
         # A scaler leaves these two on a fused optimizer, which unscales and skips by itself.
@@ -257,8 +251,6 @@ class Steps(Observer):
         self.emit(ParametersSelected, selection)
         if step.is_detailed:
             self.emit(WeightsChanging, selection, tracked)
-        if not has_gradients:
-            return selection
         if own_scale is self._loss_scale:
             self._send_gradients(step, selection, own_scale)
             return selection

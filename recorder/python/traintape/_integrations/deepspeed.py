@@ -34,9 +34,8 @@ from traintape._runtime.events import (
     SplitStepBegan,
     SplitStepEnded,
 )
-from traintape._runtime.imports import wrap_once_imported
 from traintape._runtime.observers import Subscriber, on
-from traintape._runtime.patches import CallsByThread, Undo, Wrapper
+from traintape._runtime.patches import CallsByThread, Undo, Wrapper, wrap_once_imported
 
 UNCLIPPED_NORM = Signal("unclipped_norm")
 

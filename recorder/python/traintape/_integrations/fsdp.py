@@ -13,9 +13,8 @@ from traintape._inspect.objects import attributes, members, stored
 from traintape._integrations import Integration, ModuleWrapper, register
 from traintape._integrations._parts import Part, PartSource, Placement, Stretch
 from traintape._runtime.events import GradientsClipping, LossScaled
-from traintape._runtime.imports import wrap_once_imported
 from traintape._runtime.observers import Subscriber
-from traintape._runtime.patches import Undo, Wrapper
+from traintape._runtime.patches import Undo, Wrapper, wrap_once_imported
 
 
 def _shard_of(link: weakref.ref[Any]) -> Tensor | None:

@@ -7,9 +7,8 @@ from traintape._native import Signal, read_number
 from traintape._runtime.context import Context
 from traintape._runtime.events import BackwardPlanned, InputsReceived, PassBegan
 from traintape._runtime.guard import paused
-from traintape._runtime.imports import wrap_once_imported
 from traintape._runtime.observers import Subscriber, on
-from traintape._runtime.patches import CallsByThread, Undo, Wrapper
+from traintape._runtime.patches import CallsByThread, Undo, Wrapper, wrap_once_imported
 
 PIPELINE_STAGE = Signal("pipeline_stage")
 

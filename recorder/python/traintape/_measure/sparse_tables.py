@@ -96,8 +96,8 @@ class SparseTables:
 
     def after_step(self, is_detailed: bool) -> dict[int, WeightAndUpdate]:
         """The readings of the tables that the step has changed, by each weight's id."""
-        optimizer, self._stepping = self._stepping and self._stepping(), None
-        found = {}
+        optimizer, self._stepping = self._stepping() if self._stepping else None, None
+        found: dict[int, WeightAndUpdate] = {}
         with _torch.unobserved():
             for weight in held_by(optimizer) if optimizer is not None else ():
                 if (table := self.tables.get(id(weight))) is not None and table.before is not None:

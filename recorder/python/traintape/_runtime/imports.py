@@ -1,12 +1,10 @@
 """Runs code when the program imports a module, without importing it for the program."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-
-from traintape._runtime.patches import Undo, Wrapper, wrap
 
 
 class ImportWatch:
@@ -49,25 +47,3 @@ class ImportWatch:
                 self._imported(module)
 
         loader.exec_module = exec_module
-
-
-def wrap_once_imported(
-    package: str, wrappers: Mapping[str, Wrapper], on_import: Callable[[], object] = lambda: None
-) -> list[Undo]:
-    """Wraps those of a package's methods that its installed version has. Each is named as "module:Class.method"."""
-    undo: list[Undo] = []
-    wrappers = {f"{package}.{path}": wrapper for path, wrapper in wrappers.items()}
-
-    def imported(module: ModuleType) -> None:
-        on_import()
-        for path, wrapper in wrappers.items():
-            home, _, method = path.partition(":")
-            class_name, _, name = method.partition(".")
-            if home == module.__name__ and hasattr(owner := getattr(module, class_name, None), name):
-                undo.append(wrap(owner, name, wrapper))
-
-    def unwrap() -> None:
-        while undo:
-            undo.pop()()
-
-    return [unwrap, ImportWatch(list(dict.fromkeys(path.partition(":")[0] for path in wrappers)), imported).stop]

@@ -9,10 +9,11 @@ import inspect
 import os
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from traintape import _torch
+from traintape._runtime.imports import ImportWatch
 
 Wrapper = Callable[..., Any]
 Undo = Callable[[], object]
@@ -40,6 +41,28 @@ def wrap_function(function: types.FunctionType, wrapper: Wrapper) -> Undo:
 def wrap_in_compiler(owner: Any, name: str, wrapper: Wrapper) -> Undo:
     """Wraps a function of the compiler's own. Any other wrapper is passed by while the compiler runs."""
     return _add(owner, name, wrapper, is_in_compiler=True)
+
+
+def wrap_once_imported(
+    package: str, wrappers: Mapping[str, Wrapper], on_import: Callable[[], object] = lambda: None
+) -> list[Undo]:
+    """Wraps those of a package's methods that its installed version has. Each is named as "module:Class.method"."""
+    undo: list[Undo] = []
+    wrappers = {f"{package}.{path}": wrapper for path, wrapper in wrappers.items()}
+
+    def imported(module: types.ModuleType) -> None:
+        on_import()
+        for path, wrapper in wrappers.items():
+            home, _, method = path.partition(":")
+            class_name, _, name = method.partition(".")
+            if home == module.__name__ and hasattr(owner := getattr(module, class_name, None), name):
+                undo.append(wrap(owner, name, wrapper))
+
+    def unwrap() -> None:
+        while undo:
+            undo.pop()()
+
+    return [unwrap, ImportWatch(list(dict.fromkeys(path.partition(":")[0] for path in wrappers)), imported).stop]
 
 
 def _add(owner: Any, name: str | None, wrapper: Wrapper, is_in_compiler: bool = False) -> Undo:

@@ -185,7 +185,8 @@ mod tests {
 
     #[test]
     fn a_nan_in_a_compiled_graph_is_placed_between_two_layers() {
-        assert_fires(&RULE, "compiled", losing_its_loss().compiled().tensors(Kind::Input, "fc3", nan_from(40)));
+        let run = losing_its_loss().compiled().tensors(Kind::Input, "fc3", nan_from(40));
+        assert_fires(&RULE, "compiled", run.tensors(Kind::Output, "fc3", nan_from(40)));
     }
 
     #[test]
