@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from harness import record_and_compare  # noqa: E402
 
 # The models are tiny, and further threads would only wait for each other.
 torch.set_num_threads(1)
+# The programs that tests start keep their threads, but idle ones must not spin on a core that another test needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture

@@ -144,7 +144,7 @@ mod tests {
     use super::*;
 
     /// The steps that are measured if each takes a second, and those with tensors 10% more.
-    fn measured(every: Every, optimizers: &[&str], mut after_step: impl FnMut(usize, &mut Schedule)) -> Vec<usize> {
+    fn measured(every: Every, optimizers: &[&str], harm_at: Option<usize>) -> Vec<usize> {
         let (mut schedule, mut clocks, mut measured) = (Schedule::new(every, 0), Timing::default(), Vec::new());
         for (step, optimizer) in optimizers.iter().copied().map(Text::from).enumerate() {
             let plan = schedule.plan(Some(&optimizer));
@@ -155,28 +155,28 @@ mod tests {
             clocks = Timing { total: clocks.total + 1.0 + own, own: clocks.own + own };
             schedule.count(Some(&optimizer), plan, clocks);
             assert_eq!(schedule.last_was_due(), plan.measure);
-            after_step(step, &mut schedule);
+            if harm_at == Some(step) {
+                schedule.notice_sign_of_harm();
+            }
         }
         measured
     }
 
     #[test]
     fn alternating_optimizers_are_each_measured_every_nth_time() {
-        assert_eq!(measured(Every::Steps(2), &["critic", "generator"].repeat(4), |_, _| {}), [0, 1, 4, 5]);
+        assert_eq!(measured(Every::Steps(2), &["critic", "generator"].repeat(4), None), [0, 1, 4, 5]);
     }
 
     #[test]
     fn the_optimizers_of_one_step_are_measured_together() {
-        let alarm = |step, schedule: &mut Schedule| (step == 176).then(|| schedule.notice_sign_of_harm()).unwrap_or(());
-        let steps = measured(Every::Auto, &["a", "b", "c"].repeat(100), alarm);
+        let steps = measured(Every::Auto, &["a", "b", "c"].repeat(100), Some(176));
         assert!(steps.len() < 200 && steps.chunks(3).all(|own| own[0] % 3 == 0 && own[2] == own[0] + 2), "{steps:?}");
     }
 
     #[test]
     fn auto_begins_in_full_and_returns_to_it_at_a_sign_of_harm() {
-        let alarm = |step, schedule: &mut Schedule| (step == 58).then(|| schedule.notice_sign_of_harm()).unwrap_or(());
         let expected: Vec<_> = (0..=32).chain([40, 48, 56]).chain(59..75).chain([80, 88]).collect();
-        assert_eq!(measured(Every::Auto, &["SGD"; 90], alarm), expected);
-        assert_eq!(measured(Every::Steps(40), &["SGD"; 90], alarm), [0, 40, 80]);
+        assert_eq!(measured(Every::Auto, &["SGD"; 90], Some(58)), expected);
+        assert_eq!(measured(Every::Steps(40), &["SGD"; 90], Some(58)), [0, 40, 80]);
     }
 }
