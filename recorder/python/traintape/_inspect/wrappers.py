@@ -46,11 +46,10 @@ def is_sharded(model: Module) -> bool:
 def inner_optimizer(optimizer: Any) -> Any:
     """The optimizer whose `step` runs the hooks: this one, or the one that it wraps."""
     while True:
+        step = getattr(type(optimizer), "step", None)
         if attribute := _OPTIMIZER_WRAPPERS.first(type(optimizer)):
             inner = stored(optimizer, attribute)
-        elif not getattr(
-            getattr(type(optimizer), "step", None), "hooked", False
-        ):  # A wrapper that no integration knows.
+        elif not getattr(step, "hooked", False):  # A wrapper that no integration knows.
             inner = stored(optimizer, "optimizer", stored(optimizer, "_optimizer"))
         else:
             return optimizer
