@@ -174,6 +174,10 @@ def mlp(*between):
     return nn.Sequential(nn.Linear(64, 32), *(between or [nn.ReLU()]), nn.Linear(32, 10))
 
 
+def has_global_hooks():
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
 def fit(model, optimizer, data):
     """An ordinary loop; returns its losses."""
     losses = []

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import traintape
-from harness import PROGRAMS, Trace, alarms, analyze, batches, fit, mlp, ordinary, python
+from harness import PROGRAMS, Trace, alarms, analyze, batches, fit, has_global_hooks, mlp, ordinary, python
 
 
 @pytest.fixture(autouse=True)
@@ -19,15 +19,18 @@ def nothing_compiled():
     torch.compiler.reset()
 
 
+PLAIN_CALL = nn.Module._call_impl.__code__
+
+
 class Spy(nn.Module):
-    """Notes whether PyTorch has any global hook to run, which is what makes a module call slow."""
+    """Notes whether its call runs any hook or other code of the recorder's, which is what makes it slow."""
 
     def __init__(self):
         super().__init__()
         self.hooked, self.raises_at = [], {}
 
     def forward(self, x):
-        self.hooked.append(bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks))
+        self.hooked.append(has_global_hooks() or nn.Module._call_impl.__code__ is not PLAIN_CALL)
         if error := self.raises_at.get(len(self.hooked) - 1):
             raise error
         return x
@@ -61,13 +64,13 @@ def test_a_skipped_step_has_no_inner_hooks_and_the_same_scalars_and_batches(reco
         rows = trace.rows.filter(trace.rows["kind"].is_in(["scalar", "batch", "criterion", "signal"]))
         return rows.filter(rows["name"] != "memory").select("step", "phase", "kind", "name", "value", "l2")
 
-    spies, call = {}, nn.Module.__call__.__code__
+    spies = {}
     whole, thin = recorded(train), recorded(train, every=4)
     assert_frame_equal(cheap_rows(thin), cheap_rows(whole))
     assert steps_with(thin, "grad_output") == steps_with(thin, "update") == [0, 4, 8]
     # The checkpoint runs it twice in each step.
     assert spies[3].hooked == [step % 4 == 0 for step in range(9) for _ in range(2)]
-    assert nn.Module.__call__.__code__ is call and not nn.modules.module._global_forward_hooks
+    assert nn.Module._call_impl.__code__ is PLAIN_CALL and not has_global_hooks()
     assert alarms(thin.path) == []
 
 
@@ -179,7 +182,7 @@ def test_the_closing_line_names_auto_when_recording_is_costly(recorded, capfd):
     """Recording takes longer than so small a model does, on any machine."""
     recorded(long_run())
     assert re.search(
-        r'\(recording added \d+% to the CPU\'s time; every="auto" costs less\); next:', capfd.readouterr().err
+        r'\(recording added at least \d+% to the CPU\'s time; every="auto" costs less\); next:', capfd.readouterr().err
     )
 
 

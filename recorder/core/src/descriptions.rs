@@ -3,16 +3,15 @@
 use traintape_schemas::detail::{self, Layout, ParameterState};
 use traintape_schemas::{Kind, Role, Row, Text};
 
-use crate::HashMap;
+use crate::{HashMap, digest};
 
 /// Calls of a module from this one on share a description, so that memory stays bounded in a loop.
 const LAST_DISTINCT_CALL: u32 = 8;
 
-type TensorKey = (Role, Text, Option<u32>, Option<u32>);
-
 #[derive(Debug, Default)]
 pub(crate) struct Descriptions {
-    tensors: HashMap<TensorKey, detail::Tensor>,
+    /// The digests of each tensor's place and of its description.
+    tensors: HashMap<u64, u64>,
     others: HashMap<(Kind, Text), Option<Text>>,
 }
 
@@ -23,18 +22,15 @@ impl Descriptions {
         role: Role,
         subject: &Row,
         layout: &Layout,
-        parameter: Option<ParameterState>,
+        parameter: Option<&ParameterState>,
     ) -> Option<Row> {
-        let key = (role, subject.name.clone(), subject.call.map(|call| call.min(LAST_DISTINCT_CALL)), subject.index);
-        if self.tensors.get(&key).is_some_and(|known| known.layout == *layout && known.parameter == parameter) {
-            return None;
-        }
-        let tensor = detail::Tensor { layout: layout.clone(), parameter };
-        let row =
-            Row { role: Some(role), call: subject.call, index: subject.index, ..Row::new(Kind::Tensor, key.1.clone()) };
-        let row = row.with_detail(&tensor);
-        self.tensors.insert(key, tensor);
-        Some(row)
+        let place = digest((role, &subject.name, subject.call.map(|call| call.min(LAST_DISTINCT_CALL)), subject.index));
+        let description = digest((layout, parameter));
+        (self.tensors.insert(place, description) != Some(description)).then(|| {
+            let row = Row::new(Kind::Tensor, subject.name.clone());
+            let tensor = detail::Tensor { layout: layout.clone(), parameter: parameter.cloned() };
+            Row { role: Some(role), call: subject.call, index: subject.index, ..row }.with_detail(&tensor)
+        })
     }
 
     /// Whether a row says something other than the last one of its kind and name.

@@ -62,3 +62,9 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// The standard hasher resists attacks, at a cost that each row would pay several times.
 type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 type HashSet<K> = std::collections::HashSet<K, foldhash::fast::RandomState>;
+
+/// Stands in for a value in a table that is consulted for each tensor. Such a table is never in a cache, so it
+/// should be small and have no pointers to follow. Even a million values collide with odds below one in ten million.
+fn digest(value: impl std::hash::Hash) -> u64 {
+    std::hash::BuildHasher::hash_one(&foldhash::quality::FixedState::default(), value)
+}

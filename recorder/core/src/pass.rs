@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use traintape_schemas::detail::{self, Loader};
 use traintape_schemas::{Kind, Phase, Row, Text, name};
 
-use crate::{HashMap, HashSet, lock};
+use crate::{HashMap, HashSet, digest, lock};
 
 /// What a front end knows at an outermost module call.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +27,8 @@ pub(crate) struct Facts {
     pub loader: Option<Loader>,
     /// The shape of its batch's first input.
     pub input_shape: Vec<usize>,
-    calls: HashMap<(Text, bool), u32>,
+    /// By the digest of a module's name and of whether it is recomputed.
+    calls: HashMap<u64, u32>,
     /// The dropout and norm layers that ran, as [`Pass::note_mode`] was told.
     modes: Vec<(Text, bool, bool)>,
 }
@@ -80,7 +81,7 @@ impl Pass {
     /// numbers of the calls that they repeat.
     pub fn count_call(&self, module: &Text, recomputed: bool) -> u32 {
         let mut facts = self.facts();
-        let calls = facts.calls.entry((module.clone(), recomputed)).or_default();
+        let calls = facts.calls.entry(digest((module, recomputed))).or_default();
         *calls += 1;
         *calls - 1
     }

@@ -10,7 +10,7 @@ use traintape_schemas::{Kind, Role, Row, Text, name, signals};
 
 use crate::event::{Ending, Event, Source};
 use crate::pace::Timing;
-use crate::{Backward, Component, Entry, Outcome, Pass, Reading, Recorder, Samples, Site, Step};
+use crate::{Backward, Component, Entry, Outcome, Pass, Reading, Recorder, Samples, Site, Step, digest};
 
 /// One tensor of a batch.
 #[derive(Clone, Debug)]
@@ -68,7 +68,7 @@ impl Recorder {
     pub fn initial_weight(&self, name: &Text, parameter: ParameterState, reading: Reading) {
         let row = Row::new(Kind::InitialWeight, name.clone());
         let mut state = self.state();
-        state.describe_tensor(Role::Weight, &row, None, reading.layout(), Some(parameter));
+        state.describe_tensor(Role::Weight, &row, None, reading.layout(), Some(&parameter));
         state.observe(row, None, Source::Tensor { reading, scale: None });
     }
 
@@ -196,7 +196,7 @@ impl Recorder {
         self.reach(&site.pass);
         let kind = if site.side == Kind::Input { Kind::GradInput } else { Kind::GradOutput };
         let mut state = self.state();
-        if !state.reached_sites.insert((site.pass.id(), kind, site.name.clone(), site.call, site.index)) {
+        if !state.reached_sites.insert(digest((site.pass.id(), kind, &site.name, site.call, site.index))) {
             return;
         }
         let scale = state.scale.clone();
@@ -238,8 +238,8 @@ impl Recorder {
             state.schedule.count(optimizer.as_ref(), plan, clocks);
             state.passes.end_step();
         }
-        for (role, name, layout, parameter) in layouts {
-            state.describe_tensor(role, &Row::new(Kind::Tensor, name), None, &layout, parameter);
+        for (role, name, reading, parameter) in layouts {
+            state.describe_tensor(role, &Row::new(Kind::Tensor, name), None, reading.layout(), parameter.as_deref());
         }
         state.push(Event::Step { optimizer, ending, observations, checks });
         true

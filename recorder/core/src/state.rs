@@ -1,7 +1,7 @@
 //! What a recorder keeps behind its lock.
 
 use traintape_schemas::detail::{Layout, ParameterState};
-use traintape_schemas::{Kind, Role, Row, Text};
+use traintape_schemas::{Role, Row};
 
 use crate::descriptions::Descriptions;
 use crate::event::{Event, Observation, Source};
@@ -35,8 +35,8 @@ pub(crate) struct State {
     /// The loss scale of the backward pass under way.
     pub scale: Option<Reading>,
     pub reached_a_pass: bool,
-    /// The sites that it has given a gradient. A recomputed checkpoint taps its inputs a second time.
-    pub reached_sites: HashSet<(u64, Kind, Text, u32, u32)>,
+    /// The digests of the sites that it has given a gradient. A recomputed checkpoint taps its inputs a second time.
+    pub reached_sites: HashSet<u64>,
     pub sink: Sink,
 }
 
@@ -98,7 +98,7 @@ impl State {
         subject: &Row,
         pass: Option<&Pass>,
         layout: &Layout,
-        parameter: Option<ParameterState>,
+        parameter: Option<&ParameterState>,
     ) {
         if let Some(row) = self.descriptions.of_tensor(role, subject, layout, parameter) {
             self.observe(row, pass, Source::Nothing);

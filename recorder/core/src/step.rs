@@ -1,6 +1,8 @@
 //! What a front end observes around an optimizer's step.
 
-use traintape_schemas::detail::{Layout, ParameterState};
+use std::sync::Arc;
+
+use traintape_schemas::detail::ParameterState;
 use traintape_schemas::{Kind, Role, Row, Text, name};
 
 use crate::Reading;
@@ -14,7 +16,7 @@ pub struct Step {
     pub(crate) ending: Ending,
     pub(crate) observations: Vec<Observation>,
     pub(crate) checks: Vec<Observation>,
-    pub(crate) layouts: Vec<(Role, Text, Layout, Option<ParameterState>)>,
+    pub(crate) layouts: Vec<(Role, Text, Reading, Option<Arc<ParameterState>>)>,
     pub(crate) plan: Plan,
 }
 
@@ -47,8 +49,8 @@ impl Step {
     }
 
     /// A parameter after the step, and its change if that was measured.
-    pub fn weight(&mut self, name: &Text, parameter: ParameterState, weight: Reading, update: Option<Reading>) {
-        self.layouts.push((Role::Weight, name.clone(), weight.layout().clone(), Some(parameter)));
+    pub fn weight(&mut self, name: &Text, parameter: Arc<ParameterState>, weight: Reading, update: Option<Reading>) {
+        self.layouts.push((Role::Weight, name.clone(), weight.clone(), Some(parameter)));
         self.tensor(Kind::Weight, name, weight, None);
         update.into_iter().for_each(|update| self.update(name, update));
     }
@@ -62,7 +64,7 @@ impl Step {
 
     /// A buffer after the step.
     pub fn buffer(&mut self, name: &Text, reading: Reading) {
-        self.layouts.push((Role::Buffer, name.clone(), reading.layout().clone(), None));
+        self.layouts.push((Role::Buffer, name.clone(), reading.clone(), None));
         self.tensor(Kind::Buffer, name, reading, None);
     }
 

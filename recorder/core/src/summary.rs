@@ -45,7 +45,11 @@ impl fmt::Display for Summary {
             write!(out, " (incomplete: {error}{remedy})")?;
         }
         if let Some(cost) = self.avoidable_cost.filter(|cost| *cost > NOTABLE_COST) {
-            write!(out, r#" (recording added {:.0}% to the CPU's time; every="auto" costs less)"#, 100.0 * cost)?;
+            write!(
+                out,
+                r#" (recording added at least {:.0}% to the CPU's time; every="auto" costs less)"#,
+                100.0 * cost
+            )?;
         }
         // Of a folder, `analyze` takes all the files of the latest run.
         let is_rank = self.path.file_stem().is_some_and(|stem| stem.to_string_lossy().contains(".rank"));

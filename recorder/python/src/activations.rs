@@ -3,16 +3,19 @@
 //! No lock is held while Python runs, since that may let another thread in.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyWeakrefReference};
 use pyo3::{PyTraverseError, PyVisit, intern};
+use smallvec::SmallVec;
 use traintape_core::{self as core, Site, lock};
 use traintape_schemas::Kind;
 
+use crate::gradient_hooks::GradientHook;
 use crate::graphs::limit_nesting;
+use crate::guard::Guard;
 use crate::host::{is_grad_enabled, is_plain_tensor};
 use crate::measure::{Reading, Samples};
 use crate::objects::attributes;
@@ -22,12 +25,15 @@ use crate::views::SoleViews;
 /// Bounds what is remembered of a pass with a long recurrence.
 const MOST_SEEN: usize = 4096;
 
-/// All the sites that one tensor fills, so that its gradient is measured once.
-#[pyclass(frozen)]
-pub struct Tap {
+struct Sites {
     pass: core::Pass,
-    sites: Mutex<Vec<Site>>,
+    sites: Mutex<SmallVec<[Site; 2]>>,
 }
+
+/// All the sites that one tensor fills, so that its gradient is measured once.
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
+pub struct Tap(Arc<Sites>);
 
 #[pymethods]
 impl Tap {
@@ -39,7 +45,7 @@ impl Tap {
 
 impl Tap {
     fn of(pass: &core::Pass) -> Self {
-        Self { pass: pass.clone(), sites: Mutex::default() }
+        Self(Arc::new(Sites { pass: pass.clone(), sites: Mutex::default() }))
     }
 }
 
@@ -74,7 +80,7 @@ struct Seen {
     version: i64,
     pass: u64,
     reading: Option<core::Reading>,
-    tap: Option<Py<Tap>>,
+    tap: Option<Tap>,
 }
 
 /// Inference tensors keep no version, and so are measured each time.
@@ -101,6 +107,7 @@ pub struct TensorAtSite<'a, 'py> {
 #[pyclass(frozen)]
 pub struct Activations {
     core: Py<Recorder>,
+    pub guard: Py<Guard>,
     /// The Python half, for torch ops, leaves and watched views.
     helper: Py<PyAny>,
     sole_views: Option<Py<SoleViews>>,
@@ -122,63 +129,78 @@ impl Activations {
     }
 
     /// Hooks a plain, computed tensor itself, which spares most tensors a Python frame and its guard.
-    fn attach(&self, tensor: &Bound<'_, PyAny>, pass: &core::Pass) -> PyResult<Py<Tap>> {
-        let py = tensor.py();
-        let tap = Py::new(py, Tap::of(pass))?;
-        let (helper, node) = (self.helper.bind(py), tensor.getattr(intern!(py, "grad_fn"))?);
+    fn attach(own: &Py<Self>, tensor: &Bound<'_, PyAny>, pass: &core::Pass) -> PyResult<Tap> {
+        let (py, this) = (tensor.py(), own.get());
+        let tap = Tap::of(pass);
+        let (helper, node) = (this.helper.bind(py), tensor.getattr(intern!(py, "grad_fn"))?);
         // PyTorch makes the type of extensions' nodes at its first use.
         limit_nesting(&node.get_type());
         let hooked = if !is_plain_tensor(tensor) || node.is_none() {
             None
         } else if tensor.getattr(intern!(py, "_base"))?.is_none() {
             Some((node, tensor.clone()))
-        } else if let Some(base) = self.sole_views.as_ref().map_or(Ok(None), |views| views.get().base_of(tensor))? {
+        } else if let Some(base) = this.sole_views.as_ref().map_or(Ok(None), |views| views.get().base_of(tensor))? {
             Some((base.getattr(intern!(py, "grad_fn"))?, base)).inspect(|(node, _)| limit_nesting(&node.get_type()))
         } else {
             None
         };
         if let Some((node, result)) = hooked {
-            let hook = helper.call_method1(intern!(py, "hook"), (&tap, result.getattr(intern!(py, "output_nr"))?))?;
+            let number = result.getattr(intern!(py, "output_nr"))?.extract()?;
+            let hook = GradientHook::new(own.clone_ref(py), tap.clone(), number).untracked(py)?;
             node.call_method1(intern!(py, "register_prehook"), (hook,))?;
         } else {
-            helper.call_method1(intern!(py, "attach"), (tensor, &tap))?;
+            helper.call_method1(intern!(py, "attach"), (tensor, tap.clone()))?;
         }
         Ok(tap)
     }
 
-    pub fn record(&self, found: TensorAtSite) -> PyResult<()> {
+    pub fn record(own: &Py<Self>, found: TensorAtSite) -> PyResult<()> {
+        let this = own.get();
         let TensorAtSite { tensor, site, unit_axis, is_recomputed, known } = found;
-        let (py, core, pass) = (tensor.py(), &self.core.get().0, site.pass.id());
+        let (py, core, pass) = (tensor.py(), &this.core.get().0, site.pass.id());
         let requires_grad = tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
         let (version, attributes) = (version(tensor, requires_grad)?, attributes(tensor)?);
         let key = attributes.as_ptr().addr();
-        let seen = lock(&self.seen).remove(&key);
+        let seen = lock(&this.seen).remove(&key);
         let is_it =
             |seen: &Seen| (Some(seen.version), seen.pass) == (version, pass) && seen.identity.is(tensor, &attributes);
         let (mut reading, mut tap) = seen.filter(is_it).map_or((known, None), |seen| (seen.reading, seen.tap));
         if reading.is_none() && !is_recomputed {
-            reading = self.measure(tensor)?;
+            reading = this.measure(tensor)?;
         }
         if let Some(reading) = reading.as_ref().filter(|_| !is_recomputed) {
             core.activation(&site, reading.clone());
             let axis = unit_axis.filter(|_| requires_grad && site.side == Kind::Input);
             if let Some(axis) = axis.filter(|_| core.is_rectified(&site, reading)) {
-                let units = self.helper.bind(py).call_method1(intern!(py, "units"), (tensor, axis))?;
+                let units = this.helper.bind(py).call_method1(intern!(py, "units"), (tensor, axis))?;
                 if let Some((on, count)) = units.extract::<Option<(Samples, usize)>>()? {
                     core.units(&site, on.0, count);
                 }
             }
         }
         if requires_grad && is_grad_enabled(py)? {
-            let attached = tap.take().map_or_else(|| self.attach(tensor, &site.pass), Ok)?;
-            lock(&attached.get().sites).push(site);
+            let attached = tap.take().map_or_else(|| Self::attach(own, tensor, &site.pass), Ok)?;
+            lock(&attached.0.sites).push(site);
             tap = Some(attached);
         }
-        if lock(&self.seen).len() >= MOST_SEEN {
-            self.forget();
+        if lock(&this.seen).len() >= MOST_SEEN {
+            this.forget();
         }
         if let Some((version, identity)) = version.zip(Identity::of(tensor, attributes)?) {
-            let _replaced = lock(&self.seen).insert(key, Seen { identity, version, pass, reading, tap });
+            let _replaced = lock(&this.seen).insert(key, Seen { identity, version, pass, reading, tap });
+        }
+        Ok(())
+    }
+
+    pub fn take(&self, Tap(tap): &Tap, gradient: &Bound<'_, PyAny>) -> PyResult<()> {
+        if gradient.is_none() || self.listeners.load(Relaxed) == 0 {
+            return Ok(());
+        }
+        let (core, has_sites) = (&self.core.get().0, !lock(&tap.sites).is_empty());
+        core.reach(&tap.pass);
+        if let Some(reading) = has_sites.then(|| self.measure(gradient)).transpose()?.flatten() {
+            // A tensor is first one module's output and then the next one's input.
+            lock(&tap.sites).iter().rev().for_each(|site| core.gradient(site, reading.clone()));
         }
         Ok(())
     }
@@ -187,12 +209,12 @@ impl Activations {
 #[pymethods]
 impl Activations {
     #[new]
-    fn new(core: Py<Recorder>, helper: Py<PyAny>, sole_views: Option<Py<SoleViews>>) -> Self {
-        Self { core, helper, sole_views, seen: Mutex::default(), listeners: AtomicIsize::new(0) }
+    fn new(core: Py<Recorder>, guard: Py<Guard>, helper: Py<PyAny>, sole_views: Option<Py<SoleViews>>) -> Self {
+        Self { core, guard, helper, sole_views, seen: Mutex::default(), listeners: 0.into() }
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.helper)
+        visit.call(&self.guard).and(visit.call(&self.helper))
     }
 
     /// Each tensor is measured again, even if it seems to be unchanged.
@@ -203,20 +225,5 @@ impl Activations {
     /// Gradients are taken only in the program's own backward passes, and not in a gradient penalty's.
     fn listen(&self, is_listening: bool) {
         self.listeners.fetch_add(if is_listening { 1 } else { -1 }, Relaxed);
-    }
-
-    /// Takes the gradient of a node's output with this number.
-    fn take(&self, tap: &Tap, number: usize, gradients: &Bound<'_, PyAny>) -> PyResult<()> {
-        let gradient = gradients.get_item(number)?;
-        if gradient.is_none() || self.listeners.load(Relaxed) == 0 {
-            return Ok(());
-        }
-        let (core, has_sites) = (&self.core.get().0, !lock(&tap.sites).is_empty());
-        core.reach(&tap.pass);
-        if let Some(reading) = has_sites.then(|| self.measure(&gradient)).transpose()?.flatten() {
-            // A tensor is first one module's output and then the next one's input.
-            lock(&tap.sites).iter().rev().for_each(|site| core.gradient(site, reading.clone()));
-        }
-        Ok(())
     }
 }

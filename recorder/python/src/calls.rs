@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 use traintape_core::Site;
 use traintape_schemas::{Kind, Text};
@@ -68,12 +68,24 @@ pub struct Calls {
     stacks: Py<PyDict>,
     /// By each module's address.
     layers: Py<PyDict>,
+    /// The modules that belong to no recorded model, likewise.
+    foreign: Py<PyDict>,
     /// The subscribers to every call's return. While there are any, each call ends in Python.
     return_subscribers: Py<PyList>,
     thread: Py<PyAny>,
     /// Functions that all return something false unless tensors are traced, transformed or watched by a mode.
     mode_checks: Vec<Py<PyAny>>,
     graph_task: Py<PyAny>,
+}
+
+/// The arguments of [`Calls::begin`].
+struct Beginning<'py> {
+    module: Bound<'py, PyAny>,
+    layer: Bound<'py, PyAny>,
+    pass: Py<Pass>,
+    inputs: Vec<Bound<'py, PyAny>>,
+    is_recomputed: bool,
+    known: Option<Reading>,
 }
 
 fn top<'py>(stack: &Bound<'py, PyList>) -> PyResult<Option<Bound<'py, Call>>> {
@@ -89,6 +101,30 @@ fn is_within_compiled_wrapper(stack: &Bound<'_, PyList>, name: &Text) -> PyResul
         }
     }
     Ok(false)
+}
+
+/// Collects the tensors of a value as `tensors_in` does. False unless it is made of plain tensors, tuples and numbers.
+fn collect_plain<'py>(value: Bound<'py, PyAny>, depth: usize, found: &mut Vec<Bound<'py, PyAny>>) -> bool {
+    if is_plain_tensor(&value) {
+        found.push(value);
+        return true;
+    }
+    match value.cast_exact::<PyTuple>() {
+        Ok(items) => depth > 0 && items.iter().all(|item| collect_plain(item, depth - 1, found)),
+        Err(_) => {
+            value.is_none()
+                || value.is_exact_instance_of::<PyBool>()
+                || value.is_exact_instance_of::<PyInt>()
+                || value.is_exact_instance_of::<PyFloat>()
+                || value.is_exact_instance_of::<PyString>()
+        }
+    }
+}
+
+fn plain_tensors<'py>(mut values: impl Iterator<Item = Bound<'py, PyAny>>) -> Option<Vec<Bound<'py, PyAny>>> {
+    const DEEPEST: usize = 2;
+    let mut found = Vec::new();
+    values.all(|value| collect_plain(value, DEEPEST, &mut found)).then_some(found)
 }
 
 fn is_training(module: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -109,64 +145,14 @@ impl Calls {
         Ok(!any_holds(py, &self.mode_checks)? && self.graph_task.bind(py).call0()?.extract::<i64>()? == -1)
     }
 
-    fn record_tensor(
-        &self,
-        call: &Call,
-        side: Kind,
-        index: usize,
-        tensor: &Bound<'_, PyAny>,
-        known: Option<Reading>,
-    ) -> PyResult<()> {
-        let (Some(number), traits) = (call.number, call.traits.get()) else { return Ok(()) };
-        let site = Site {
-            pass: call.pass.get().0.clone(),
-            side,
-            name: traits.name.clone(),
-            call: number,
-            index: index as u32,
-        };
-        let (unit_axis, is_recomputed, known) = (traits.unit_axis, call.is_recomputed, known.map(|known| known.0));
-        self.activations.get().record(TensorAtSite { tensor, site, unit_axis, is_recomputed, known })
-    }
-}
-
-#[pymethods]
-impl Calls {
-    #[new]
-    fn new(
-        activations: Py<Activations>,
-        stacks: Py<PyDict>,
-        layers: Py<PyDict>,
-        return_subscribers: Py<PyList>,
-        thread: Py<PyAny>,
-        mode_checks: Vec<Py<PyAny>>,
-        graph_task: Py<PyAny>,
-    ) -> Self {
-        Self { activations, stacks, layers, return_subscribers, thread, mode_checks, graph_task }
-    }
-
-    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.activations)?;
-        visit.call(&self.stacks).and(visit.call(&self.layers)).and(visit.call(&self.return_subscribers))
-    }
-
-    /// Puts a call on this thread's stack, and records its inputs: now, since an in-place layer
-    /// overwrites them. `known` is a reading of the first that has just been taken.
-    fn begin(
-        &self,
-        module: Bound<'_, PyAny>,
-        layer: Bound<'_, PyAny>,
-        pass: Py<Pass>,
-        inputs: Vec<Bound<'_, PyAny>>,
-        is_recomputed: bool,
-        mut known: Option<Reading>,
-    ) -> PyResult<()> {
+    fn push(&self, stack: &Bound<'_, PyList>, beginning: Beginning) -> PyResult<()> {
+        let Beginning { module, layer, pass, inputs, is_recomputed, mut known } = beginning;
         let py = module.py();
-        let (stack, traits) = (self.stack(py)?, layer.getattr(intern!(py, "traits"))?.cast_into::<Traits>()?);
-        let (caller, own, within) = (top(&stack)?, traits.get(), &pass.get().0);
+        let traits = layer.getattr(intern!(py, "traits"))?.cast_into::<Traits>()?;
+        let (caller, own, within) = (top(stack)?, traits.get(), &pass.get().0);
         let caller = caller.as_ref().map(Bound::get);
         // A compiled module's wrapper has recorded the call in its place.
-        let is_stood_in_for = is_within_compiled_wrapper(&stack, &own.name)?;
+        let is_stood_in_for = is_within_compiled_wrapper(stack, &own.name)?;
         let is_recorded = own.is_selected && within.is_detailed() && !is_stood_in_for;
         let number = is_recorded.then(|| within.count_call(&own.name, is_recomputed));
         caller.inspect(|caller| caller.has_inner_calls.store(true, Relaxed));
@@ -194,6 +180,62 @@ impl Calls {
             .try_for_each(|(index, input)| self.record_tensor(call.get(), Kind::Input, index, input, known.take()))
     }
 
+    fn record_tensor(
+        &self,
+        call: &Call,
+        side: Kind,
+        index: usize,
+        tensor: &Bound<'_, PyAny>,
+        known: Option<Reading>,
+    ) -> PyResult<()> {
+        let (Some(number), traits) = (call.number, call.traits.get()) else { return Ok(()) };
+        let site = Site {
+            pass: call.pass.get().0.clone(),
+            side,
+            name: traits.name.clone(),
+            call: number,
+            index: index as u32,
+        };
+        let (unit_axis, is_recomputed, known) = (traits.unit_axis, call.is_recomputed, known.map(|known| known.0));
+        Activations::record(&self.activations, TensorAtSite { tensor, site, unit_axis, is_recomputed, known })
+    }
+}
+
+#[pymethods]
+impl Calls {
+    #[new]
+    fn new(
+        activations: Py<Activations>,
+        stacks: Py<PyDict>,
+        modules: (Py<PyDict>, Py<PyDict>),
+        return_subscribers: Py<PyList>,
+        thread: Py<PyAny>,
+        mode_checks: Vec<Py<PyAny>>,
+        graph_task: Py<PyAny>,
+    ) -> Self {
+        let (layers, foreign) = modules;
+        Self { activations, stacks, layers, foreign, return_subscribers, thread, mode_checks, graph_task }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.activations).and(visit.call(&self.foreign))?;
+        visit.call(&self.stacks).and(visit.call(&self.layers)).and(visit.call(&self.return_subscribers))
+    }
+
+    /// Puts a call on this thread's stack, and records its inputs: now, since an in-place layer
+    /// overwrites them. `known` is a reading of the first that has just been taken.
+    fn begin<'py>(
+        &self,
+        module: Bound<'py, PyAny>,
+        layer: Bound<'py, PyAny>,
+        pass: Py<Pass>,
+        inputs: Vec<Bound<'py, PyAny>>,
+        is_recomputed: bool,
+        known: Option<Reading>,
+    ) -> PyResult<()> {
+        self.push(&self.stack(module.py())?, Beginning { module, layer, pass, inputs, is_recomputed, known })
+    }
+
     /// Records a call's outputs, or those of its inputs that came by keyword.
     fn record(&self, call: &Call, tensors: Vec<Bound<'_, PyAny>>, are_outputs: bool) -> PyResult<()> {
         let (side, first) = if are_outputs { (Kind::Output, 0) } else { (Kind::Input, call.inputs) };
@@ -201,44 +243,48 @@ impl Calls {
     }
 
     /// Begins an ordinary inner call. False for any other.
-    fn begin_inner(&self, module: Bound<'_, PyAny>, arguments: Bound<'_, PyTuple>) -> PyResult<bool> {
-        let py = module.py();
+    pub fn begin_inner<'py>(&self, module: &Bound<'py, PyAny>, arguments: &Bound<'py, PyTuple>) -> PyResult<bool> {
+        let (py, address) = (module.py(), module.as_ptr().addr());
         let stack = self.stack(py)?;
         let Some(caller) = top(&stack)? else { return Ok(false) };
-        let Some(layer) = self.layers.bind(py).get_item(module.as_ptr().addr())? else { return Ok(false) };
-        let is_outermost_again = stack.get_item(0)?.cast::<Call>()?.get().module.is(&module);
-        if is_outermost_again
-            || !arguments.iter().all(|argument| is_plain_tensor(&argument))
-            || !self.is_ordinary(py)?
-        {
+        let Some(layer) = self.layers.bind(py).get_item(address)? else {
+            return self.foreign.bind(py).contains(address);
+        };
+        let Some(inputs) = plain_tensors(arguments.iter()) else { return Ok(false) };
+        let is_outermost_again = stack.get_item(0)?.cast::<Call>()?.get().module.is(module);
+        if is_outermost_again || !self.is_ordinary(py)? {
             return Ok(false);
         }
-        let pass = caller.get().pass.clone_ref(py);
-        self.begin(module, layer, pass, arguments.iter().collect(), false, None).map(|()| true)
+        let (module, pass) = (module.clone(), caller.get().pass.clone_ref(py));
+        self.push(&stack, Beginning { module, layer, pass, inputs, is_recomputed: false, known: None }).map(|()| true)
     }
 
-    /// Ends an ordinary inner call. False for any other. After an exception there is no `output`,
+    /// Ends an ordinary inner call. False for any other. After an exception PyTorch's hook gets no `output`,
     /// and none either where PyTorch shows no `keywords`.
     #[pyo3(signature = (module, _arguments, keywords, output = None))]
-    fn end_inner(
+    pub fn end_inner<'py>(
         &self,
-        module: &Bound<'_, PyAny>,
-        _arguments: &Bound<'_, PyAny>,
-        keywords: &Bound<'_, PyAny>,
-        output: Option<&Bound<'_, PyAny>>,
+        module: &Bound<'py, PyAny>,
+        _arguments: &Bound<'py, PyAny>,
+        keywords: &Bound<'py, PyAny>,
+        output: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<bool> {
         let stack = self.stack(module.py())?;
-        let (Some(call), Some(output), 2..) = (top(&stack)?, output, stack.len()) else { return Ok(false) };
+        let (Some(call), Some(output)) = (top(&stack)?, output) else { return Ok(false) };
         let call = call.get();
-        if !call.module.is(module)
-            || call.traits.get().is_compiled
-            || !self.return_subscribers.bind(module.py()).is_empty()
-            || !is_plain_tensor(output)
-            || keywords.is_truthy()?
-        {
+        if !call.module.is(module) {
+            // A foreign module is on no stack.
+            return Ok(stack.iter().all(|call| call.cast::<Call>().is_ok_and(|call| !call.get().module.is(module))));
+        }
+        let keywords =
+            keywords.cast_exact::<PyDict>().ok().and_then(|own| plain_tensors(own.iter().map(|entry| entry.1)));
+        let (Some(keywords), Some(outputs)) = (keywords, plain_tensors([output.clone()].into_iter())) else {
+            return Ok(false);
+        };
+        if stack.len() == 1 || call.traits.get().is_compiled || !self.return_subscribers.bind(module.py()).is_empty() {
             return Ok(false);
         }
         stack.del_item(stack.len() - 1)?;
-        self.record_tensor(call, Kind::Output, 0, output, None).map(|()| true)
+        self.record(call, keywords, false).and_then(|()| self.record(call, outputs, true)).map(|()| true)
     }
 }

@@ -11,8 +11,8 @@ use pyo3::sync::PyOnceLock;
 use strum::IntoEnumIterator;
 use traintape_core::cuda::{self, DType, Storage, Stream, Tensor};
 
-use crate::host::{is_plain_strided, sizes};
 use crate::measure::Reading;
+use crate::strided::Strided;
 
 struct Setup {
     driver: PathBuf,
@@ -36,19 +36,24 @@ pub fn enable_cuda(py: Python<'_>, driver: Option<PathBuf>, current_stream: Py<P
 /// `None` unless it is a plain, strided CUDA tensor. The caller must hold on to it while it uses the result.
 pub fn locate(tensor: &Bound<'_, PyAny>) -> Option<Tensor> {
     let py = tensor.py();
-    let setup = SETUP.get(py).filter(|_| is_plain_strided(tensor, intern!(py, "is_cuda")))?;
-    let number = |object: &Bound<'_, PyAny>, method| object.call_method0(method).ok()?.extract::<usize>().ok();
-    let dtype = tensor.getattr(intern!(py, "dtype")).ok()?;
-    let dtype = setup.dtypes.iter().find(|(known, _)| dtype.is(known))?.1;
-    let shape = sizes(tensor.getattr(intern!(py, "shape")).ok()?)?;
-    let strides = sizes(tensor.call_method0(intern!(py, "stride")).ok()?)?;
-    let (offset, device) = (number(tensor, intern!(py, "storage_offset"))?, number(tensor, intern!(py, "get_device"))?);
+    let setup = SETUP.get(py)?;
+    let strided = Strided::new(tensor, intern!(py, "is_cuda"), &setup.dtypes)?;
+    let device = tensor.call_method0(intern!(py, "get_device")).ok()?.extract().ok()?;
     let stream = Stream { device, handle: setup.current_stream.bind(py).call1((device,)).ok()?.extract().ok()? };
-    let storage = tensor.call_method0(intern!(py, "untyped_storage")).ok()?;
-    let (address, bytes) = (number(&storage, intern!(py, "data_ptr"))?, number(&storage, intern!(py, "nbytes"))?);
+    let (address, bytes) = strided.storage(strided.dtype.size())?;
+    let Strided { dtype, shape, strides, offset, .. } = strided;
     // SAFETY: the tensor and the stream are those that a torch op would use now, and PyTorch gives freed memory
     // only to later work on that stream.
-    unsafe { Tensor::new(stream, Storage { address: address as u64, bytes }, offset, dtype, shape, strides) }
+    unsafe {
+        Tensor::new(
+            stream,
+            Storage { address: address as u64, bytes },
+            offset,
+            dtype,
+            shape.into_vec(),
+            strides.into_vec(),
+        )
+    }
 }
 
 /// Whether all are plain, strided CUDA tensors that have their memory.

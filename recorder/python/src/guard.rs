@@ -129,6 +129,17 @@ impl Guard {
         result
     }
 
+    /// Does native work for `observer`, which needs no lock and which the compiler cannot see. False if the work
+    /// declines by returning that.
+    pub fn run_natively(&self, observer: &Bound<'_, PyAny>, work: impl FnOnce() -> PyResult<bool>) -> PyResult<bool> {
+        let py = observer.py();
+        let guarded = || {
+            let has_function_mode = self.torch.has_function_mode.bind(py).call0()?.is_truthy()?;
+            if has_function_mode { self.without_overrides(py, work) } else { work() }
+        };
+        Ok(!self.is_recording(py)? || self.attempt(observer, guarded)? != Some(false))
+    }
+
     /// Calls each subscriber with the event. An error that the policy does not absorb is raised after the last one.
     pub fn deliver(&self, event: &Bound<'_, PyAny>, subscribers: &Bound<'_, PyTuple>) -> PyResult<()> {
         let py = event.py();
@@ -171,7 +182,7 @@ impl Guard {
 
     /// Calls `observer` inside the guard. `None` if it failed, or if nothing is being recorded now.
     #[pyo3(signature = (observer, /, *arguments, **keywords))]
-    fn run<'py>(
+    pub fn run<'py>(
         &self,
         observer: &Bound<'py, PyAny>,
         arguments: &Bound<'py, PyTuple>,
@@ -209,16 +220,8 @@ impl NativeHook {
     fn __call__(&self, arguments: &Bound<'_, PyTuple>) -> PyResult<()> {
         let py = arguments.py();
         let (guard, native) = (self.guard.get(), self.native.bind(py));
-        if !guard.is_recording(py)? {
-            return Ok(());
-        }
-        let call = || native.call1(arguments)?.is_truthy();
-        let is_handled = guard.attempt(native, || {
-            let has_function_mode = guard.torch.has_function_mode.bind(py).call0()?.is_truthy()?;
-            if has_function_mode { guard.without_overrides(py, call) } else { call() }
-        })?;
-        match (&self.fallback, is_handled) {
-            (Some(fallback), Some(false)) => guard.run(fallback.bind(py), arguments, None).map(drop),
+        match (guard.run_natively(native, || native.call1(arguments)?.is_truthy())?, &self.fallback) {
+            (false, Some(fallback)) => guard.run(fallback.bind(py), arguments, None).map(drop),
             _ => Ok(()),
         }
     }

@@ -4,9 +4,11 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyString, PyTuple};
+use pyo3::types::PyString;
 use strum::IntoEnumIterator;
 use traintape_core::kernel::{DType, HostTensor, byte_span};
+
+use crate::strided::Strided;
 
 /// The objects of `torch` that a tensor's properties are compared with.
 struct Torch {
@@ -60,49 +62,25 @@ pub fn is_plain_strided(tensor: &Bound<'_, PyAny>, is_there: &Bound<'_, PyString
     is_plain_tensor(tensor) && check().unwrap_or(false)
 }
 
-/// By position, which is much quicker than the general way to read a sequence.
-pub fn sizes(tuple: Bound<'_, PyAny>) -> Option<Vec<usize>> {
-    tuple.cast::<PyTuple>().ok()?.iter_borrowed().map(|size| size.extract().ok()).collect()
-}
-
-/// A plain, strided CPU tensor's place in its storage.
+/// A plain, strided CPU tensor.
 pub struct Located<'py> {
-    /// Keeps the memory alive.
-    storage: Bound<'py, PyAny>,
-    offset: usize,
+    tensor: Strided<'py, DType>,
+    /// From its first element to the end of its last.
     bytes: usize,
-    dtype: DType,
-    shape: Vec<usize>,
-    strides: Vec<usize>,
 }
 
 impl<'py> Located<'py> {
-    /// `None` for every other tensor, including those that raise when asked for their memory.
     pub fn new(tensor: &Bound<'py, PyAny>) -> Option<Self> {
         let py = tensor.py();
-        let torch = Torch::get(py).ok()?;
-        let attribute = |name| tensor.getattr(name).ok();
-        let call = |name| tensor.call_method0(name).ok();
-        if !is_plain_strided(tensor, intern!(py, "is_cpu")) {
-            return None;
-        }
-        let dtype = attribute(intern!(py, "dtype"))?;
-        let dtype = torch.dtypes.iter().find(|(known, _)| dtype.is(known))?.1;
-        let shape = sizes(attribute(intern!(py, "shape"))?)?;
-        let strides = sizes(call(intern!(py, "stride"))?)?;
-        let offset = call(intern!(py, "storage_offset"))?.extract::<usize>().ok()?.checked_mul(dtype.size())?;
-        let storage = call(intern!(py, "untyped_storage"))?;
-        Some(Self { storage, offset, bytes: byte_span(dtype, &shape, &strides)?, dtype, shape, strides })
+        let tensor = Strided::new(tensor, intern!(py, "is_cpu"), &Torch::get(py).ok()?.dtypes)?;
+        Some(Self { bytes: byte_span(tensor.dtype, &tensor.shape, &tensor.strides)?, tensor })
     }
 
-    /// Where the elements begin, if they all lie within the storage. Some of the calls in `new` let other
-    /// threads run, which may give the tensor other memory. So the storage itself is asked, just before the
-    /// read, by calls that keep the GIL.
+    /// Where the elements begin, if they all lie within the storage.
     fn address(&self) -> Option<usize> {
-        let py = self.storage.py();
-        let ask = |name| self.storage.call_method0(name).ok()?.extract::<usize>().ok();
-        let (start, capacity) = (ask(intern!(py, "data_ptr"))?, ask(intern!(py, "nbytes"))?);
-        (start != 0 && self.offset.checked_add(self.bytes)? <= capacity).then(|| start + self.offset)
+        let size = self.tensor.dtype.size();
+        let ((start, capacity), offset) = (self.tensor.storage(size)?, self.tensor.offset.checked_mul(size)?);
+        (start != 0 && offset.checked_add(self.bytes)? <= capacity).then(|| start + offset)
     }
 
     /// The tensor as the kernels read it. No Python code may run until it has been read.
@@ -113,14 +91,16 @@ impl<'py> Located<'py> {
             // passes no tensor that another thread works on, so nothing resizes it meanwhile.
             length => unsafe { std::slice::from_raw_parts(self.address()? as *const u8, length) },
         };
-        HostTensor::new(bytes, self.dtype, &self.shape, &self.strides)
+        HostTensor::new(bytes, self.tensor.dtype, &self.tensor.shape, &self.tensor.strides)
     }
 
     /// The memory of a snapshot of `weight`, if it is laid out alike and apart from it.
     pub fn as_snapshot_of(&mut self, weight: &Self) -> Option<&mut [u8]> {
-        let alike = (self.dtype, &self.shape, &self.strides) == (weight.dtype, &weight.shape, &weight.strides);
-        let address = (alike && self.bytes > 0 && !self.storage.is(&weight.storage)).then(|| self.address())??;
+        let (own, other) = (&self.tensor, &weight.tensor);
+        let alike = (own.dtype, &own.shape, &own.strides) == (other.dtype, &other.shape, &other.strides);
+        let address = (alike && self.bytes > 0).then(|| self.address())??;
+        let is_apart = address.abs_diff(weight.address()?) >= self.bytes;
         // SAFETY: as in `view`; and a snapshot is the recorder's own copy, which no other view overlaps.
-        Some(unsafe { std::slice::from_raw_parts_mut(address as *mut u8, self.bytes) })
+        is_apart.then(|| unsafe { std::slice::from_raw_parts_mut(address as *mut u8, self.bytes) })
     }
 }

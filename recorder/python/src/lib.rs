@@ -7,7 +7,9 @@ mod calls;
 mod checks;
 mod compiled;
 mod cuda;
+mod direct_calls;
 mod events;
+mod gradient_hooks;
 mod graphs;
 mod guard;
 mod host;
@@ -18,6 +20,8 @@ mod outline;
 mod recorder;
 mod room;
 mod signals;
+mod stable_abi;
+mod strided;
 mod table;
 mod views;
 
@@ -39,7 +43,11 @@ mod _native {
     #[pymodule_export]
     use super::cuda::{are_on_cuda, enable_cuda, introduce_to_cuda, send_from_cuda, take_cuda_warning};
     #[pymodule_export]
+    use super::direct_calls::DirectCalls;
+    #[pymodule_export]
     use super::events::Emitter;
+    #[pymodule_export]
+    use super::gradient_hooks::{GradientHook, HookRegistrar};
     #[pymodule_export]
     use super::graphs::free_graphs_in_a_loop;
     #[pymodule_export]

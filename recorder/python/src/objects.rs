@@ -1,10 +1,10 @@
 //! Looks at the program's objects without running any of their code.
 
 use pyo3::exceptions::PyAttributeError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyString, PyType};
+use pyo3::{ffi, intern};
 
 fn own_dict<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     static GET: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
@@ -13,12 +13,17 @@ fn own_dict<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     get.bind(py).call1((object, intern!(py, "__dict__")))
 }
 
-/// An object's `__dict__`, whatever its class does about attributes.
+/// The `__dict__` of a tensor, a module or an optimizer, whatever its class does about attributes.
+#[allow(unsafe_code)]
 pub fn attributes<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
-    Ok(own_dict(object)?.cast_into()?)
+    // SAFETY: it takes any object, and returns a new reference, or null with an exception set.
+    let found = unsafe {
+        Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut()))
+    };
+    Ok(found?.cast_into()?)
 }
 
-/// Like `attributes`, but an object without a `__dict__` gets an empty one.
+/// Like `attributes`, for any object. One without a `__dict__` gets an empty one.
 #[pyfunction(name = "attributes")]
 pub fn attributes_or_empty<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let py = object.py();

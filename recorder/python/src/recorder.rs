@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::exceptions::{PyFileExistsError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -77,13 +78,13 @@ impl Pass {
 
 /// The names and states of the parameters that a step records.
 #[pyclass(frozen)]
-pub struct ParameterTable(Vec<(Text, ParameterState)>);
+pub struct ParameterTable(Vec<(Text, Arc<ParameterState>)>);
 
 #[pymethods]
 impl ParameterTable {
     #[new]
     fn new(parameters: Vec<(String, StateFields)>) -> Self {
-        Self(parameters.into_iter().map(|(name, state)| (name.into(), parameter_state(state))).collect())
+        Self(parameters.into_iter().map(|(name, state)| (name.into(), parameter_state(state).into())).collect())
     }
 }
 

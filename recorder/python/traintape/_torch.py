@@ -7,6 +7,7 @@ a tensor's `_base`; `tests/recorder/test_layout.py` lists them. An integration o
 import contextlib
 import functools
 import importlib
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
@@ -109,7 +110,13 @@ current_cuda_stream = find("torch", "_C._cuda_getCurrentRawStream") or (
 #: The ids of the global hooks that take keyword arguments.
 HOOKS_WITH_KEYWORDS = find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs")
 
+#: The tables of hooks that a module's call runs: the names of its own, and the global ones.
 HOOKS_OF_A_MODULE = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = [find("torch.nn.modules.module", f"_global{table}") for table in HOOKS_OF_A_MODULE]
+#: The owner and the name of the function that puts a hook into an autograd node's table.
+HOOK_REGISTRAR = (torch.autograd.Function, "_register_hook")
+#: A class of which the compiler makes an object before it traces anything.
+TRACER_MODULE, TRACER = "torch._dynamo.output_graph", "OutputGraph"
 
 # The inner function, where there is one, also sees a program that imported the outer one by name.
 _INNER_CLIP = (nn.utils.clip_grad, "_clip_grads_with_norm_")
@@ -164,6 +171,11 @@ def unobserved() -> Iterator[None]:
 def version(tensor: Tensor) -> int:
     """Counts a tensor's changes in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Like `version` for each, and mostly without a Python call."""
+    return list(map(version if any(map(Tensor.is_inference, tensors)) else operator.attrgetter("_version"), tensors))
 
 
 def is_reentered(code_name: str, frame: FrameType | None) -> bool:

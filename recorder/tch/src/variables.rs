@@ -228,7 +228,7 @@ impl Variables {
                 }),
             };
             match (found, holding) {
-                (Some((weight, update)), Some(holding)) => step.weight(name, holding.clone(), weight, update),
+                (Some((weight, update)), Some(holding)) => step.weight(name, holding.clone().into(), weight, update),
                 (Some((buffer, _)), None) => step.buffer(name, buffer),
                 (None, _) => {}
             }

@@ -1,5 +1,7 @@
 //! A bounds-checked view of a strided tensor in host memory.
 
+use smallvec::SmallVec;
+
 use super::{BLOCK, DType, Element};
 
 #[derive(Clone, Copy, Debug)]
@@ -7,6 +9,9 @@ struct Axis {
     size: usize,
     stride: usize,
 }
+
+/// Few tensors have so many axes that this allocates.
+type Axes = SmallVec<[Axis; 4]>;
 
 /// The bytes from a tensor's first element to the end of its last, or `None` on overflow.
 pub fn byte_span(dtype: DType, shape: &[usize], strides: &[usize]) -> Option<usize> {
@@ -22,7 +27,7 @@ pub fn byte_span(dtype: DType, shape: &[usize], strides: &[usize]) -> Option<usi
 pub struct HostTensor<'a> {
     bytes: &'a [u8],
     dtype: DType,
-    axes: Vec<Axis>,
+    axes: Axes,
 }
 
 impl<'a> HostTensor<'a> {
@@ -73,8 +78,8 @@ impl<'a> HostTensor<'a> {
 
     /// The same elements, less expanded axes and ordered as in memory, and the copies left out.
     pub(super) fn in_memory_order(&self) -> (Self, u64) {
-        let (expanded, mut axes): (Vec<_>, Vec<_>) =
-            self.axes.iter().partition(|axis| axis.stride == 0 && axis.size > 0);
+        let (expanded, mut axes): (Axes, Axes) =
+            self.axes.iter().copied().partition(|axis| axis.stride == 0 && axis.size > 0);
         axes.sort_by_key(|axis: &Axis| std::cmp::Reverse(axis.stride));
         (Self { axes, ..*self }, expanded.iter().map(|axis: &Axis| axis.size as u64).product())
     }

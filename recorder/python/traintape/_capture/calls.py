@@ -45,10 +45,10 @@ class EagerCalls(Observer):
         #: The calls that are running on each thread, the outermost first.
         self._stacks: dict[int, list[Call]] = {}
         self._return_subscribers = context.events.subscribers[ModuleReturned]
-        self._calls = _native.Calls(
+        self.native = _native.Calls(
             taps.activations,
             self._stacks,
-            self.models.layers,
+            (self.models.layers, self.models.foreign.entries),
             self._return_subscribers,
             get_ident,
             _torch.MODE_CHECKS,
@@ -57,14 +57,16 @@ class EagerCalls(Observer):
         #: The passes whose first call had no positional tensor, and has not returned yet.
         self._awaiting_inputs: set[int] = set()
         self._latest_pass: Pass | None = None
+        #: False during an outermost call whose inner calls are not reported.
+        self.sees_inner_calls = True
 
     def install(self) -> list[Undo]:
         if not global_hooks.SHOWS_KEYWORDS:
             self.guard.unseen("keyword inputs", "this version of PyTorch does not show keyword arguments to hooks")
         if _torch.NODE_TYPE is not None:
             _native.free_graphs_in_a_loop(_torch.NODE_TYPE)
-        before = NativeHook(self.guard.native, self._calls.begin_inner, self._before_call)
-        after = NativeHook(self.guard.native, self._calls.end_inner, self._after_call)
+        before = NativeHook(self.guard.native, self.native.begin_inner, self.before_call)
+        after = NativeHook(self.guard.native, self.native.end_inner, self.after_call)
         return [
             global_hooks.calls.subscribe(before, after),
             *(wrap(torch.nn.functional, name, self._dropout) for name in ("dropout", "dropout2d")),
@@ -74,8 +76,7 @@ class EagerCalls(Observer):
         """The innermost recorded module that an exception came through."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         names = (self.models.layers.get(id(module)) for module in _torch.modules_called_in(reversed(frames)))
-        stack = self._stacks.get(get_ident()) or ()
-        layer = next(filter(None, names), stack[-1].layer if stack else None)
+        layer = next(filter(None, names), call.layer if (call := self.innermost()) else None)
         return None if layer is None else layer.name
 
     def innermost(self) -> Call | None:
@@ -85,21 +86,20 @@ class EagerCalls(Observer):
 
     def _dropout(self, dropout: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """The function is in training mode unless it is told otherwise, whatever mode its caller is in."""
-        stack = self._stacks.get(get_ident())
-        if stack and not global_hooks.taken_out and not (call := stack[-1]).layer.has_modes and not call.is_recomputed:
+        if self.sees_inner_calls and (call := self.innermost()) and not (call.layer.has_modes or call.is_recomputed):
             given = {"p": 0.5, "training": True} | dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
             if type(given["p"]) is float and given["p"] > 0 and type(training := given["training"]) is bool:
                 self.guard.run(self.emit, DropoutCalled, call.pass_, call.layer, call.module, training)
         return dropout(*args, **kwargs)
 
-    def _before_call(self, module: Module, args: tuple[Any, ...]) -> None:
+    def before_call(self, module: Module, args: tuple[Any, ...]) -> None:
         stack = self._stacks.setdefault(get_ident(), [])
         if stack and stack[0].module is module and not _torch.is_reentered(_torch.MODULE_CALL, sys._getframe()):
             stack.clear()  # A KeyboardInterrupt skips the closing hooks.
         if not stack:
             self._before_outermost_call(module, args)
         elif layer := self.models.layers.get(id(module)) or self.models.identify(module, stack[-1].layer):
-            self._calls.begin(module, layer, stack[-1].pass_, tensors_in(args), _torch.is_in_backward(), None)
+            self.native.begin(module, layer, stack[-1].pass_, tensors_in(args), _torch.is_in_backward(), None)
 
     def _before_outermost_call(self, module: Module, args: tuple[Any, ...]) -> None:
         """Such a call also shows which run its thread works for."""
@@ -115,7 +115,7 @@ class EagerCalls(Observer):
         inputs = [args[0]] if len(args) == 1 and type(args[0]) is Tensor else tensors_in(args)
         if is_recomputed:
             if repeated := self.core.current_pass(True) or self._latest_pass:
-                self._calls.begin(module, layer, repeated, inputs, True, None)
+                self.native.begin(module, layer, repeated, inputs, True, None)
             return
         self.emit(ModelAboutToRun, is_differentiable)
         is_chained = not all(map(_is_leaf, inputs))
@@ -126,9 +126,9 @@ class EagerCalls(Observer):
             self.emit(InputsSeen, pass_, inputs, None, readings)
         elif begins:
             self._awaiting_inputs.add(pass_.id)
-        self._calls.begin(module, layer, pass_, inputs, False, readings[0] if readings else None)
+        self.native.begin(module, layer, pass_, inputs, False, readings[0] if readings else None)
 
-    def _after_call(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
+    def after_call(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
         # After an exception, PyTorch leaves the keyword arguments out.
         kwargs, output = rest if len(rest) == 2 else ({}, rest[0])
         stack = self._stacks.get(get_ident())
@@ -158,8 +158,8 @@ class EagerCalls(Observer):
             self.emit(InputsSeen, call.pass_, keyword_inputs, kwargs, [])
         if call.number is not None:
             if keyword_inputs:
-                self._calls.record(call, keyword_inputs, are_outputs=False)
-            self._calls.record(call, tensors_in(output), are_outputs=True)
+                self.native.record(call, keyword_inputs, are_outputs=False)
+            self.native.record(call, tensors_in(output), are_outputs=True)
         elif is_outermost:
             # A gradient that reaches the pass makes it a training pass, even if its tensors are not recorded.
             for tensor in tensors_in(output):

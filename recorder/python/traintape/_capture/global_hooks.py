@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -31,21 +30,22 @@ _WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 class _SharedHooks:
     """A hook before and a hook after, which are registered for as long as anybody subscribes."""
 
-    def __init__(self, register: Callable[[], list[Undo]]) -> None:
+    def __init__(self, register: Callable[[], list[Undo]], on_change: Undo = lambda: None) -> None:
         self.subscribers: tuple[tuple[Hook, Hook], ...] = ()
-        self._register = register
+        self._register, self._on_change = register, on_change
         self._undo: list[Undo] = []
 
     def subscribe(self, before: Hook, after: Hook = lambda *_: None) -> Undo:
         pair = (before, after)
         with lock:
+            self._on_change()
             if not self.subscribers:
                 self._undo = self._register()
             self.subscribers += (pair,)
-            _put_back()
 
         def undo() -> None:
             with lock:
+                self._on_change()
                 self.subscribers = tuple(other for other in self.subscribers if other is not pair)
                 while self._undo and not self.subscribers:
                     self._undo.pop()()
@@ -96,45 +96,38 @@ def _silence_warning() -> Undo:
 
 #: The handles of the hooks on calls, while they are registered.
 _handles: list[RemovableHandle] = []
-#: The hooks that have been taken out for a while.
-taken_out: list[tuple[RemovableHandle, Hook]] = []
+#: What `put_back` has to do.
+_returns: list[Undo] = []
 
 
-def _put_back() -> None:
+def take_out(*on_return: Undo) -> None:
+    """Takes the hooks on calls out of PyTorch's tables until `put_back`, which also calls `on_return`."""
     with lock:
-        for handle, hook in taken_out:
+        put_back()
+        for handle in _handles:
             registry: Any = handle.hooks_dict_ref()
-            registry[handle.id] = hook
-        taken_out.clear()
+            if handle.id in registry:
+                _returns.append(functools.partial(registry.__setitem__, handle.id, registry.pop(handle.id)))
+        _returns.extend(on_return)
+
+
+def put_back() -> None:
+    with lock:
+        while _returns:
+            _returns.pop()()
 
 
 def _without_hooks(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
-        with lock:
-            for handle in _handles:
-                registry: Any = handle.hooks_dict_ref()
-                if handle.id in registry:
-                    taken_out.append((handle, registry.pop(handle.id)))
+        take_out()
         return call(*args, **kwargs)
     finally:
-        _put_back()
+        put_back()
 
 
-def has_one_subscriber() -> bool:
-    """And no global hook but the recorder's, whose order would change if it were taken out."""
+def serve_one_recording() -> bool:
+    """Whether they are in place for a single recording, and there is no other global hook on calls."""
     return len(calls.subscribers) == 1 and all(len(handle.hooks_dict_ref() or ()) == 1 for handle in _handles)
-
-
-def call_without_inner_hooks(call: Hook, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs the hooks for this module as PyTorch would, and for no module that it calls."""
-    _before_call(module, args)
-    try:
-        output = _without_hooks(call, module, *args, **kwargs)
-    except BaseException:
-        _after_call(module, args, None)
-        raise
-    _after_call(module, args, *((kwargs, output) if SHOWS_KEYWORDS else (output,)))
-    return output
 
 
 def _register_for_calls() -> list[Undo]:
@@ -149,7 +142,6 @@ def _register_for_calls() -> list[Undo]:
         functools.partial(with_keywords.pop, _handles[1].id, None),
         *(handle.remove for handle in _handles),
         _handles.clear,
-        taken_out.clear,
         # A strict export fails while there is any global hook.
         wrap(torch.export, "export", _without_hooks),
         _silence_warning(),
@@ -164,4 +156,4 @@ def _register_for_steps() -> list[Undo]:
     ]
 
 
-calls, steps = _SharedHooks(_register_for_calls), _SharedHooks(_register_for_steps)
+calls, steps = _SharedHooks(_register_for_calls, put_back), _SharedHooks(_register_for_steps)

@@ -5,7 +5,7 @@ bits, and raise on in-place layers.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from traintape import _native, _torch
-from traintape._native import Reading, Samples, Tap
+from traintape._native import GradientHook, Reading, Samples, Tap
 from traintape._runtime.context import Context
 from traintape._runtime.observers import Observer
 from traintape._runtime.patches import Undo
@@ -46,27 +46,50 @@ def _sole_views() -> _native.SoleViews | None:
             return None
 
 
+_call_natively = GradientHook.__call__
+
+
+def _call_untraced(hook: GradientHook, gradients: Sequence[Tensor | None]) -> None:
+    """Compiled autograd traces hooks, and cannot trace a native one."""
+    if not (_torch.is_in_dynamo() or _torch.is_compiler_at_work()):
+        _call_natively(hook, gradients)
+
+
+GradientHook.__call__ = _call_untraced  # type: ignore[assignment]
+
+
+class _HookTable(dict[int, Any]):
+    __slots__ = ("__weakref__",)
+
+
+def hook_natively() -> Undo:
+    """Runs no Python code to hook a tensor or to take its gradient. It must be undone before the compiler runs."""
+    owner, name = _torch.HOOK_REGISTRAR
+    is_inherited = hasattr(owner, name) and name not in vars(owner)
+    if is_inherited:
+        setattr(owner, name, _native.HookRegistrar(getattr(owner, name), _HookTable))
+    GradientHook.__call__ = _call_natively  # type: ignore[method-assign]
+
+    def undo() -> None:
+        GradientHook.__call__ = _call_untraced  # type: ignore[assignment]
+        if is_inherited:
+            delattr(owner, name)
+
+    return undo
+
+
 class Taps(Observer):
     """The native half calls `measure`, `units` and `attach` from outside the guard."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.activations = _native.Activations(self.core, self, _sole_views())
-        self._take_natively = _native.NativeHook(self.guard.native, self.activations.take, None)
+        self.activations = _native.Activations(self.core, self.guard.native, self, _sole_views())
         self._on_leaves: list[RemovableHandle] = []
         #: Whether a backward pass has run since the hooks on leaves were put on.
         self.were_leaves_used = False
-        #: `hook(tap, number)` is `partial(self._take, tap, number)`, the hook for a node's output with that
-        #: number. As a method it would cost a Python frame for each tensor.
-        bind: Callable[..., Any] = functools.partial
-        self.hook = functools.partial(bind, self._take)
 
     def install(self) -> list[Undo]:
-        return [self._unhook_leaves]
-
-    def _take(self, tap: Tap, number: int, gradients: Sequence[Tensor | None]) -> None:
-        if not (_torch.is_in_dynamo() or _torch.is_compiler_at_work()):  # Compiled autograd traces hooks.
-            self._take_natively(tap, number, gradients)
+        return [self._unhook_leaves, self.activations.forget]
 
     def measure(self, tensor: Tensor) -> Reading | None:
         return self.guard.run(self.meter.tensor, tensor)
@@ -91,12 +114,12 @@ class Taps(Observer):
         if tensor.grad_fn is None:
             self._attach_to_leaf(tensor, tap)
             return
-        base, at_node = tensor._base, self.hook(tap, tensor.output_nr)
+        base, at_node = tensor._base, GradientHook(self.activations, tap, tensor.output_nr)
         if base is None or base.grad_fn is None or base.numel() != tensor.numel() or type(tensor) is not Tensor:
             tensor.grad_fn.register_prehook(at_node)
             return
         # Changing a view in place reroutes its gradient past its node, to the base's.
-        watch, at_base = _ViewWatch(tensor), self.hook(tap, base.output_nr)
+        watch, at_base = _ViewWatch(tensor), GradientHook(self.activations, tap, base.output_nr)
         tensor.grad_fn.register_prehook(lambda gradients: None if watch.has_changed() else at_node(gradients))
         base.grad_fn.register_prehook(lambda gradients: at_base(gradients) if watch.has_changed() else None)
 
@@ -104,7 +127,8 @@ class Taps(Observer):
         """A leaf outlives its graph, so its hooks must be taken off, or they would pile up."""
         if self.were_leaves_used and not _torch.is_in_backward():
             self._unhook_leaves()
-        hook = unserializable_hook(lambda gradient: self._take(tap, 0, (gradient,)))
+        take = GradientHook(self.activations, tap, 0)
+        hook = unserializable_hook(lambda gradient: take((gradient,)))
         self._on_leaves.append(Tensor.register_hook(leaf, hook))  # type: ignore[no-untyped-call]
 
     def _unhook_leaves(self) -> None:

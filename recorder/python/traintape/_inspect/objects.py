@@ -113,19 +113,20 @@ class WeakIdentityMap(Generic[V]):
     """A `WeakKeyDictionary` that neither hashes nor compares its keys."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
+        #: By each key's id. It is changed in place and never replaced, since native code holds on to it.
+        self.entries: dict[int, tuple[weakref.ref[Any], V]] = {}
 
     def get(self, key: object) -> V | None:
-        entry = self._entries.get(id(key))
+        entry = self.entries.get(id(key))
         return None if entry is None else entry[1]
 
     def __setitem__(self, key: object, value: V) -> None:
         """Raises `TypeError` for a key that cannot be held weakly, such as a list."""
-        address, entries = id(key), self._entries
+        address, entries = id(key), self.entries
         entries[address] = (weakref.ref(key, lambda _: entries.pop(address, None)), value)
 
     def values(self) -> list[V]:
-        return [value for _, value in self._entries.copy().values()]
+        return [value for _, value in self.entries.copy().values()]
 
     def clear(self) -> None:
-        self._entries.clear()
+        self.entries.clear()

@@ -126,7 +126,7 @@ class ModuleReturned(NamedTuple):
 
 
 class OutputSeen(NamedTuple):
-    """An output that may hold a loss: that of an outermost call, or a container that an inner call returned."""
+    """An output that may hold a loss: an outermost call's, or an inner one's that is more than tensors and tuples."""
 
     pass_: Pass
     output: Any

@@ -90,7 +90,7 @@ class _Patch:
     def __init__(self, owner: Any, name: str | None, is_in_compiler: bool) -> None:
         #: Each wrapper is in a list of its own, since two recordings may add the same wrapper.
         self.entries: list[list[Wrapper]] = []
-        self._original = original = _copy(owner) if name is None else getattr(owner, name)
+        self._original = original = copy_of(owner) if name is None else getattr(owner, name)
         self._wrapped: Wrapper = original
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -126,7 +126,7 @@ def _with_callback(callback: Any, function: Wrapper, /, *args: Any, **kwargs: An
         _torch.set_frame_callback(before)
 
 
-def _copy(function: types.FunctionType) -> types.FunctionType:
+def copy_of(function: types.FunctionType) -> types.FunctionType:
     copy = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     copy.__kwdefaults__, copy.__annotations__ = function.__kwdefaults__, function.__annotations__
     copy.__dict__.update(function.__dict__)

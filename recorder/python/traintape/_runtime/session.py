@@ -18,6 +18,7 @@ from traintape._capture.calls import EagerCalls
 from traintape._capture.clipping import Clipping
 from traintape._capture.compiled import CompiledGraphs
 from traintape._capture.cuda_graphs import CudaGraphs
+from traintape._capture.direct_calls import DirectCalls
 from traintape._capture.discovery import Discovery
 from traintape._capture.loaders import Loaders
 from traintape._capture.loggers import Loggers
@@ -60,7 +61,8 @@ class Session:
         sources = [*discovery, self._steps, self._loaders, self._loggers, taps, calls, backward]
         sources += [losses, CompiledGraphs(context, calls, taps, losses), CudaGraphs(context)]
         sources += [Clipping(context), Seeds(context)]
-        sources += [SkippedPasses(context, calls)] if options.every != 1 else []
+        skipped = SkippedPasses(context, calls) if options.every != 1 else None
+        sources += [DirectCalls(context, calls, skipped)]
         observers = [*sources, *subscribers_for(context)]
         self._endings = endings.Endings(calls.origin_of)
         self._undo: list[Undo] = [

@@ -31,6 +31,7 @@ from traintape._runtime.patches import Undo
 # A frozen weight is measured at the first steps, and from then on at intervals.
 _WATCHED_STEPS = 3
 _FROZEN_INTERVAL = 16
+_type_and_place = operator.attrgetter("dtype", "device")
 
 
 class Weights(Subscriber):
@@ -118,13 +119,13 @@ class Weights(Subscriber):
     def _borrow_snapshots(self, event: WeightsChanging) -> None:
         if self._snapshots.tight_devices:
             selection, optimizer = event
-            changing = [
-                (own, tensor)
+            changing = {
+                own.name: tensor
                 for own, tensor in selection.pairs()
                 if optimizer is None or (own.place and own.place.optimizer is optimizer)
-            ]
-            dense = {own.name: tensor for own, tensor in changing if id(tensor) not in self._sparse.tables}
-            self._snapshots.borrow({name: tensor for name, tensor in dense.items() if tensor.requires_grad}, optimizer)
+                if tensor.requires_grad and id(tensor) not in self._sparse.tables
+            }
+            self._snapshots.borrow(changing, optimizer)
 
     @on(WeightsChanged)
     def _after_step(self, event: WeightsChanged) -> None:
@@ -166,32 +167,31 @@ class Weights(Subscriber):
     ) -> list[WeightAndUpdate]:
         """Puts the weights without a snapshot among those with one."""
         names = selection.listing.names
-        others = {name: own for name, own, skip in zip(names, selection.tensors, has_snapshot, strict=True) if not skip}
-        known = {name: tables[id(own)] for name, own in others.items() if id(own) in tables} if tables else {}
-        still = self._measure_changed({name: own for name, own in others.items() if name not in known})
-        known |= {name: (reading, None) for name, reading in still.items()}
-        followed = iter(found)
-        return [known.get(name) or next(followed) for name in names]
+        others = dict(compress(zip(names, selection.tensors, strict=True), map(operator.not_, has_snapshot)))
+        known = dict(zip(compress(names, has_snapshot), found, strict=True))
+        if tables:
+            known |= {name: tables[id(others.pop(name))] for name, own in list(others.items()) if id(own) in tables}
+        known.update(zip(others, zip(self._measure_changed(others), repeat(None)), strict=True))
+        return list(map(known.__getitem__, names))
 
-    def _measure_changed(self, weights: dict[str, Tensor]) -> dict[str, Reading | None]:
+    def _measure_changed(self, weights: dict[str, Tensor]) -> list[Reading | None]:
         """A frozen weight keeps its reading for a while, unless PyTorch has noted a change to it."""
         self._find_moving()
-        is_watching = self._steps <= _WATCHED_STEPS or not self._has_compared
-        known = self._frozen if not is_watching and self._steps % _FROZEN_INTERVAL else {}
-        states = {
-            name: (id(weight), _torch.version(weight), weight.dtype, weight.device) for name, weight in weights.items()
-        }
-        changed = {
-            name: weight
-            for name, weight in weights.items()
-            if weight.requires_grad or name in self._moving or known.get(name, (None,))[0] != states[name]
-        }
-        for name, reading in zip(changed, self.meter.tensors(list(changed.values())), strict=True):
-            state, earlier = self._frozen.get(name, (None, None))
-            if state == states[name] and earlier and reading:
+        is_due = self._steps <= _WATCHED_STEPS or not self._has_compared or self._steps % _FROZEN_INTERVAL == 0
+        tensors = list(weights.values())
+        states = zip(map(id, tensors), _torch.versions(tensors), map(_type_and_place, tensors), strict=True)
+        known = list(map(self._frozen.get, weights, repeat((None, None))))
+        changed = [
+            (at, name, state)
+            for at, (name, state) in enumerate(zip(weights, states, strict=True))
+            if is_due or known[at][0] != state or tensors[at].requires_grad or name in self._moving
+        ]
+        readings = self.meter.tensors([tensors[at] for at, _, _ in changed])
+        for (at, name, state), reading in zip(changed, readings, strict=True):
+            if known[at][0] == state and (earlier := known[at][1]) and reading:
                 self._to_compare.setdefault(name, (earlier, reading))
-            self._frozen[name] = (states[name], reading)
-        return {name: self._frozen.get(name, (None, None))[1] for name in weights}
+            known[at] = self._frozen[name] = (state, reading)
+        return [reading for _, reading in known]
 
     def _find_moving(self) -> None:
         """A weight that moves through `.data`, as an average does, leaves no other sign than its readings."""
