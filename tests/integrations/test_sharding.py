@@ -166,6 +166,9 @@ def test_runs_that_split_the_model_or_the_sequence_have_the_loss_of_one_process_
     for case in cases[:2]:
         assert_same_parameters(case, "alone")
     assert traces("tensor-loss")[0].details("criterion")[0]["classes"] == 6
+    first_stage, last_stage = traces("pipeline-1f1b")
+    for rows in (first_stage.of("batch", "inputs"), last_stage.of("batch", "targets")):
+        assert len(rows) == 4 * STEPS and rows["numel"].n_unique() == 1
     # The schedule divides the gradients by the number of micro-batches only after the last one.
     stages = [trace.of("signal", "grad_after", step=0)["value"][-1] for trace in traces("pipeline-1f1b")]
     assert abs(complex(*stages)) == pytest.approx(report("alone")["run"]["gradient_norm"]["first"], rel=1e-4)

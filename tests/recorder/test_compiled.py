@@ -306,6 +306,19 @@ def test_recorded_and_unrecorded_runs_each_find_their_own_code_in_the_cache(tmp_
     assert run(None) == (2, 0)
 
 
+@pytest.mark.parametrize("is_reset", [False, True])
+def test_a_warm_up_before_recording_is_not_compiled_again_and_the_report_says_what_is_missing(path, is_reset):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    compiled, optimizer = torch.compile(model, backend="aot_eager"), torch.optim.Adam(model.parameters())
+    fit(compiled, optimizer, batches(1))
+    if is_reset:
+        torch.compiler.reset()
+    with traintape.record(model, optimizer, path, strict=True):
+        fit(compiled, optimizer, batches(2))
+    assert counters["stats"]["unique_graphs"] == 1 + is_reset
+    assert any("before recording began" in reason for reason in reasons(Trace(path))) != is_reset
+
+
 def test_nothing_of_the_run_stays_alive(path):
     model = Classifier()
     with traintape.record(model, None, path, strict=True):

@@ -178,6 +178,22 @@ def test_auto_returns_to_every_step_at_a_sign_of_harm(recorded, factor, until):
     assert set(steps_with(trace, "output")) >= set(range(102, until))
 
 
+@pytest.mark.parametrize("every", ["auto", 20])
+def test_a_graph_that_is_cut_in_mid_run_is_found(path, every):
+    class Cut(nn.Module):
+        steps = 0
+
+        def forward(self, x):
+            self.steps += 1
+            return x.detach() if self.steps > 133 else x
+
+    optimizer = torch.optim.Adam((model := mlp(Cut())).parameters())
+    with traintape.record(model, optimizer, path, every=every, strict=True):
+        fit(model, optimizer, batches(50, 32) * 4)
+    [finding] = alarms(path)
+    assert finding["rule"] == "missing-gradient" and 133 <= finding["first_step"] <= (134 if every == "auto" else 140)
+
+
 def test_the_closing_line_names_auto_when_recording_is_costly(recorded, capfd):
     """Recording takes longer than so small a model does, on any machine."""
     recorded(long_run())

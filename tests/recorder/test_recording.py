@@ -162,6 +162,19 @@ def test_the_batch_is_what_the_loader_yielded(path):
     assert len(set(fingerprints)) == 3
 
 
+def test_each_part_of_a_loaded_batch_that_is_cut_up_is_a_batch_of_its_own(path):
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    images, labels = (part[:48] for part in digits())
+    with traintape.record(model, optimizer, path, strict=True):
+        for batch in DataLoader(TensorDataset(images, labels), batch_size=24):
+            for inputs, targets in zip(*(part.chunk(3) for part in batch), strict=True):
+                F.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+    for name, whole in (("inputs", images), ("targets", labels)):
+        means = [part.float().mean().item() for part in whole.chunk(6)]
+        assert Trace(path).of("batch", name)["mean"].to_list() == pytest.approx(means, rel=1e-4)
+
+
 def test_every_thins_tensors_but_not_scalars_and_an_update_is_one_steps_worth(recorded):
     train = ordinary(mlp, batches(7))
     whole = recorded(train)

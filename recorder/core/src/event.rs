@@ -1,6 +1,6 @@
 //! What the recorder was told, in the form in which it waits for a device's numbers.
 
-use traintape_schemas::{Role, Row, Text};
+use traintape_schemas::{Kind, Role, Row, Text};
 
 use crate::units::Ages;
 use crate::{Moments, Pass, Reading, Samples, fingerprint};
@@ -100,6 +100,10 @@ impl Observation {
             Source::Norm { readings, scale } => all_settled(readings.iter().chain(scale)),
             Source::Units { on, .. } => on.cell().is_settled(),
         }
+    }
+
+    pub fn is_missing_gradient(&self) -> bool {
+        self.row.kind == Kind::Grad && matches!(self.source, Source::Nothing)
     }
 
     /// Whether it is of a tensor that is known to hold a NaN or an Inf.

@@ -142,6 +142,8 @@ impl Ledger {
                 self.losses.add_components(terms);
             }
             Event::Step { optimizer, ending, mut observations, checks } => {
+                let missing = observations.iter().chain(&checks).filter(|own| own.is_missing_gradient()).count();
+                self.outcomes.count_missing_gradients(optimizer.as_ref(), checks.is_empty(), missing);
                 if self.outcomes.first_harm.is_none()
                     && !ending.is_skipped()
                     && checks.iter().any(Observation::has_non_finite)

@@ -78,6 +78,11 @@ impl Outcomes {
         }
     }
 
+    /// Takes in how many of the parameters that a step has looked at have no gradient.
+    pub fn count_missing_gradients(&mut self, optimizer: Option<&Text>, is_detailed: bool, missing: usize) {
+        self.has_sign_of_harm |= self.spikes.has_lost_gradients(optimizer, is_detailed, missing);
+    }
+
     /// One optimizer's part in a step is over.
     pub fn end(&mut self, step: u64, is_skipped: bool) {
         let mut outcome = Outcome { step, ..std::mem::take(&mut self.current) };

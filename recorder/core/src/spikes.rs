@@ -1,4 +1,5 @@
-//! Notices when the loss or the gradient norm leaves its usual range, so that `every="auto"` records in full again.
+//! Notices when the loss or the gradient norm leaves its usual range, or when gradients go missing, so that
+//! `every="auto"` records in full again.
 
 use traintape_schemas::{Kind, Role, Row, Text, name, signals};
 
@@ -33,17 +34,27 @@ impl Usual {
     }
 }
 
-/// By optimizer, and for its gradient norm or else its loss.
 #[derive(Default)]
-pub(crate) struct Spikes(HashMap<(Option<Text>, bool), Usual>);
+pub(crate) struct Spikes {
+    /// By optimizer, and for its gradient norm or else its loss.
+    usual: HashMap<(Option<Text>, bool), Usual>,
+    /// By optimizer, and for detailed steps, which list frozen parameters too, or else for the others.
+    most_missing: HashMap<(Option<Text>, bool), usize>,
+}
 
 impl Spikes {
+    /// Whether more parameters lack a gradient than at any step before. Experts that take turns do that only at first.
+    pub fn has_lost_gradients(&mut self, optimizer: Option<&Text>, is_detailed: bool, missing: usize) -> bool {
+        let most = self.most_missing.entry((optimizer.cloned(), is_detailed)).or_insert(missing);
+        missing > std::mem::replace(most, missing.max(*most))
+    }
+
     /// Whether the row shows a spike, or a gradient that has just vanished.
     pub fn is_shown_by(&mut self, row: &Row) -> bool {
         let is_norm = row.kind == Kind::Signal && &*row.name == signals::GRAD_AFTER.name;
         let is_loss = row.kind == Kind::Scalar && &*row.name == name::LOSS && row.role != Some(Role::Logged);
         let Some(value) = row.value.filter(|value| (is_norm || is_loss) && value.is_finite()) else { return false };
-        let usual = self.0.entry((row.optimizer.clone(), is_norm)).or_default();
+        let usual = self.usual.entry((row.optimizer.clone(), is_norm)).or_default();
         let has_vanished = is_norm && value == 0.0 && usual.last > 0.0;
         usual.add(value) || has_vanished
     }

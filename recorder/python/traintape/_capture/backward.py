@@ -1,5 +1,6 @@
 """The source of events for backward passes. Their roots make the loss, and may carry a loss scale."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from threading import get_ident
@@ -11,7 +12,7 @@ from torch import Tensor
 from traintape import _torch
 from traintape._capture.passes import COMPILED, enter_pass
 from traintape._capture.taps import Taps
-from traintape._inspect.graph import leaves_of, nodes_of, scalings
+from traintape._inspect.graph import has_compiled_node, leaves_of, scalings
 from traintape._inspect.nested import tensors_in
 from traintape._inspect.objects import requires_grad, stored
 from traintape._measure.tensors import summands_of
@@ -45,6 +46,14 @@ class _ScaledLoss:
     scale: Reading
 
 
+def report_scaling(observer: Observer, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+    """A wrapper for the method `scale` of a `GradScaler`."""
+    scaled = scale(scaler, outputs)
+    if scaled is not outputs and observer.threads.has_current():
+        observer.emit(LossScaled, outputs, scaled, stored(scaler, _torch.SCALER_SCALE))
+    return scaled
+
+
 class Backward(Observer):
     def __init__(self, context: Context, taps: Taps, is_repeating: Callable[[], bool]) -> None:
         """`is_repeating` tells whether an optimizer is calling its closure again."""
@@ -58,14 +67,8 @@ class Backward(Observer):
         return [
             wrap(torch.autograd, "backward", self._backward),
             wrap(torch.autograd, "grad", self._grad),
-            wrap(torch.amp.GradScaler, "scale", self._scale),
+            wrap(torch.amp.GradScaler, "scale", functools.partial(report_scaling, self)),
         ]
-
-    def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        if scaled is not outputs and self.threads.has_current():
-            self.emit(LossScaled, outputs, scaled, stored(scaler, _torch.SCALER_SCALE))
-        return scaled
 
     @on(LossComputed)
     def _note_loss_function(self, _: LossComputed) -> None:
@@ -157,7 +160,7 @@ class Backward(Observer):
         self.emit(ForwardEnded, self.core.current_pass(True) or self._open_unseen_pass(), roots)
         if not self._has_run:
             self._has_run = True
-            if any(type(node).__name__ == "CompiledFunctionBackward" for node in nodes_of(roots)):
+            if has_compiled_node(roots):
                 self.guard.unseen("activations", COMPILED)
         if plan.has_loss is None:
             plan.has_loss = not (are_gradients_given and self._are_outputs_of_a_stage(roots))

@@ -1,5 +1,6 @@
 """The source of events for gradient clipping."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,13 @@ from traintape._runtime.observers import Observer
 from traintape._runtime.patches import Undo, wrap
 
 
+def report_clipping(observer: Observer, clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for a function whose second parameter is `max_norm`."""
+    if observer.threads.has_current():
+        observer.guard.run(observer.emit, GradientsClipping, args[1] if args[1:] else kwargs.get("max_norm"))
+    return clip(*args, **kwargs)
+
+
 class Clipping(Observer):
     def install(self) -> list[Undo]:
-        return [wrap(*_torch.CLIP_FUNCTION, self._clip)]
-
-    def _clip(self, clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.threads.has_current():
-            self.guard.run(self.emit, GradientsClipping, args[1] if args[1:] else kwargs.get("max_norm"))
-        return clip(*args, **kwargs)
+        return [wrap(*_torch.CLIP_FUNCTION, functools.partial(report_clipping, self))]

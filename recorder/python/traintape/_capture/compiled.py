@@ -21,6 +21,7 @@ from traintape._compiled.layers import Kind
 from traintape._compiled.names import LayerNames
 from traintape._compiled.plan import Plan, plan_for
 from traintape._compiled.run import SOME_LAYERS, Gradients, GraphRun
+from traintape._inspect.graph import has_compiled_node, is_compiled_node
 from traintape._inspect.objects import is_tensor, is_training
 from traintape._native import Pass, Tap
 from traintape._runtime.context import Context
@@ -28,6 +29,7 @@ from traintape._runtime.events import (
     BackwardBegan,
     BackwardEnded,
     CompiledModuleRan,
+    ForwardEnded,
     InputsSeen,
     ModelAboutToRun,
     ModelsChanged,
@@ -36,6 +38,11 @@ from traintape._runtime.events import (
 )
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo
+
+_COMPILED_EARLIER = (
+    "layers inside a graph that was compiled before recording began are not recorded; "
+    "start recording before the first compiled call, or call torch.compiler.reset() before you start"
+)
 
 
 class CompiledGraphs(Observer):
@@ -48,6 +55,8 @@ class CompiledGraphs(Observer):
         #: Those that an autograd graph still holds.
         self._awaiting: weakref.WeakSet[Gradients] = weakref.WeakSet()
         self._backward_passes = 0
+        self._has_seen_layers = False
+        self.listen(ForwardEnded, _torch.has_compiled())
 
     def install(self) -> list[Undo]:
         return [dynamo.subscribe(self), functools.partial(self._listen_for_gradients, False), self._names.forget]
@@ -63,12 +72,20 @@ class CompiledGraphs(Observer):
     def _forget_names(self, _: ModelsChanged | ParametersScanned) -> None:
         self._names.forget()
 
+    @on(ForwardEnded)
+    def _look_for_earlier_graph(self, event: ForwardEnded) -> None:
+        """Such a graph has no plan. To compile it again might specialize it otherwise, and so change the bits."""
+        self.listen(ForwardEnded, False)
+        if not self._has_seen_layers and has_compiled_node(event.roots):
+            self.guard.unseen("activations", _COMPILED_EARLIER)
+
     def begin(self, plan: Plan, inputs: Sequence[Any]) -> dynamo.Run | None:
         return self.guard.run(self._begin, plan, inputs)
 
     def _begin(self, plan: Plan, inputs: Sequence[Any]) -> dynamo.Run | None:
         caller, is_recomputed = self._calls.innermost(), _torch.is_in_backward()
         is_differentiable = torch.is_grad_enabled() and plan.allows_gradients
+        self._has_seen_layers |= bool(plan.layers)
         layers: list[Layer | None] = []
         if caller is not None:
             pass_: Pass | None = caller.pass_
@@ -176,5 +193,5 @@ def _compiled_nodes(outputs: list[Tensor], earlier: set[Any]) -> Iterator[Any]:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [operand for operand, _ in node.next_functions]
-            if type(node).__name__ == "CompiledFunctionBackward":
+            if is_compiled_node(node):
                 yield node

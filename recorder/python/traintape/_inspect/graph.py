@@ -33,6 +33,14 @@ def leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in nodes_of(roots) if type(node).__name__ == "AccumulateGrad"]
 
 
+def is_compiled_node(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def has_compiled_node(roots: Sequence[Tensor]) -> bool:
+    return any(map(is_compiled_node, nodes_of(roots)))
+
+
 def shape_of(node: Any, output: int = 0) -> tuple[int, ...]:
     """The shape of a tensor that the node's operation made. Empty if PyTorch does not tell."""
     results = _torch.results_of(node)

@@ -2,17 +2,17 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from traintape import _torch
+from traintape._capture.backward import report_scaling
+from traintape._capture.clipping import report_clipping
 from traintape._inspect.objects import attributes, members, stored
 from traintape._integrations import Integration, ModuleWrapper, register
 from traintape._integrations._parts import Part, PartSource, Placement, Stretch
-from traintape._runtime.events import GradientsClipping, LossScaled
 from traintape._runtime.observers import Subscriber
 from traintape._runtime.patches import Undo, Wrapper, wrap_once_imported
 
@@ -63,22 +63,12 @@ class Fsdp1Calls(Subscriber):
     """FSDP1 scales losses and clips gradients without calling PyTorch's usual functions."""
 
     def install(self) -> list[Undo]:
+        clip = functools.partial(report_clipping, self)
         wrappers: dict[str, Wrapper] = {
-            "sharded_grad_scaler:ShardedGradScaler.scale": self._scale,
-            "fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_": self._clip,
+            "sharded_grad_scaler:ShardedGradScaler.scale": functools.partial(report_scaling, self),
+            "fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_": clip,
         }
         return wrap_once_imported("torch.distributed.fsdp", wrappers)
-
-    def _scale(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        if scaled is not outputs and self.threads.has_current():
-            self.emit(LossScaled, outputs, scaled, stored(scaler, _torch.SCALER_SCALE))
-        return scaled
-
-    def _clip(self, clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.threads.has_current():
-            self.emit(GradientsClipping, args[1] if args[1:] else kwargs.get("max_norm"))
-        return clip(*args, **kwargs)
 
 
 def _is_sharded(module: Module) -> bool:

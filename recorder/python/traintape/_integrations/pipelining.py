@@ -5,7 +5,7 @@ from typing import Any
 from traintape._inspect.objects import stored
 from traintape._native import Signal, read_number
 from traintape._runtime.context import Context
-from traintape._runtime.events import BackwardPlanned, InputsReceived, PassBegan
+from traintape._runtime.events import BackwardPlanned, BatchCut, InputsReceived, PassBegan
 from traintape._runtime.guard import paused
 from traintape._runtime.observers import Subscriber, on
 from traintape._runtime.patches import CallsByThread, Undo, Wrapper, wrap_once_imported
@@ -40,6 +40,8 @@ class Pipelines(Subscriber):
         self.core.end_pass()  # No loss ends the passes of an earlier stage.
         if not stage.is_first:
             self.emit(InputsReceived)
+        if stored(self._schedules.current(), "_n_microbatches", 1) > 1:
+            self.emit(BatchCut)
 
     @on(PassBegan)
     def _record_stage(self, event: PassBegan) -> None:

@@ -96,6 +96,10 @@ class InputsReceived(NamedTuple):
     """The next pass gets its inputs from an earlier stage of a pipeline, so that they are not data."""
 
 
+class BatchCut(NamedTuple):
+    """The next pass gets one of several micro-batches that a batch has been cut into."""
+
+
 class InputsSeen(NamedTuple):
     """The inputs of a pass's first call. If all of them came by keyword, they are seen only as the call returns."""
 

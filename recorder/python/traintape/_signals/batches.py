@@ -17,6 +17,7 @@ from traintape._native import Pass, Reading, Samples
 from traintape._runtime.context import Context
 from traintape._runtime.events import (
     BatchContentsMatched,
+    BatchCut,
     BatchDeclared,
     BatchLoaded,
     BatchMatched,
@@ -50,6 +51,14 @@ class _Batch:
 
     def shares_a_tensor_with(self, inputs: list[Tensor]) -> bool:
         return any(identity.is_of(whole) for whole in map(_whole, inputs) for identity in self.identities)
+
+    def has_micro_batch(self, tensor: Tensor) -> bool:
+        """Whether a tensor is some of the samples of one of its own."""
+        whole = tensor._base
+        if whole is None or tensor.is_nested or whole.is_nested or not 0 < tensor.numel() < whole.numel():
+            return False
+        is_by_rows = tensor.dim() == whole.dim() and tensor.shape[1:] == whole.shape[1:]
+        return is_by_rows and any(identity.is_of(whole) for identity in self.identities)
 
 
 @dataclass(slots=True)
@@ -87,7 +96,7 @@ class Batches(Subscriber):
         self._declared: _Batch | None = None
         #: The pass that lacks targets, and whether its inputs came from a loader.
         self._without_targets: tuple[int, bool] | None = None
-        self._are_inputs_received = False
+        self._are_inputs_received = self._is_cut = False
         #: The tensor that was last seen at each place of a batch, and its version.
         self._last_tensors: dict[tuple[bool, str, int], tuple[TensorIdentity, int]] = {}
 
@@ -135,6 +144,10 @@ class Batches(Subscriber):
     def _expect_received_inputs(self, _: InputsReceived) -> None:
         self._are_inputs_received = True
 
+    @on(BatchCut)
+    def _expect_micro_batch(self, _: BatchCut) -> None:
+        self._is_cut = True
+
     @on(InputsSeen)
     def _record_inputs(self, event: InputsSeen) -> None:
         pass_, inputs, keywords, readings = event
@@ -142,6 +155,9 @@ class Batches(Subscriber):
         are_received, self._are_inputs_received = self._are_inputs_received, False
         self._current = loaded = self._take(inputs) if self._latest_queue else None
         self.emit(BatchMatched, pass_, None if loaded is None else self._note_loader(pass_, loaded))
+        is_cut, self._is_cut = self._is_cut, False
+        if loaded is not None and (is_cut or (inputs and loaded.has_micro_batch(inputs[0]))):
+            self._current = loaded = None
         if self._are_declared:
             self._record_declared(pass_)
             return

@@ -34,7 +34,9 @@ pub const RULE: Rule = Rule {
 
 /// A gradient that stops in mid-run must stay away this long, or it may be a branch's rest.
 const LEAST_ABSENCE: usize = 10;
-/// And it must have come at this fraction of the steps before.
+/// Where few of those steps are recorded, this many will do if the gradient was never missing before.
+const LEAST_SAMPLED_ABSENCE: usize = 3;
+/// It must have come at this fraction of the steps before.
 const REGULAR: f64 = 0.95;
 
 /// The step from which a trainable parameter has had no gradient.
@@ -54,7 +56,12 @@ fn missing_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
             .last()
             .is_some_and(|point| facts.flow().points(parameter.module(), Kind::Output, point.step).next().is_some())
     };
-    let is_missing = before.is_empty() || (was_regular && absent >= LEAST_ABSENCE && still_runs());
+    let is_long = absent >= LEAST_ABSENCE
+        || (absent >= LEAST_SAMPLED_ABSENCE
+            && since[absent - 1].step - since[0].step >= LEAST_ABSENCE as u64
+            && before.len() >= absent
+            && before.iter().all(|point| point.exists()));
+    let is_missing = before.is_empty() || (was_regular && is_long && still_runs());
     since.first().filter(|_| run.is_meant_to_train(parameter) && is_missing).map(|point| point.step)
 }
 

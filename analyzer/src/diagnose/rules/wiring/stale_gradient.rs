@@ -2,7 +2,7 @@
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::{Run, Series};
-use crate::support::words::{Num, some_of};
+use crate::support::words::{Num, listed, some_of};
 
 pub const RULE: Rule = Rule {
     id: RuleId::StaleGradient,
@@ -31,6 +31,9 @@ const LEAST_STEPS: usize = 2;
 /// pass since its step before. Anything that clears its gradients in between makes that 0.
 fn carried(run: &Run, optimizer: &str) -> Series {
     let steps: Vec<u64> = run.steps.iter().filter(|step| step.optimizer == optimizer).map(|step| step.number).collect();
+    // A NaN is never equal to itself, so it shows nothing unless backward passes are known to write these gradients.
+    let mut all = run.backwards_within(0..=run.last_step()).iter().filter_map(|backward| backward.norms.get(optimizer));
+    let are_written = all.any(|norms| norms.before.is_some_and(f64::is_finite) && norms.before != norms.after);
     let between = |pair: &[u64]| {
         let norms = || {
             run.backwards_within(pair[0] + 1..=pair[1])
@@ -40,14 +43,15 @@ fn carried(run: &Run, optimizer: &str) -> Series {
         };
         // Master copies get their gradients by hand, and what they held before is overwritten.
         norms().find(|norms| norms.before != norms.after)?;
-        Some((pair[1], norms().filter_map(|norms| norms.before).filter(|norm| !norm.is_nan()).reduce(f64::min)?))
+        let before = norms().filter_map(|norms| norms.before).filter(|norm| are_written || !norm.is_nan());
+        Some((pair[1], before.reduce(f64::min)?))
     };
     steps.windows(2).filter_map(between).collect()
 }
 
 fn judge(run: &Run, optimizer: &str) -> Option<Finding> {
     let carried = carried(run, optimizer);
-    let stale = carried.filter(|_, norm| norm > 0.0);
+    let stale = carried.filter(|_, norm| norm != 0.0);
     let ((since, first), (until, last)) = (stale.first()?, stale.last().filter(|_| stale.len() >= LEAST_STEPS)?);
     let whose = if run.optimizers.len() > 1 { format!(" of {optimizer}") } else { String::new() };
     let how_many = some_of(stale.len(), carried.len() + 1, "step");
@@ -78,7 +82,11 @@ fn judge(run: &Run, optimizer: &str) -> Option<Finding> {
 }
 
 fn check(facts: &Facts) -> Verdict {
-    Ok(facts.run.stepping().into_iter().filter_map(|optimizer| judge(facts.run, optimizer)).take(1).collect())
+    let judged = |optimizer| Some((judge(facts.run, optimizer)?, optimizer));
+    let (findings, optimizers): (Vec<_>, Vec<_>) = facts.run.stepping().into_iter().filter_map(judged).unzip();
+    let others =
+        (optimizers.len() > 1).then(|| format!("the gradients of {} are not cleared either", listed(&optimizers[1..])));
+    Ok(Vec::from_iter(findings.into_iter().next().map(|first| first.lines(others))))
 }
 
 #[cfg(test)]
@@ -98,5 +106,13 @@ mod tests {
     #[test]
     fn master_weights_that_are_overwritten_stay_quiet() {
         assert_quiet(&RULE, TestRun::healthy(100).backward_norms(|_| (0.2, 0.2)));
+        let overflowing = |step| if step < 50 { (0.2, 0.2) } else { (f64::NAN, f64::NAN) };
+        assert_quiet(&RULE, TestRun::healthy(100).backward_norms(overflowing));
+    }
+
+    #[test]
+    fn an_overflow_that_is_never_cleared_fires() {
+        let norms = |step| (if step == 0 { 0.0 } else { f64::NAN }, f64::NAN);
+        assert_fires(&RULE, "overflow", TestRun::healthy(100).backward_norms(norms));
     }
 }

@@ -161,7 +161,8 @@ fn check(facts: &Facts) -> Verdict {
         .evidence("inf_count", origin.point.map(|point| point.infs))
         .hint(origin.hint);
     // Under DDP, one rank's NaN reaches the gradients of all.
-    let is_born_here = ["batch", "forward", "loss"].contains(&origin.stage) || origin.is_seen_in_backward;
+    let is_born_here =
+        harm <= Harm::Loss || ["batch", "forward", "loss"].contains(&origin.stage) || origin.is_seen_in_backward;
     Ok(vec![Finding { remoteness: u8::from(!is_born_here), ..finding }])
 }
 
@@ -203,6 +204,20 @@ mod tests {
     fn a_nan_is_placed_in_the_backward_pass() {
         let run = TestRun::healthy(50).tensors(Kind::GradInput, "act1", nan_from(40));
         assert_fires(&RULE, "backward", run.each_parameter(&["fc1"], |weight| weight.grads[40].nans = 7));
+    }
+
+    fn without_layers_at_40(run: TestRun) -> TestRun {
+        run.edit(|run| {
+            run.sites.iter_mut().for_each(|site| site.points.retain(|point| point.step != 40));
+            run.passes[40].criteria[0].prediction = None;
+        })
+    }
+
+    #[test]
+    fn a_step_without_layers_blames_none() {
+        let run = TestRun::healthy(50).each_parameter(&["fc1", "fc2"], |weight| weight.grads[40].nans = 7);
+        assert_fires(&RULE, "skipped-backward", without_layers_at_40(run));
+        assert_fires(&RULE, "skipped-forward", without_layers_at_40(losing_its_loss()));
     }
 
     #[test]

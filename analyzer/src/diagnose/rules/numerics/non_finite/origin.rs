@@ -256,6 +256,15 @@ fn in_backward(facts: &Facts, step: u64, (site, point): Event) -> Origin {
     }
 }
 
+const NO_LAYERS: &str = "the trace has no layer's tensors for this step, which would tell where it arose";
+const RECORD_EVERY_STEP: &str =
+    "record again with the same seed and with every=1; until then, look for log, sqrt or a division at 0";
+
+/// Whether other steps have layers' tensors, and this one has none.
+fn is_skipped_by_every(run: &Run, step: u64) -> bool {
+    !run.sites.is_empty() && run.sites.iter().all(|site| site.at(step).is_empty())
+}
+
 /// For a value that first shows in a gradient, a weight or a buffer.
 fn in_state(run: &Run, step: u64, harm: Harm) -> Origin {
     let non_finite: Vec<(&str, &Point)> = match harm {
@@ -294,6 +303,12 @@ fn in_state(run: &Run, step: u64, harm: Harm) -> Origin {
             "with float16 weights an epsilon of 1e-8 rounds to 0, so keep them in float32 and use autocast; otherwise \
              check the learning rate and the optimizer's settings",
         ),
+        _ if is_skipped_by_every(run, step) => (
+            "backward",
+            format!("in the backward pass, between the loss and {}", module(parent(first))),
+            format!("the loss is finite, but the gradient of {first} has {counts}; {NO_LAYERS}"),
+            RECORD_EVERY_STEP,
+        ),
         _ => (
             "backward",
             format!("in the backward pass of {}", module(parent(first))),
@@ -329,10 +344,14 @@ fn out_of_sight(run: &Run, step: u64, harm: Harm) -> Option<Origin> {
         let line = "the trace has no `order` column, which would tell where it arose";
         Some(unknown("in one of the layers", line, "analyze the trace as it was recorded"))
     } else if is_in_the_loss && at_step().next().is_none() && criteria.all(|own| own.prediction.is_none()) {
-        let line = "the trace has no layer's tensors for this step, which would tell where it arose";
-        let hint = "record again with the same seed, with every=1 and without torch.compile; until then, look for \
-                    log, sqrt or a division at 0";
-        Some(unknown("in the loss or on the way there", line, hint))
+        let hint = match is_skipped_by_every(run, step) {
+            true => RECORD_EVERY_STEP,
+            false => {
+                "record again with the same seed, with every=1 and without torch.compile; until then, look for log, \
+                 sqrt or a division at 0"
+            }
+        };
+        Some(unknown("in the loss or on the way there", NO_LAYERS, hint))
     } else {
         None
     }
