@@ -84,7 +84,7 @@ gpu-check: release ## Checks the CUDA path, and prints its overhead. The script 
 	PYTHONPATH=$(RELEASE) $(BIN)/python bench/gpu_check.py
 
 OLDEST_TORCH ?= 2.4.1
-COMPAT_TESTS := $(patsubst %,tests/recorder/test_%.py,statistics recording optimizers models checks) tests/integrations/test_launcher.py
+COMPAT_TESTS := $(patsubst %,tests/recorder/test_%.py,statistics recording optimizers models direct_calls checks) tests/integrations/test_launcher.py
 
 compat: wheel ## Runs the PyTorch front end's tests with that one wheel on an old and on the newest PyTorch.
 	set -e; for torch in torch==$(OLDEST_TORCH) torch; do \

@@ -128,6 +128,7 @@ def test_code_that_is_first_compiled_in_mid_run_is_compiled_once(recorded):
     assert len(set(recorded(train).of("output")["step"])) == 6 and len(graphs) == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="older versions switch it on in another way")
 def test_compiled_autograd_may_begin_in_mid_run(recorded):
     def train(record):
         torch.compiler.reset()

@@ -260,7 +260,9 @@ def test_compiling_adds_no_graph_and_no_warning(recorded, how, fullgraph):
     trace = recorded(counted)
     assert counts[0] == counts[1] != []
     assert (len(trace.values("loss")), len(trace.of("update", "0.weight"))) == (4, 4)
-    assert (trace.unseen, len(trace.of("criterion"))) == ({"activations"}, 4)
+    assert trace.unseen == {"activations"}
+    # An old PyTorch shows no layer inside a graph, so there may be no pass for the loss function to belong to.
+    assert len(trace.of("criterion")) == 4 or (torch.__version__ < "2.10" and how in ("in place", "with the loss"))
 
 
 def test_inductor_keeps_its_bits_with_dropout(recorded):

@@ -1,14 +1,14 @@
 //! The native half of `_capture/direct_calls.py`: a module call that reports itself, without PyTorch's hooks.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::calls::Calls;
 use crate::guard::Guard;
 use crate::objects::attributes;
 
-/// The parts of `traintape._torch` that tell whether a call needs the hooks.
+/// The parts of `traintape._torch` that are about the hooks.
 #[derive(FromPyObject)]
 struct Torch {
     set_frame_callback: Py<PyAny>,
@@ -16,6 +16,8 @@ struct Torch {
     own_hooks: Vec<Py<PyString>>,
     #[pyo3(attribute("GLOBAL_HOOKS"))]
     global_hooks: Vec<Py<PyAny>>,
+    #[pyo3(attribute("HOOKS_SHOW_KEYWORDS"))]
+    hooks_show_keywords: bool,
 }
 
 #[pyclass(frozen)]
@@ -69,6 +71,8 @@ impl DirectCalls {
         output: &Bound<'py, PyAny>,
     ) -> PyResult<()> {
         let (py, guard) = (module.py(), self.guard.get());
+        // A step's rows must not depend on how its calls were seen.
+        let keywords = if self.torch.hooks_show_keywords { keywords } else { &PyDict::new(py).into_any() };
         let end = || self.calls.get().end_inner(module, arguments, keywords, Some(output));
         if !guard.run_natively(self.calls.bind(py), end)? {
             guard.run(self.after_call.bind(py), &PyTuple::new(py, [module, arguments, keywords, output])?, None)?;

@@ -7,6 +7,7 @@ a tensor's `_base`; `tests/recorder/test_layout.py` lists them. An integration o
 import contextlib
 import functools
 import importlib
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -107,6 +108,7 @@ clone_all = find("torch", "_foreach_clone") or (lambda tensors: list(map(Tensor.
 current_cuda_stream = find("torch", "_C._cuda_getCurrentRawStream") or (
     lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+HOOKS_SHOW_KEYWORDS = "with_kwargs" in inspect.signature(nn.modules.module.register_module_forward_hook).parameters
 #: The ids of the global hooks that take keyword arguments.
 HOOKS_WITH_KEYWORDS = find("torch.nn.modules.module", "_global_forward_hooks_with_kwargs")
 

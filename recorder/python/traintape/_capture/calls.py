@@ -61,7 +61,7 @@ class EagerCalls(Observer):
         self.sees_inner_calls = True
 
     def install(self) -> list[Undo]:
-        if not global_hooks.SHOWS_KEYWORDS:
+        if not _torch.HOOKS_SHOW_KEYWORDS:
             self.guard.unseen("keyword inputs", "this version of PyTorch does not show keyword arguments to hooks")
         if _torch.NODE_TYPE is not None:
             _native.free_graphs_in_a_loop(_torch.NODE_TYPE)

@@ -6,7 +6,6 @@ they are, and would raise in one thread if a recording began or ended in another
 """
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,6 @@ from traintape._runtime.patches import Undo, lock, wrap
 Hook = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-SHOWS_KEYWORDS = "with_kwargs" in inspect.signature(register_module_forward_hook).parameters
 _WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 
@@ -131,7 +129,7 @@ def serve_one_recording() -> bool:
 
 
 def _register_for_calls() -> list[Undo]:
-    keywords = {"always_call": True} | ({"with_kwargs": True} if SHOWS_KEYWORDS else {})
+    keywords = {"always_call": True} | ({"with_kwargs": True} if _torch.HOOKS_SHOW_KEYWORDS else {})
     _handles[:] = [
         register_module_forward_pre_hook(_before_call),
         register_module_forward_hook(_after_call, **keywords),
