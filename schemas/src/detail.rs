@@ -185,6 +185,9 @@ pub struct Criterion {
     /// The number of classes, if the prediction is sharded, so that its layout may not show them all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub classes: Option<u64>,
+    /// Whether it was given weights for classes or elements.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_weighted: bool,
 }
 
 /// The data loader that a batch came from.

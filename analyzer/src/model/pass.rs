@@ -44,13 +44,15 @@ pub struct Criterion {
     pub value: f64,
     pub prediction: Option<Point>,
     pub target: Option<Point>,
+    /// The targets that it did not ignore, where they were counted.
+    pub valid_targets: Option<f64>,
 }
 
 impl Criterion {
     /// The loss per target, however it was reduced.
     pub fn mean(&self) -> f64 {
         match (self.how.reduction.as_deref(), self.target) {
-            (Some("sum"), Some(target)) => self.value / target.count().max(1) as f64,
+            (Some("sum"), Some(target)) => self.value / self.valid_targets.unwrap_or(target.count() as f64).max(1.0),
             _ => self.value,
         }
     }
@@ -60,7 +62,18 @@ impl Criterion {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TargetCounts {
     pub valid: Option<f64>,
+    pub distinct: Option<f64>,
     pub entropy: Option<f64>,
+}
+
+impl TargetCounts {
+    /// Their entropy, if it is near that of all the data. A batch shows far too little of a vocabulary's.
+    pub fn entropy_of_the_data(&self) -> Option<f64> {
+        const LEAST_TARGETS: f64 = 100.0;
+        const LEAST_FOR_EACH_CLASS: f64 = 5.0;
+        let least = LEAST_TARGETS.max(LEAST_FOR_EACH_CLASS * self.distinct.unwrap_or(0.0));
+        self.entropy.filter(|_| self.valid > Some(least))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -110,6 +123,11 @@ impl Pass {
         self.criteria.sort_by(|left, right| {
             (left.result.order, &left.function, left.call).cmp(&(right.result.order, &right.function, right.call))
         });
+        let is_over_classes = |own: &&mut Criterion| ["cross_entropy", "nll_loss"].contains(&own.function.as_str());
+        let counted: Vec<_> = self.criteria.iter_mut().filter(is_over_classes).collect();
+        if counted.len() == self.tallies.len() {
+            counted.into_iter().zip(self.tallies.values()).for_each(|(own, tally)| own.valid_targets = tally.valid);
+        }
         self
     }
 

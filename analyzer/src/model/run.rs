@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
-use traintape_schemas::detail::{self, End, Layout, Start, Unseen};
+use traintape_schemas::detail::{self, End, Layout, Reason, Start, Unseen};
 use traintape_schemas::roles::{self, ModuleRole, OptimizerFamily};
 use traintape_schemas::{Kind, Phase, Role, column, name, signals};
 
@@ -157,11 +157,26 @@ impl Run {
         self.roots.is_empty() && !self.backwards.is_empty()
     }
 
-    /// Whether more backward passes ran than any accumulation takes, and no step.
+    /// Whether more backward passes ran than an accumulation takes, and no step.
     pub fn never_steps(&self) -> bool {
-        const TOO_MANY_BACKWARDS: usize = 20;
+        const TOO_MANY: usize = 20;
+        /// A run that broke off while its gradients were adding up may have been in a long first step.
+        const TOO_MANY_BEFORE_A_BREAK: usize = 512;
         let is_recorded_whole = self.start.format > 0 && self.last_step() == self.first_step();
-        self.steps.is_empty() && is_recorded_whole && self.roots.len() >= TOO_MANY_BACKWARDS
+        let broke_off = self.end.as_ref().is_none_or(|end| end.reason != Reason::Finished && end.status != Some(0));
+        let mut later_norms = self.backwards.iter().skip(1).flat_map(|backward| backward.norms.values());
+        let is_adding_up = later_norms.all(|norms| norms.before != Some(0.0) || norms.after == Some(0.0));
+        let least = if broke_off && is_adding_up { TOO_MANY_BEFORE_A_BREAK } else { TOO_MANY };
+        self.steps.is_empty() && is_recorded_whole && self.roots.len() >= least
+    }
+
+    /// The norm of all gradients that a step's optimizers hold, before any clipping.
+    pub fn unclipped_norm(&self, step: u64) -> Option<f64> {
+        let after_backward = || {
+            let last = self.backwards_within(step..=step).iter().rfind(|backward| !backward.is_repeat)?;
+            self.step(step).iter().filter_map(|part| last.norms.get(&part.optimizer)?.after).reduce(f64::hypot)
+        };
+        self.signals.at(signals::UNCLIPPED_NORM, step).or_else(after_backward)
     }
 
     pub fn is_skipped(&self, step: u64) -> bool {

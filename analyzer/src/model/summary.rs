@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::Serialize;
 use traintape_schemas::detail::{End, Unseen};
+use traintape_schemas::signals;
 
 use crate::model::facts::{Facts, Track};
 use crate::model::probes::{self, Checked};
@@ -31,6 +32,31 @@ pub struct Loss {
     pub optimizer: Option<String>,
     #[serde(flatten)]
     pub ends: Ends,
+}
+
+/// Of the steps in which the program clipped the gradient norm.
+#[derive(Debug, Serialize)]
+pub struct Clipping {
+    pub norm_before: Ends,
+    /// The median one.
+    pub threshold: f64,
+    pub steps: usize,
+    /// Those in which the norm was above the threshold.
+    pub steps_cut: usize,
+}
+
+impl Clipping {
+    fn of(run: &Run) -> Option<Self> {
+        let thresholds = Series::averaging(run.signals.series(signals::CLIP_NORM)?.iter());
+        let applied = thresholds.iter().filter(|(step, _)| !run.is_skipped(*step));
+        let norms: Series = applied.filter_map(|(step, _)| Some((step, run.unclipped_norm(step)?))).collect();
+        Some(Self {
+            norm_before: Ends::of(&norms)?,
+            threshold: thresholds.finite().median()?,
+            steps: norms.len(),
+            steps_cut: norms.iter().filter(|(step, norm)| Some(*norm) > thresholds.at(*step)).count(),
+        })
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -63,8 +89,11 @@ pub struct Summary {
     pub front_end: String,
     pub versions: BTreeMap<String, String>,
     pub losses: Vec<Loss>,
+    /// As the optimizer got it.
     pub gradient_norm: Option<Ends>,
-    /// Top-level modules by their median gradient norm.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clipping: Option<Clipping>,
+    /// Blocks, or else top-level modules, by their median gradient norm.
     pub largest_gradients: Vec<Named>,
     pub parameters: usize,
     /// Those that never required a gradient.
@@ -107,13 +136,25 @@ fn whole_norms<'a>(run: &'a Run, parameter: &'a Parameter) -> impl Iterator<Item
         .map(move |point| (point.step, norm(point)))
 }
 
+/// A parameter's top-level module. Where `wrappers`, such as `base_model.model.`, hold all that is trained, it is
+/// the module within them, or the block in a list of blocks.
+fn block_of<'a>(name: &'a str, wrappers: &str) -> &'a str {
+    let inner = &name[wrappers.len()..];
+    let mut parts = inner.split('.');
+    let is_number = |part: &str| part.parse::<u64>().is_ok();
+    let depth = if wrappers.is_empty() { None } else { parts.position(is_number) }.unwrap_or(0);
+    let end = inner.match_indices('.').nth(depth).map_or(inner.len(), |(at, _)| at);
+    &name[..wrappers.len() + end]
+}
+
 fn largest_gradients(run: &Run) -> Vec<Named> {
+    let trained: Vec<_> = run.parameters.iter().filter(|own| own.grads.iter().any(Point::exists)).collect();
+    let first = trained.first().map_or("", |first| first.module());
+    let mut prefixes = first.rmatch_indices('.').map(|(at, _)| &first[..=at]);
+    let wrappers = prefixes.find(|prefix| trained.iter().all(|own| own.module().starts_with(prefix))).unwrap_or("");
     let mut by_module: BTreeMap<&str, Vec<(u64, f64)>> = BTreeMap::new();
-    for parameter in &run.parameters {
-        by_module
-            .entry(parameter.name.split('.').next().unwrap_or_default())
-            .or_default()
-            .extend(whole_norms(run, parameter));
+    for parameter in trained {
+        by_module.entry(block_of(&parameter.name, wrappers)).or_default().extend(whole_norms(run, parameter));
     }
     let sized = by_module.into_iter().filter_map(|(name, norms)| {
         Some(Named { name: name.into(), value: Series::norm_of(norms).finite().median()? })
@@ -187,6 +228,7 @@ impl Summary {
             gradient_norm: Ends::of(&Series::norm_of(
                 run.parameters.iter().flat_map(|parameter| whole_norms(run, parameter)),
             )),
+            clipping: Clipping::of(run),
             largest_gradients: largest_gradients(run),
             parameters: run.parameters.len(),
             parameters_frozen: count(&Parameter::is_always_frozen),

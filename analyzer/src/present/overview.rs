@@ -7,7 +7,7 @@ use crate::model::endings;
 use crate::model::probes::{Checked, ONLY_ALONG_AXIS_1};
 use crate::model::summary::{Ends, Summary};
 use crate::support::remark::Remark;
-use crate::support::words::{Count, Num, counted, listed, module, span, spans};
+use crate::support::words::{Count, Num, counted, listed, module, some_of, span, spans};
 
 fn ends(ends: &Ends) -> String {
     format!("{} → {}", Num(ends.first), Num(ends.last))
@@ -86,7 +86,16 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
         } else {
             format!("; its median is largest in {}", largest.join(", "))
         };
-        lines.push(("gradient norm", ends(norm) + &largest));
+        match &run.clipping {
+            None => lines.push(("gradient norm", ends(norm) + &largest)),
+            Some(own) => {
+                let (before, how_often) = (ends(&own.norm_before), some_of(own.steps_cut, own.steps, "step"));
+                let clipped =
+                    format!("{before} before clipping, which cut it to {} in {how_often}", Num(own.threshold));
+                lines.push(("gradient norm", clipped));
+                lines.push(("after clipping", ends(norm) + &largest));
+            }
+        }
     }
     lines.push(("parameters", parameters(run)));
     if let (Some(largest), Some(mean)) = (&run.largest_change, run.mean_change) {

@@ -283,15 +283,15 @@ impl Recorder {
         &self,
         pass: &Pass,
         function: &str,
-        how: (Option<String>, Option<i64>, Option<u64>),
+        how: (Option<String>, Option<i64>, Option<u64>, bool),
         loss: Reading,
         operands: [Option<Reading>; 2],
     ) {
-        let (reduction, ignore_index, classes) = how;
+        let (reduction, ignore_index, classes, is_weighted) = how;
         self.0.criterion(
             &pass.0,
             function,
-            &Criterion { reduction, ignore_index, classes },
+            &Criterion { reduction, ignore_index, classes, is_weighted },
             loss.0,
             operands.map(inner),
         );

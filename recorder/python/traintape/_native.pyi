@@ -141,7 +141,7 @@ class Recorder:
         self,
         pass_: Pass,
         function: str,
-        how: tuple[str | None, int | None, int | None],
+        how: tuple[str | None, int | None, int | None, bool],
         loss: Reading,
         operands: Sequence[Reading | None],
         /,

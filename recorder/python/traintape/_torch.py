@@ -120,7 +120,7 @@ HOOK_REGISTRAR = (torch.autograd.Function, "_register_hook")
 #: A class of which the compiler makes an object before it traces anything.
 TRACER_MODULE, TRACER = "torch._dynamo.output_graph", "OutputGraph"
 
-# The inner function, where there is one, also sees a program that imported the outer one by name.
+# The inner function, where there is one, is what every way to clip ends in.
 _INNER_CLIP = (nn.utils.clip_grad, "_clip_grads_with_norm_")
 #: The owner and the name of the function that clips gradients to a norm.
 CLIP_FUNCTION = _INNER_CLIP if hasattr(*_INNER_CLIP) else (nn.utils, "clip_grad_norm_")

@@ -51,7 +51,7 @@ impl Recorder {
             let how = detail::Criterion {
                 reduction: Some(format!("{reduction:?}").to_lowercase()),
                 ignore_index: is_over_classes.then_some(IGNORED),
-                classes: None,
+                ..detail::Criterion::default()
             };
             let operands = [
                 pass.is_detailed().then(|| state.meter.tensor(prediction)).transpose()?,

@@ -13,8 +13,6 @@ use crate::support::words::Num;
 
 /// How near to chance a loss must be to count as being there.
 const MARGIN: f64 = 0.05;
-/// A batch with more targets than this shows their entropy by itself.
-const DENSE: f64 = 100.0;
 
 #[derive(Clone, Debug)]
 pub struct Chance {
@@ -41,13 +39,16 @@ struct ClassCounts {
 /// The chance level of one call, and its number of classes.
 fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
     match criterion.function.as_str() {
-        "cross_entropy" | "nll_loss" => {
+        // The mean divides by the classes' weights, so it is ln(classes) for an even guess whatever they are.
+        "cross_entropy" | "nll_loss"
+            if !criterion.how.is_weighted || criterion.how.reduction.as_deref() == Some("mean") =>
+        {
             let shape = &run.layout(Role::Operand, &criterion.function, criterion.call, 0, &criterion.result)?.shape;
             let classes = criterion.how.classes.unwrap_or(*shape.get(1).or(shape.first())? as u64);
             (classes > 1).then(|| ((classes as f64).ln(), Some(classes)))
         }
-        // Targets that are all alike, as a GAN's are, have no chance level.
-        "binary_cross_entropy" | "binary_cross_entropy_with_logits" => {
+        // Targets that are all alike, as a GAN's are, have no chance level. With weights, it is not known.
+        "binary_cross_entropy" | "binary_cross_entropy_with_logits" if !criterion.how.is_weighted => {
             criterion.target.filter(|target| {
                 target.min == 0.0 && target.max == 1.0 && target.std > 0.99 * (target.mean * (1.0 - target.mean)).sqrt()
             })?;
@@ -79,7 +80,9 @@ impl Chance {
         let mut calls: Vec<_> = calls.into_iter().collect();
         calls.sort_by_key(|((function, call), _)| (*function == "mse_loss", *function, *call));
         let mut all: Vec<_> = calls.iter().filter_map(|(_, calls)| Self::by_calls(run, calls)).collect();
-        if let Some(main) = all.first_mut().filter(|main| main.classes.is_some()) {
+        // Weights are there to make the classes' frequencies worthless.
+        let is_weighted = calls.iter().any(|(_, calls)| calls[0].1.how.is_weighted);
+        if let Some(main) = all.first_mut().filter(|main| main.classes.is_some() && !is_weighted) {
             main.find_prior(run, counts, passes);
         }
         all
@@ -104,12 +107,8 @@ impl Chance {
             .filter(|call| NameRole::BinaryLoss.is_suggested_by(&call.function))
             .filter_map(|call| Some((0, call.target.filter(|target| !target.is_withheld())?.mean)))
             .collect();
-        let tallied: Series = passes
-            .iter()
-            .filter_map(|pass| {
-                Some((0, pass.tallies.values().next().filter(|tally| tally.valid > Some(DENSE))?.entropy?))
-            })
-            .collect();
+        let tallied: Series =
+            passes.iter().filter_map(|pass| Some((0, pass.tallies.values().next()?.entropy_of_the_data()?))).collect();
         (self.prior, self.largest_class) = match (ones.mean(), counts) {
             (Some(ones), _) => (Some(entropy(&[ones, 1.0 - ones])), Some(ones.max(1.0 - ones))),
             (None, Some(counts)) => (Some(counts.entropy), counts.largest),

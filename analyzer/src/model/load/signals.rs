@@ -64,10 +64,15 @@ impl SignalRows {
                 *norm = Some(own.value.unwrap_or(f64::NAN));
             }
         }
-        for signal in [VALID_TARGETS, TARGET_ENTROPY] {
+        for signal in [VALID_TARGETS, signals::DISTINCT_TARGETS, TARGET_ENTROPY] {
             for own in all.of(signal) {
                 let tally = passes.forward(own.step, own.pass).tallies.entry(own.call).or_default();
-                *if signal == VALID_TARGETS { &mut tally.valid } else { &mut tally.entropy } = own.value;
+                let count = match signal {
+                    _ if signal == VALID_TARGETS => &mut tally.valid,
+                    _ if signal == TARGET_ENTROPY => &mut tally.entropy,
+                    _ => &mut tally.distinct,
+                };
+                *count = own.value;
             }
         }
         for own in all.of(signals::OPTIMIZER_STEPS) {

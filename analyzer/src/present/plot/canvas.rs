@@ -85,9 +85,21 @@ impl Pen {
     }
 }
 
-/// A name cut in its middle, since its two ends tell the most.
+/// A name that fits. It loses its outermost parts first, as `base_model.model.`, and then its middle: the layer's
+/// number and its end tell the most.
 pub fn short_name(name: &str) -> String {
-    let letters: Vec<char> = printable(label(name)).chars().collect();
+    let whole = printable(label(name)).to_string();
+    let fits = |text: &str| text.chars().count() <= LONGEST_NAME;
+    if fits(&whole) {
+        return whole;
+    }
+    let is_number = |rest: &str| rest.split('.').next().is_some_and(|part| part.parse::<u64>().is_ok());
+    let mut rests = whole.match_indices('.').map(|(at, _)| &whole[at + 1..]);
+    let kept = match rests.clone().any(is_number) {
+        true => rests.find(|rest| is_number(rest) || fits(&format!("…{rest}"))).map(|rest| format!("…{rest}")),
+        false => None,
+    };
+    let letters: Vec<char> = kept.unwrap_or(whole).chars().collect();
     if letters.len() <= LONGEST_NAME {
         return letters.into_iter().collect();
     }
@@ -125,4 +137,18 @@ pub fn line(canvas: &Canvas, points: Vec<(i32, i32)>, colour: RGBColor, width: u
         canvas.draw(&PathElement::new(shifted, colour))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_name_keeps_its_layers_number() {
+        let short = short_name("base_model.model.model.layers.17.self_attn.q_proj.lora_B.default.weight");
+        assert!(
+            short.starts_with("…17.") && short.ends_with(".weight") && short.chars().count() <= LONGEST_NAME,
+            "{short}"
+        );
+    }
 }

@@ -7,7 +7,7 @@ from typing import Any
 from traintape import _torch
 from traintape._runtime.events import GradientsClipping
 from traintape._runtime.observers import Observer
-from traintape._runtime.patches import Undo, wrap
+from traintape._runtime.patches import Undo, wrap_undecorated
 
 
 def report_clipping(observer: Observer, clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -19,4 +19,4 @@ def report_clipping(observer: Observer, clip: Callable[..., Any], /, *args: Any,
 
 class Clipping(Observer):
     def install(self) -> list[Undo]:
-        return [wrap(*_torch.CLIP_FUNCTION, functools.partial(report_clipping, self))]
+        return [wrap_undecorated(*_torch.CLIP_FUNCTION, functools.partial(report_clipping, self))]

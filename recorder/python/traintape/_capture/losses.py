@@ -10,12 +10,19 @@ import torch
 from torch.nn import functional
 
 from traintape import _torch
-from traintape._inspect.loss_functions import LOSS_FUNCTIONS, named_arguments
+from traintape._inspect.loss_functions import LOSS_FUNCTIONS, has_weights, named_arguments
 from traintape._inspect.nested import children
 from traintape._inspect.objects import is_scalar, is_tensor
 from traintape._native import Pass
 from traintape._runtime.context import Context
-from traintape._runtime.events import ForeignModuleReturned, LossComputed, LossDictReturned, LossPassedOn, OutputSeen
+from traintape._runtime.events import (
+    ForeignModuleReturned,
+    LossComputed,
+    LossDictReturned,
+    LossPassedOn,
+    LossSettings,
+    OutputSeen,
+)
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
 
@@ -54,29 +61,16 @@ class Losses(Observer):
 
     def _function_returned(self, name: str, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = named_arguments(name, args, kwargs)
-        reduction, ignore_index = given.get("reduction"), given.get("ignore_index")
-        self._computed(
-            name,
-            loss,
-            next(iter(given.values())),
-            given.get("target", given.get("targets")),
-            reduction if type(reduction) is str else None,
-            ignore_index if type(ignore_index) is int else None,
-        )
+        settings = LossSettings.of(given.get("reduction"), given.get("ignore_index"), has_weights(given))
+        self._computed(name, loss, next(iter(given.values())), given.get("target", given.get("targets")), settings)
 
     def _computed(
-        self,
-        name: str,
-        loss: Any,
-        prediction: Any = None,
-        target: Any = None,
-        reduction: str | None = None,
-        ignore_index: int | None = None,
+        self, name: str, loss: Any, prediction: Any = None, target: Any = None, settings: LossSettings | None = None
     ) -> None:
         if not is_tensor(loss) or _torch.is_in_backward():
             return
         if (pass_ := self.core.current_pass(torch.is_grad_enabled())) and (reading := self.meter.tensor(loss)):
-            self.emit(LossComputed, pass_, name, loss, reading, prediction, target, reduction, ignore_index)
+            self.emit(LossComputed, pass_, name, loss, reading, prediction, target, settings or LossSettings())
 
     @on(LossComputed)
     def _note_loss(self, event: LossComputed) -> None:

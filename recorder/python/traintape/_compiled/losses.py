@@ -13,7 +13,7 @@ from torch.nn import functional
 from traintape import _torch
 from traintape._compiled.recipes import Operation, Output, Recipe, RecipeWriter, Shape
 from traintape._compiled.traced import TracedGraph, example, is_plain, keeps_values, operation, users_of
-from traintape._inspect.loss_functions import LOSS_FUNCTIONS, named_arguments
+from traintape._inspect.loss_functions import LOSS_FUNCTIONS, has_weights, named_arguments
 
 _INVERSES = {"mul": operator.truediv, "div": operator.mul, "truediv": operator.mul}
 
@@ -32,6 +32,7 @@ class PlannedLoss:
     target: Recipe | None
     reduction: Recipe | None
     ignore_index: Recipe | None
+    is_weighted: bool
 
     def repeat(self, arguments: Mapping[str, Any]) -> Any:
         """Calls the function as autocast did in the graph, and unseen by the recorder's own wrapper."""
@@ -61,6 +62,7 @@ def losses_in(graph: TracedGraph, recipes: RecipeWriter, layers: Mapping[Node, i
                 recipes.write(given.get("target", given.get("targets")), outputs=True),
                 recipes.write(given.get("reduction")),
                 recipes.write(given.get("ignore_index")),
+                has_weights(given),
             )
             losses.append(planned)
     return losses

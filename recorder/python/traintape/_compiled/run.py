@@ -18,7 +18,7 @@ from traintape._inspect.objects import is_tensor
 from traintape._measure.tensors import has_no_values
 from traintape._native import CompiledCall, Pass, Reading
 from traintape._runtime.context import Context
-from traintape._runtime.events import LossComputed, MeasuredTensor
+from traintape._runtime.events import LossComputed, LossSettings, MeasuredTensor
 
 SOME_LAYERS = (
     "some layers inside a compiled graph are not recorded: they are sharded, lie in a nested region, "
@@ -192,8 +192,8 @@ class GraphRun:
         if is_tensor(result) and (value := context.meter.tensor(result)):
             shape = values.shape(loss.prediction_shape)
             prediction = None if shape is None else MeasuredTensor(shape, reading)
-            how = reduction if type(reduction) is str else None, ignore_index if type(ignore_index) is int else None
-            context.events.emit(LossComputed, self._pass, loss.function, result, value, prediction, target, *how)
+            settings = LossSettings.of(reduction, ignore_index, loss.is_weighted)
+            context.events.emit(LossComputed, self._pass, loss.function, result, value, prediction, target, settings)
 
 
 def _starts_outside(recipe: Recipe | None) -> bool:

@@ -26,3 +26,7 @@ def named_arguments(function: str, args: Sequence[Any], kwargs: Mapping[str, Any
     """All of a call's arguments, in the order of the function's parameters. The first is the prediction."""
     defaults = _defaults(function)
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def has_weights(arguments: Mapping[str, Any]) -> bool:
+    return arguments.get("weight") is not None or arguments.get("pos_weight") is not None

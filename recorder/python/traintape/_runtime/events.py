@@ -172,6 +172,23 @@ class MeasuredTensor(NamedTuple):
     reading: Reading | None
 
 
+class LossSettings(NamedTuple):
+    """How a loss function was called. Not an event."""
+
+    reduction: str | None = None
+    ignore_index: int | None = None
+    is_weighted: bool = False
+
+    @classmethod
+    def of(cls, reduction: object, ignore_index: object, is_weighted: bool) -> LossSettings:
+        """Keeps only plain values, since any other might run the program's code."""
+        return cls(
+            reduction if type(reduction) is str else None,
+            ignore_index if type(ignore_index) is int else None,
+            is_weighted,
+        )
+
+
 class LossComputed(NamedTuple):
     """A loss function, a criterion module or the model has computed a loss."""
 
@@ -182,8 +199,7 @@ class LossComputed(NamedTuple):
     #: It may be a `MeasuredTensor`.
     prediction: Any
     target: Any
-    reduction: str | None
-    ignore_index: int | None
+    settings: LossSettings
 
 
 class LossPassedOn(NamedTuple):

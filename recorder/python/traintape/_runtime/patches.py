@@ -33,6 +33,13 @@ def wrap(owner: Any, name: str, wrapper: Wrapper) -> Undo:
     return _add(owner, name, wrapper)
 
 
+def wrap_undecorated(owner: Any, name: str, wrapper: Wrapper) -> Undo:
+    """Wraps the function beneath any decorators, which all of its other names lead to as well."""
+    inner = inspect.unwrap(getattr(owner, name), stop=lambda own: (id(own), None) in _patches)
+    is_plain = isinstance(inner, types.FunctionType) and not inner.__closure__
+    return wrap_function(inner, wrapper) if is_plain else wrap(owner, name, wrapper)
+
+
 def wrap_function(function: types.FunctionType, wrapper: Wrapper) -> Undo:
     """Wraps a function wherever it is held. It must have no closure."""
     return _add(function, None, wrapper)

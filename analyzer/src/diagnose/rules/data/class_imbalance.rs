@@ -29,7 +29,7 @@ pub const RULE: Rule = Rule {
         meaning: "The classes are so imbalanced that the model learns how frequent each one is, and nothing more.",
         method: "The entropy of the targets is below 60% of what balanced classes would have, and the loss ends near \
                  that entropy.",
-        quiet: "Imbalanced classes in a run that learns, such as the tokens of a language model.",
+        quiet: "Imbalanced classes in a run that learns, a loss with class weights, and the tokens of a language model.",
         remedies: &["Weight the loss by class, or sample the rare classes more often."],
     },
 };
@@ -38,12 +38,18 @@ pub const RULE: Rule = Rule {
 const LEAST_STEPS: usize = 50;
 /// A prior whose entropy is below this fraction of an even one's is skewed.
 const SKEWED: f64 = 0.6;
+/// So many classes, with many targets in each sample, are tokens.
+const VOCABULARY: u64 = 1000;
 /// How near to that entropy the loss must end. The rare classes make it noisy.
 const NEAR: std::ops::Range<f64> = 0.75..1.5;
 
 fn check(facts: &Facts) -> Verdict {
     let judge = |track: &Track| {
         let chance = track.chance().filter(|_| track.label.is_none())?;
+        // A vocabulary is always skewed, and nobody weights its words.
+        if chance.largest_class.is_none() && chance.classes >= Some(VOCABULARY) {
+            return None;
+        }
         let prior = chance.prior.filter(|prior| *prior > 0.0 && *prior < SKEWED * chance.level)?;
         // The mean, since a median batch holds no rare class at all.
         let end = chance.loss.finite().last_fraction(0.4).mean().filter(|end| NEAR.contains(&(end / prior)))?;
@@ -69,8 +75,11 @@ fn check(facts: &Facts) -> Verdict {
             );
         Some(finding)
     };
-    let lacks_prior =
-        |track: &Track| track.chance().is_some_and(|chance| chance.classes.is_some() && chance.prior.is_none());
+    let is_weighted =
+        |track: &Track| track.passes.iter().flat_map(|pass| &pass.criteria).any(|own| own.how.is_weighted);
+    let lacks_prior = |track: &Track| {
+        track.chance().is_some_and(|chance| chance.classes.is_some() && chance.prior.is_none()) && !is_weighted(track)
+    };
     if facts.tracks.iter().any(lacks_prior) && Need::Batches.check(facts).is_ok() {
         from_samples(facts, "samples", || ())?;
     }

@@ -1,5 +1,7 @@
 //! A gradient that decays on its way back, until the early layers do not learn.
 
+use traintape_schemas::Kind;
+
 use crate::diagnose::phrases::changes_by;
 use crate::diagnose::rule::prelude::*;
 use crate::model::facts::Track;
@@ -22,7 +24,8 @@ pub const RULE: Rule = Rule {
         method: "Over the second half of the run, the gradient shrinks 1,000-fold from the last layers to the first, \
                  and the first layers do not change or the loss does not fall. If it shrinks within a single layer, \
                  it must shrink a million-fold.",
-        quiet: "Small gradients at convergence, and branches that start at zero and then begin to learn.",
+        quiet: "Small gradients at convergence, branches that start at zero and then begin to learn, and networks side \
+                by side, whose gradients may differ in size.",
         remedies: &[
             "The model has many sigmoid or tanh layers: use ReLU or GELU.",
             "A deep stack has no residual connections or norm layers: add them.",
@@ -45,9 +48,16 @@ fn late_norm(layer: &Parameter) -> Option<f64> {
     layer.grad_norms().last_fraction(LASTING).median()
 }
 
-fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
-    let profile: Vec<(&Parameter, f64)> =
-        track.layers.iter().filter_map(|layer| Some((*layer, late_norm(layer)?))).collect();
+/// Whether no gradient goes back through a layer, because it gets the data. The layers before it in time are then
+/// another network's, or another tower's.
+fn begins_a_chain(facts: &Facts, layer: &Parameter) -> bool {
+    let has = |kind| facts.flow().of_module(layer.module()).is_some_and(|calls| calls.sites(kind).next().is_some());
+    let shows_such_gradients = facts.run.training_sites(Kind::GradInput).next().is_some();
+    has(Kind::Input) && !has(Kind::GradInput) && shows_such_gradients && facts.run.why_unseen("activations").is_none()
+}
+
+fn judge(facts: &Facts, track: &Track, chain: &[&Parameter]) -> Option<Finding> {
+    let profile: Vec<(&Parameter, f64)> = chain.iter().filter_map(|layer| Some((*layer, late_norm(layer)?))).collect();
     let top =
         (profile.len() / 2..profile.len()).max_by(|&left, &right| profile[left].1.total_cmp(&profile[right].1))?;
     let (last, last_norm) = profile[top];
@@ -105,7 +115,10 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
 }
 
 fn check(facts: &Facts) -> Verdict {
-    Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
+    let of_track = |track: &Track| {
+        track.layers.chunk_by(|_, next| !begins_a_chain(facts, next)).find_map(|chain| judge(facts, track, chain))
+    };
+    Ok(facts.tracks.iter().filter_map(of_track).collect())
 }
 
 #[cfg(test)]
@@ -124,6 +137,12 @@ mod tests {
     fn a_thousandfold_decay_fires() {
         assert_fires(&RULE, "gradual", shrinking_by(11.0).at_chance());
         assert_quiet(&RULE, shrinking_by(9.0).at_chance());
+    }
+
+    #[test]
+    fn networks_side_by_side_are_not_one_chain() {
+        let gets_the_data = |site: &crate::model::Site| site.kind == Kind::GradInput && site.module == "fc3";
+        assert_quiet(&RULE, shrinking_by(11.0).at_chance().edit(|run| run.sites.retain(|site| !gets_the_data(site))));
     }
 
     #[test]

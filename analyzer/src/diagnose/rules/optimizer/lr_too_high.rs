@@ -75,6 +75,17 @@ fn harm(track: &Track, onset: u64, until: u64, ratio: f64) -> Option<String> {
     if has_jumped && !track.learning.has_reached(Degree::Well) && (onset == track.first_step() || end > level) {
         return Some(format!("{jump}, and ends at {}", Num(end)));
     }
+    // A trained model that is wrecked leaps less, since it cannot do much worse than guess, and then begins to learn
+    // again. A loss with the wrong sign goes on rising.
+    let (is_classifier, resolution) =
+        (track.chance().is_some_and(|chance| chance.classes.is_some()), track.trend.as_ref()?.resolution());
+    let (top_step, top) = after.head(5 * OPENING).finite().peak().unwrap_or((onset, level));
+    if is_classifier && track.learning.state == State::Worse && end > level && top - end > resolution {
+        let (loss, level, top, end) = (track.loss_name(), Num(level), Num(top), Num(end));
+        return Some(format!(
+            "{loss} rises from {level} to {top} at step {top_step}, and ends at {end}, above its start"
+        ));
+    }
     // An adversarial or a policy loss need not fall.
     let should_fall = track.label.is_none() && track.chance().is_some();
     let sticks = ratio > ERASING
@@ -145,6 +156,13 @@ mod tests {
         let jump = |step| if step == 3 { 40.0 } else { 2.3 + 0.01 * noise(step) };
         assert_fires(&RULE, "jump", stepping_by(0.5).loss(jump));
         assert_quiet(&RULE, stepping_by(0.1).loss(jump));
+    }
+
+    #[test]
+    fn a_wrecked_fine_tune_fires_and_a_loss_that_only_climbs_does_not() {
+        let leaping = |step: u64| if step < 3 { 1.2 } else { 1.6 + 0.7 * 0.9f64.powi(step as i32 - 3) };
+        assert_fires(&RULE, "wrecked", stepping_by(0.5).loss(|step| leaping(step) + 0.01 * noise(step)));
+        assert_quiet(&RULE, stepping_by(0.2).loss(|step| 1.2 + 0.01 * step as f64 + 0.01 * noise(step)));
     }
 
     #[test]

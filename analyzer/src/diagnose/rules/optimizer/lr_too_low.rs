@@ -36,6 +36,8 @@ const LEAST_STEPS: usize = 10;
 const NEGLIGIBLE: f64 = 3e-6;
 /// One too small for a model that is still at chance, given enough steps to tell.
 const SLOW_FROM_SCRATCH: f64 = 3e-4;
+/// One that is as large as in healthy training.
+const AMPLE: f64 = 3e-3;
 const STEPS_TO_TELL: usize = 50;
 /// A rate at this fraction of its peak has collapsed.
 const COLLAPSED: f64 = 1e-3;
@@ -71,7 +73,18 @@ fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
     let is_converged = track.learning.has_reached(Degree::Mostly) && track.scaling != Scaling::Normalised;
     // No rate gives exactly nothing, unless it is 0.
     let is_stalled = ratio == 0.0 && track.rate.median() > Some(0.0) && track.scaling == Scaling::Unknown;
-    if !is_slow || is_stalled || is_warming_up || !has_gradient || is_converged || track.learning.has_moved {
+    // If this rate moved the layers well at first, it is their gradient that has gone since.
+    let opening = track.update_ratio.head(LEAST_STEPS);
+    let was_enough =
+        opening.mean() > Some(AMPLE) && track.rate.first().map(|(_, rate)| rate / 2.0) <= track.rate.median();
+    if !is_slow
+        || was_enough
+        || is_stalled
+        || is_warming_up
+        || !has_gradient
+        || is_converged
+        || track.learning.has_moved
+    {
         return None;
     }
     let (rate, trend) = (track.rate.median(), track.trend.as_ref()?);
@@ -159,6 +172,14 @@ mod tests {
     fn tiny_updates_at_chance_fire() {
         assert_fires(&RULE, "from-the-start", with_rate(|_| 1e-4).at_chance());
         assert_fires(&RULE, "zero", with_rate(|_| 0.0).at_chance());
+    }
+
+    #[test]
+    fn updates_that_dry_up_at_one_rate_are_not_its_fault() {
+        assert_quiet(
+            &RULE,
+            with_rate(|_| 0.1).updates(&LAYERS, |step| if step < 30 { 0.05 } else { 1e-6 }).at_chance(),
+        );
     }
 
     #[test]

@@ -38,13 +38,7 @@ const SLOW: f64 = 3e-4;
 
 fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let run = facts.run;
-    let after_backward = |step: u64| {
-        let last = run.backwards_within(step..=step).iter().rfind(|backward| !backward.is_repeat)?;
-        run.step(step).iter().filter_map(|part| last.norms.get(&part.optimizer)?.after).reduce(f64::hypot)
-    };
-    let unclipped = |step| {
-        run.signals.at(signals::UNCLIPPED_NORM, step).or_else(|| after_backward(step)).filter(|norm| *norm > 0.0)
-    };
+    let unclipped = |step| run.unclipped_norm(step).filter(|norm| *norm > 0.0);
     // A library's own norm covers all ranks, also those whose files were not given.
     let clipped = |(step, measured): (u64, f64)| {
         let threshold = run.signals.at(signals::CLIP_NORM, step).unwrap_or(f64::INFINITY);

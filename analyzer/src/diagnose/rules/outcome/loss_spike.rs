@@ -23,7 +23,7 @@ pub const RULE: Rule = Rule {
         method: "The loss rises by 8 standard deviations and by twice its recent range, and undoes 40% of the run's \
                  progress. The finding says what was unusual in that batch, and which layers moved. It is a warning \
                  if the loss never recovers.",
-        quiet: "Noise from small batches. A spike from which the loss recovers is a note.",
+        quiet: "Noise from small batches, and rounding errors. A spike from which the loss recovers is a note.",
         remedies: &[
             "One batch has outliers, or a placeholder for missing values such as -9999.",
             "Old weights or a new optimizer are loaded in the middle of the run.",
@@ -44,6 +44,8 @@ const HEIGHTS: f64 = 2.0;
 const SETBACK: f64 = 0.4;
 /// And it is this fraction of the level, however smooth the curve.
 const LEAST_JUMP: f64 = 0.2;
+/// What rounding leaves of a loss whose terms cancel, as a policy loss's do.
+const ROUNDING: f64 = 1e-5;
 /// A loss that ends this many times above the jump went on climbing, and is not stuck.
 const CLIMBS_ON: f64 = 3.0;
 /// With fewer steps after it, nobody can tell whether it heals.
@@ -138,19 +140,13 @@ fn unusual_before(facts: &Facts, track: &Track, step: u64) -> (Vec<String>, Vec<
 
 fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let loss = track.loss.finite().filter(|step, _| !facts.run.is_skipped(step));
-    let (spikes, start) = (
-        spikes(
-            &loss,
-            track.chance().map_or(0.0, |chance| {
-                LEAST_JUMP
-                    * chance.floor()
-                    * (track.loss.last_fraction(0.5).mean().unwrap_or(0.0)
-                        / chance.loss.last_fraction(0.5).mean().unwrap_or(1.0))
-                    .min(1.0)
-            }),
-        ),
-        loss.head(3).median()?,
-    );
+    let against_chance = track.chance().map_or(0.0, |chance| {
+        let share =
+            track.loss.last_fraction(0.5).mean().unwrap_or(0.0) / chance.loss.last_fraction(0.5).mean().unwrap_or(1.0);
+        LEAST_JUMP * chance.floor() * share.min(1.0)
+    });
+    let rounding = if loss.values().any(|value| value <= 0.0) { ROUNDING } else { 0.0 };
+    let (spikes, start) = (spikes(&loss, against_chance.max(rounding)), loss.head(3).median()?);
     let lasts = |spike: &&Spike| {
         let after = loss.within(spike.step + 1..);
         let lowest = after.blocks(STEPS_TO_HEAL / 2, Series::median).trough().map_or(f64::MIN, |lowest| lowest.1);
@@ -199,6 +195,14 @@ fn check(facts: &Facts) -> Verdict {
 mod tests {
     use super::*;
     use crate::diagnose::kit::*;
+
+    #[test]
+    fn a_rounding_error_is_no_jump() {
+        let from_zero =
+            |height| TestRun::healthy(100).without_chance_level().loss(move |step| height * f64::from(step == 50));
+        assert_quiet(&RULE, from_zero(1e-7));
+        assert_notes(&RULE, "from-zero", from_zero(1e-3));
+    }
 
     /// The loss is `height` higher for these steps.
     fn jumping(height: f64, steps: std::ops::Range<u64>) -> TestRun {

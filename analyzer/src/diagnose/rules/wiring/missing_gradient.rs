@@ -23,7 +23,7 @@ pub const RULE: Rule = Rule {
         method: "They never have a gradient, or they had one regularly and lost it for good while their module still \
                  runs. The autograd graph is cut after the last module whose output gets no gradient.",
         quiet: "Frozen layers, and experts and branches that are used only now and then. A module that is never \
-                called is a note.",
+                called is a note, and so is a small branch whose output is not used, in a run that learns.",
         remedies: &[
             ".detach(), .data, .item(), .numpy() or torch.tensor(x) cuts the graph.",
             "Part of the forward pass runs under no_grad.",
@@ -38,6 +38,9 @@ const LEAST_ABSENCE: usize = 10;
 const LEAST_SAMPLED_ABSENCE: usize = 3;
 /// It must have come at this fraction of the steps before.
 const REGULAR: f64 = 0.95;
+
+/// The parameters of two layers.
+const MOST_IN_A_BRANCH: usize = 4;
 
 /// The step from which a trainable parameter has had no gradient.
 fn missing_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
@@ -63,6 +66,23 @@ fn missing_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
             && before.iter().all(|point| point.exists()));
     let is_missing = before.is_empty() || (was_regular && is_long && still_runs());
     since.first().filter(|_| run.is_meant_to_train(parameter) && is_missing).map(|point| point.step)
+}
+
+/// The module that ends a small side branch whose result nothing uses, in a run that learns without it. A pooler is
+/// one. A whole tower is not, nor is a head whose result goes into a loss function.
+fn unused_output<'a>(facts: &Facts<'a>, missing: &[(&Parameter, u64)]) -> Option<&'a str> {
+    let (run, flow, last) = (facts.run, facts.flow(), missing.last()?.0);
+    let step = last.grads.iter().rfind(|point| run.is_applied(point.step))?.step;
+    let (end, next) = flow.blockage(last.module(), step, Point::exists)?;
+    let is_dead_end = next.is_none_or(|next| Flow::ancestors(end).any(|outer| outer == next));
+    let predictions = || run.passes_of(step).iter().flat_map(|pass| &pass.criteria).filter_map(|own| own.prediction);
+    let feeds_a_loss = flow
+        .points(end, Kind::Output, step)
+        .any(|output| predictions().any(|own| (own.l2, own.numel) == (output.l2, output.numel)));
+    let track = facts.tracks.first().filter(|track| track.learning.has_reached(Degree::Somewhat))?;
+    let is_small = missing.len() <= MOST_IN_A_BRANCH && 3 * missing.len() <= track.parameters.len();
+    let never_had_one = missing.iter().all(|(parameter, _)| !parameter.grads.iter().any(Point::exists));
+    (is_dead_end && is_small && never_had_one && !feeds_a_loss).then_some(end)
 }
 
 fn cut(facts: &Facts, missing: &[(&Parameter, u64)], since: u64) -> Finding {
@@ -150,8 +170,20 @@ fn check(facts: &Facts) -> Verdict {
     }
     let (idle, cut_off): (Vec<_>, Vec<_>) =
         missing.into_iter().partition(|(parameter, _)| facts.is_never_called(parameter));
-    let mut findings =
-        Vec::from_iter(cut_off.iter().map(|(_, since)| *since).min().map(|since| cut(facts, &cut_off, since)));
+    let of_cut_off = |since| match unused_output(facts, &cut_off) {
+        None => cut(facts, &cut_off, since),
+        Some(end) => {
+            let names = || cut_off.iter().map(|(parameter, _)| &parameter.name);
+            let headline = format!("the loss does not depend on the output of {}, so it is never trained", module(end));
+            RULE.finding(Severity::Note, run.since(since), headline)
+                .at([end])
+                .at(names())
+                .line(format!("without a gradient: {}", listed(names())))
+                .evidence("parameters", cut_off.len())
+                .hint("that is harmless if you do not use this output; otherwise add it to the loss, with no .detach()")
+        }
+    };
+    let mut findings = Vec::from_iter(cut_off.iter().map(|(_, since)| *since).min().map(of_cut_off));
     if !idle.is_empty() {
         let mut modules: Vec<_> = idle.iter().map(|(parameter, _)| parameter.module()).collect();
         modules.dedup();

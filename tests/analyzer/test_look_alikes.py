@@ -1,0 +1,103 @@
+"""Healthy runs that look like a fault, each beside the run that has it."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import traintape
+from harness import alarms, analyze, batches, mlp, report
+
+
+def train(path, model, losses, clip=None, rate=3e-3):
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    norms = []
+    with traintape.record(model, optimizer, path, strict=True):
+        for loss in losses:
+            optimizer.zero_grad()
+            loss.backward()
+            norms += [clip(list(model.parameters()))] if clip else []
+            optimizer.step()
+    return norms
+
+
+def rules(path):
+    return [finding["rule"] for finding in alarms(path)]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("clears", "first"), [(False, "crashed"), (True, "discarded-gradient")])
+def test_a_crash_within_a_long_first_step_is_no_missing_step(path, clears, first):
+    optimizer = torch.optim.Adam((model := mlp()).parameters())
+    with contextlib.suppress(KeyError), traintape.record(model, optimizer, path, strict=True):
+        for images, labels in batches(30):
+            if clears:
+                optimizer.zero_grad()
+            F.cross_entropy(model(images), labels).backward()
+        raise KeyError
+    assert rules(path)[0] == first
+
+
+def test_a_summed_loss_is_held_against_chance_for_each_valid_target(path):
+    def loss():
+        labels = torch.randint(6, (96,)).masked_fill(torch.rand(96) < 0.7, -100)
+        return F.cross_entropy(model(torch.randn(96, 8)), labels, reduction="sum")
+
+    train(path, model := nn.Linear(8, 6), (loss() for _ in range(150)))
+    assert "which is chance level: ln(6)" in alarms(path)[0]["message"]
+
+
+@pytest.mark.parametrize("function", ["binary", "classes"])
+def test_a_weighted_loss_is_not_held_against_the_frequencies_of_the_classes(path, function):
+    def loss():
+        is_rare = torch.rand(256) < 0.08
+        logits = model(torch.randn(256, 4) + 1.2 * is_rare[:, None])
+        if function == "binary":
+            return F.binary_cross_entropy_with_logits(logits[:, 0], is_rare.float(), pos_weight=torch.tensor(11.5))
+        return F.cross_entropy(logits, is_rare.long(), weight=torch.tensor([1.0, 11.5]))
+
+    train(path, model := nn.Linear(4, 1 if function == "binary" else 2), (loss() for _ in range(200)), rate=3e-2)
+    assert rules(path) == []
+
+
+@pytest.mark.parametrize(("is_meant_for_the_loss", "severity"), [(False, "note"), (True, "error")])
+def test_an_output_that_nobody_uses_is_a_note_and_a_detached_loss_is_not(path, is_meant_for_the_loss, severity):
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head, self.side = mlp(), nn.Linear(10, 10), nn.Linear(10, 10)
+
+        def forward(self, images):
+            hidden = self.body(images)
+            return self.head(hidden), self.side(hidden)
+
+    def loss(images, labels):
+        main, side = model(images)
+        return F.cross_entropy(main, labels) + (F.cross_entropy(side, labels).item() if is_meant_for_the_loss else 0)
+
+    train(path, model := TwoHeads(), (loss(*batch) for batch in batches(80)), rate=1e-2)
+    [finding] = [own for own in report(path)["findings"] if own["rule"] == "missing-gradient"]
+    assert finding["severity"] == severity and "side" in finding["message"]
+
+
+def in_two_calls(parameters):
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+    nn.utils.clip_grads_with_norm_(parameters, 1.0, norm)
+    return norm
+
+
+@pytest.mark.parametrize("clip", [lambda parameters: nn.utils.clip_grad_norm_(parameters, 1.0), in_two_calls])
+def test_the_summary_has_the_programs_norm_before_clipping_and_names_blocks(path, clip):
+    blocks = nn.Sequential(nn.Sequential(nn.Linear(64, 16), nn.Tanh()), nn.Sequential(nn.Linear(16, 10)))
+    model = nn.ModuleDict({"wrapper": nn.ModuleDict({"blocks": blocks})})
+    norms = train(path, model, (1.3 * F.cross_entropy(blocks(x), y) for x, y in batches(40)), clip)
+    run, cut = report(path)["run"], sum(norm.item() > 1 for norm in norms)
+    assert run["clipping"]["norm_before"] == pytest.approx({"first": norms[0].item(), "last": norms[-1].item()}, 1e-4)
+    assert 0 < cut < 40 and f"which cut it to 1 in {cut} of 40 steps" in analyze(path, "--no-plots").stdout
+    assert {own["name"] for own in run["largest_gradients"]} == {"wrapper.blocks.0", "wrapper.blocks.1"}
