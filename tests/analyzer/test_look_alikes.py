@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import traintape
-from harness import alarms, analyze, batches, mlp, report
+from harness import alarms, analyze, batches, first_line, mlp, report
 
 
 def train(path, model, losses, clip=None, rate=3e-3):
@@ -84,6 +84,15 @@ def test_an_output_that_nobody_uses_is_a_note_and_a_detached_loss_is_not(path, i
     train(path, model := TwoHeads(), (loss(*batch) for batch in batches(80)), rate=1e-2)
     [finding] = [own for own in report(path)["findings"] if own["rule"] == "missing-gradient"]
     assert finding["severity"] == severity and "side" in finding["message"]
+
+
+def test_a_loss_that_does_not_fall_gets_no_clean_bill_of_health(path):
+    train(
+        path,
+        model := nn.Linear(8, 1),
+        ((model(torch.randn(64, 8)) - torch.randn(64, 1) * 9).abs().mean() for _ in range(60)),
+    )
+    assert first_line(path) == "no fault found in 60 steps, but the loss does not improve"
 
 
 def in_two_calls(parameters):

@@ -2,6 +2,7 @@
 
 use crate::diagnose::finding::{Finding, Severity};
 use crate::diagnose::report::Report;
+use crate::diagnose::rules::RuleId;
 use crate::model::endings;
 use crate::model::summary::Summary;
 use crate::model::{Ending, is_crash, is_failure, is_interrupt};
@@ -45,6 +46,15 @@ fn hole(run: &Summary) -> Option<String> {
     }
 }
 
+/// With no fault to blame, a loss that does not fall is only a note. The reader must not take the run for healthy.
+fn stagnation(report: &Report) -> Option<String> {
+    report.findings.iter().find_map(|finding| match finding.rule {
+        RuleId::FlatLoss => Some("the loss does not improve".into()),
+        RuleId::RisingLoss => Some("the loss rises".into()),
+        _ => None,
+    })
+}
+
 impl<'a> Verdict<'a> {
     pub fn of(report: &'a Report) -> Self {
         if let Some(cause) = report.findings.first().filter(|finding| finding.severity > Severity::Note) {
@@ -54,7 +64,7 @@ impl<'a> Verdict<'a> {
         if let Some(crash) = crash(&run.endings) {
             return Self::Unsure("the run crashed", format!(": {crash}; no fault found in its {steps}"));
         }
-        let doubts: Vec<_> = [hole(run), stop(&run.endings)].into_iter().flatten().collect();
+        let doubts: Vec<_> = [stagnation(report), hole(run), stop(&run.endings)].into_iter().flatten().collect();
         let further: String = doubts.iter().map(|doubt| format!(", and {doubt}")).collect();
         if run.steps == 0 {
             Self::Unsure("nothing to analyze", format!(": the trace has no training steps{further}"))

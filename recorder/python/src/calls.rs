@@ -78,16 +78,6 @@ pub struct Calls {
     graph_task: Py<PyAny>,
 }
 
-/// The arguments of [`Calls::begin`].
-struct Beginning<'py> {
-    module: Bound<'py, PyAny>,
-    layer: Bound<'py, PyAny>,
-    pass: Py<Pass>,
-    inputs: Vec<Bound<'py, PyAny>>,
-    is_recomputed: bool,
-    known: Option<Reading>,
-}
-
 fn top<'py>(stack: &Bound<'py, PyList>) -> PyResult<Option<Bound<'py, Call>>> {
     stack.len().checked_sub(1).map(|last| Ok(stack.get_item(last)?.cast_into()?)).transpose()
 }
@@ -145,41 +135,6 @@ impl Calls {
         Ok(!any_holds(py, &self.mode_checks)? && self.graph_task.bind(py).call0()?.extract::<i64>()? == -1)
     }
 
-    fn push(&self, stack: &Bound<'_, PyList>, beginning: Beginning) -> PyResult<()> {
-        let Beginning { module, layer, pass, inputs, is_recomputed, mut known } = beginning;
-        let py = module.py();
-        let traits = layer.getattr(intern!(py, "traits"))?.cast_into::<Traits>()?;
-        let (caller, own, within) = (top(stack)?, traits.get(), &pass.get().0);
-        let caller = caller.as_ref().map(Bound::get);
-        // A compiled module's wrapper has recorded the call in its place.
-        let is_stood_in_for = is_within_compiled_wrapper(stack, &own.name)?;
-        let is_recorded = own.is_selected && within.is_detailed() && !is_stood_in_for;
-        let number = is_recorded.then(|| within.count_call(&own.name, is_recomputed));
-        caller.inspect(|caller| caller.has_inner_calls.store(true, Relaxed));
-        if own.has_modes && !is_recomputed {
-            let training = is_training(&module)?;
-            let outer = caller.map(|caller| is_training(caller.module.bind(py))).transpose()?;
-            within.note_mode(&own.name, training, outer == Some(!training));
-        }
-        let (module, layer, traits) = (module.unbind(), layer.unbind(), traits.unbind());
-        let call = Call {
-            module,
-            layer,
-            traits,
-            pass,
-            number,
-            inputs: inputs.len(),
-            is_recomputed,
-            has_inner_calls: false.into(),
-        };
-        let call = Bound::new(py, call)?;
-        stack.append(&call)?;
-        inputs
-            .iter()
-            .enumerate()
-            .try_for_each(|(index, input)| self.record_tensor(call.get(), Kind::Input, index, input, known.take()))
-    }
-
     fn record_tensor(
         &self,
         call: &Call,
@@ -231,9 +186,40 @@ impl Calls {
         pass: Py<Pass>,
         inputs: Vec<Bound<'py, PyAny>>,
         is_recomputed: bool,
-        known: Option<Reading>,
+        mut known: Option<Reading>,
     ) -> PyResult<()> {
-        self.push(&self.stack(module.py())?, Beginning { module, layer, pass, inputs, is_recomputed, known })
+        let py = module.py();
+        let stack = &self.stack(py)?;
+        let traits = layer.getattr(intern!(py, "traits"))?.cast_into::<Traits>()?;
+        let (caller, own, within) = (top(stack)?, traits.get(), &pass.get().0);
+        let caller = caller.as_ref().map(Bound::get);
+        // A compiled module's wrapper has recorded the call in its place.
+        let is_stood_in_for = is_within_compiled_wrapper(stack, &own.name)?;
+        let is_recorded = own.is_selected && within.is_detailed() && !is_stood_in_for;
+        let number = is_recorded.then(|| within.count_call(&own.name, is_recomputed));
+        caller.inspect(|caller| caller.has_inner_calls.store(true, Relaxed));
+        if own.has_modes && !is_recomputed {
+            let training = is_training(&module)?;
+            let outer = caller.map(|caller| is_training(caller.module.bind(py))).transpose()?;
+            within.note_mode(&own.name, training, outer == Some(!training));
+        }
+        let (module, layer, traits) = (module.unbind(), layer.unbind(), traits.unbind());
+        let call = Call {
+            module,
+            layer,
+            traits,
+            pass,
+            number,
+            inputs: inputs.len(),
+            is_recomputed,
+            has_inner_calls: false.into(),
+        };
+        let call = Bound::new(py, call)?;
+        stack.append(&call)?;
+        inputs
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, input)| self.record_tensor(call.get(), Kind::Input, index, input, known.take()))
     }
 
     /// Records a call's outputs, or those of its inputs that came by keyword.
@@ -255,8 +241,7 @@ impl Calls {
         if is_outermost_again || !self.is_ordinary(py)? {
             return Ok(false);
         }
-        let (module, pass) = (module.clone(), caller.get().pass.clone_ref(py));
-        self.push(&stack, Beginning { module, layer, pass, inputs, is_recomputed: false, known: None }).map(|()| true)
+        self.begin(module.clone(), layer, caller.get().pass.clone_ref(py), inputs, false, None).map(|()| true)
     }
 
     /// Ends an ordinary inner call. False for any other. After an exception PyTorch's hook gets no `output`,
