@@ -8,6 +8,11 @@ use serde_json::Value;
 
 use crate::roles::{ModuleRole, OptimizerFamily};
 
+/// The libraries whose [versions](Start::versions) are recorded if the program has imported them.
+pub const TRAINING_LIBRARIES: &str = "\
+    accelerate bitsandbytes deepspeed diffusers lightning peft pytorch_lightning sentence_transformers \
+    stable_baselines3 timm torch_geometric torchvision transformers trl";
+
 /// How a run began.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -214,6 +219,12 @@ pub struct Pass {
     /// Where its batch came from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loader: Option<Loader>,
+    /// Without a loader and gradients: a number for the place in the program where its loss was computed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<u32>,
+    /// A word such as `train` or `val` that a variable held at that place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub split: Option<String>,
     /// Whether gradients were enabled.
     pub differentiable: bool,
 }

@@ -135,32 +135,59 @@ pub enum NameRole {
     Bias,
     /// A logged loss on held-out data.
     ValidationLoss,
+    /// A logged reward or return.
+    Reward,
+    /// The logged standard deviation of rewards.
+    RewardSpread,
+    /// The logged fraction of the groups whose rewards are all equal.
+    EqualRewards,
+    /// The logged stage of a curriculum.
+    Stage,
+    /// A logged measure of quality, such as an accuracy.
+    Metric,
     /// A loss function for binary targets.
     BinaryLoss,
     /// A cross-entropy, binary or not.
     CrossEntropy,
 }
 
+/// Other statistics of the rewards, and the implicit rewards of preference training, which fall in healthy runs.
+const NOT_THE_REWARD: &str = "\
+    std var variance min max loss error scale norm count accuracy accuracies margin margins chosen rejected kl \
+    intrinsic penalty";
+const METRICS: &str = "\
+    acc accuracy accuracies auc auroc bleu cer dice em f fid iou mae map metric miou mrr ndcg pearson perplexity ppl \
+    precision psnr recall rmse rouge score spearman ssim success top wer";
+
 impl NameRole {
     /// The roles that a parameter or a buffer can have.
     pub const OF_TENSORS: &[Self] = &[Self::RunningStatistic, Self::Weight, Self::Bias];
     /// The roles that a logged scalar can have.
-    pub const OF_SCALARS: &[Self] = &[Self::ValidationLoss];
+    pub const OF_SCALARS: &[Self] =
+        &[Self::ValidationLoss, Self::Reward, Self::RewardSpread, Self::EqualRewards, Self::Stage, Self::Metric];
     /// The roles that a loss function can have.
     pub const OF_LOSS_FUNCTIONS: &[Self] = &[Self::BinaryLoss, Self::CrossEntropy];
 
     /// Whether a name suggests this role. Of a tensor's path, only the last part counts.
     pub fn is_suggested_by(self, name: &str) -> bool {
         let last_part = name.rsplit('.').next().unwrap_or_default();
+        let has_any = |words: &str| {
+            let mut own = name.split(|letter: char| !letter.is_alphabetic());
+            own.any(|own| words.split(' ').any(|word| own.eq_ignore_ascii_case(word)))
+        };
+        let is_of_rewards = || has_any("reward rewards rew return returns");
         match self {
             Self::RunningStatistic => last_part.contains("running_"),
             Self::Weight => last_part.contains("weight"),
             Self::Bias => last_part.ends_with("bias"),
             Self::ValidationLoss => {
-                let name = name.to_lowercase();
-                let is_held_out = |word| ["val", "valid", "validation", "eval", "test", "dev"].contains(&word);
-                name.contains("loss") && name.split(|letter: char| !letter.is_alphabetic()).any(is_held_out)
+                name.to_lowercase().contains("loss") && has_any("val valid validation eval test dev")
             }
+            Self::Reward => is_of_rewards() && !has_any(NOT_THE_REWARD),
+            Self::RewardSpread => is_of_rewards() && has_any("std") && !has_any("zero"),
+            Self::EqualRewards => is_of_rewards() && has_any("std") && has_any("zero"),
+            Self::Stage => has_any("stage level difficulty curriculum"),
+            Self::Metric => has_any(METRICS),
             Self::BinaryLoss => name.starts_with("binary"),
             Self::CrossEntropy => name.contains("cross_entropy"),
         }
@@ -173,6 +200,11 @@ impl NameRole {
             Self::Weight => alias + "_weight",
             Self::Bias => alias + "_bias",
             Self::ValidationLoss => alias + "_val_loss",
+            Self::Reward => alias + "_reward",
+            Self::RewardSpread => alias + "_reward_std",
+            Self::EqualRewards => alias + "_reward_zero_std",
+            Self::Stage => alias + "_stage",
+            Self::Metric => alias + "_metric",
             Self::BinaryLoss => format!("binary_{alias}"),
             Self::CrossEntropy => alias + "_cross_entropy",
         })
@@ -229,6 +261,7 @@ mod tests {
         let cases = [
             (NameRole::OF_TENSORS, ["running_weight_bias", "gate_weight", "bias_scale", "tower"]),
             (NameRole::OF_SCALARS, ["mine/Dev_Loss", "interval_loss", "val_accuracy", "reward"]),
+            (NameRole::OF_SCALARS, ["ep_rew_mean", "reward_std", "frac_reward_zero_std", "rewards/chosen"]),
             (NameRole::OF_LOSS_FUNCTIONS, ["binary_cross_entropy_2", "binary_focal", "my_cross_entropy", "dice"]),
         ];
         for (roles, originals) in cases {

@@ -1,17 +1,22 @@
 """Lightning, Hugging Face's Trainer, PEFT and pretrained models."""
 
+import os
 import pydoc_data.topics
+from pathlib import Path
 
+import lightning
 import peft
 import pytest
 import timm
 import torch
+import torchmetrics
 import transformers
 
+import classify
 import traintape
 import with_lightning
 import with_trainer
-from harness import PROGRAMS, Trace, alarms, batches, bits, launch_and_compare, ordinary
+from harness import PROGRAMS, Trace, alarms, batches, bits, launch_and_compare, ordinary, python, report
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 
@@ -52,6 +57,67 @@ def test_the_trainer(record):
     assert len(trace.of("grad_output", "transformer.h.0.attn.c_attn")) == 8
     assert [result["passed"] for result in trace.probed()] == [True] * 3
     assert alarms(trace.path) == []
+
+
+def launch(source, *options):
+    return python("-m", "traintape", "--strict", *options, "-m", source, env=os.environ | {"PYTHONPATH": str(PROGRAMS)})
+
+
+FIRST_AND_RESUMED = {
+    "with_trainer": (
+        "train(save_strategy='steps', save_steps=4, output_dir='out')",
+        "train(resume='out/checkpoint-4', max_steps=8, output_dir='out')",
+    ),
+    "with_lightning": (
+        "train(1, epochs=1)",
+        "train(1, resume=glob.glob('lightning_logs/**/*.ckpt', recursive=True)[0])",
+    ),
+}
+
+
+@pytest.mark.parametrize("program", FIRST_AND_RESUMED)
+def test_under_the_launcher_a_resumed_trainer_continues_its_run(program):
+    first, resumed = FIRST_AND_RESUMED[program]
+    for call in (first, resumed):
+        Path("job.py").write_text(f"import glob\nfrom {program} import train\n{call}")
+        launch("job")
+    run = report("trace.parquet", "trace.1.parquet")["run"]
+    assert (run["first_step"], run["steps"], run["skipped"]) == (0, 8, [])
+    assert Trace("trace.parquet").of("signal", "grad_after")["step"].unique().sort().to_list() == [4, 5, 6, 7]
+    assert {"with_trainer": "transformers", "with_lightning": "lightning"}[program] in run["versions"]
+
+
+def test_the_launcher_and_a_callback_record_once():
+    Path("job.py").write_text(
+        "import traintape, with_trainer\nwith_trainer.train([traintape.TrainerCallback(probe=True)])"
+    )
+    said = [line for line in launch("job", "-o", "run.parquet").stderr.splitlines() if line.startswith("traintape:")]
+    assert [path.name for path in Path().glob("*.parquet")] == ["run.parquet"] and len(said) == 1
+    assert Trace("run.parquet").steps == 4 and len(Trace("run.parquet").probed()) == 3
+
+
+def test_lightnings_metric_objects_are_mirrored():
+    class WithMetrics(with_lightning.Classifier):
+        def __init__(self):
+            super().__init__()
+            self.running, self.mean = torchmetrics.MeanMetric(), torchmetrics.MeanMetric()
+
+        def training_step(self, batch):
+            self.running((loss := super().training_step(batch)).detach())
+            self.log("running", self.running)
+            return loss
+
+        def validation_step(self, batch):
+            self.mean.update(self.net(batch[0]).mean())
+            self.log("mean_logit", self.mean)
+
+    quiet = {"enable_progress_bar": False, "logger": False, "num_sanity_val_steps": 0}
+    callbacks = [traintape.LightningCallback(strict=True)]
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **quiet)
+    trainer.fit(WithMetrics(), *(torch.utils.data.DataLoader(classify.data(), 16) for _ in range(2)))
+    trace = Trace("trace.parquet")
+    assert trace.values("mean_logit") == pytest.approx([trainer.callback_metrics["mean_logit"].item()])
+    assert trace.values("running") == pytest.approx(trace.values("loss"))
 
 
 def test_a_callback_probes_only_on_request():

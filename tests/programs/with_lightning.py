@@ -27,13 +27,13 @@ class Classifier(lightning.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-def train(devices, callbacks=()):
+def train(devices, callbacks=(), epochs=2, resume=None):
     torch.manual_seed(0)
     model, quiet = Classifier(), {"enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=devices, max_epochs=2, callbacks=list(callbacks), log_every_n_steps=1, **quiet
+        accelerator="cpu", devices=devices, max_epochs=epochs, callbacks=list(callbacks), log_every_n_steps=1, **quiet
     )
-    trainer.fit(model, DataLoader(data(), 16, shuffle=True), DataLoader(data(32, seed=1), 16))
+    trainer.fit(model, DataLoader(data(), 16, shuffle=True), DataLoader(data(32, seed=1), 16), ckpt_path=resume)
     return model
 
 

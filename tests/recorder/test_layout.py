@@ -68,7 +68,7 @@ def test_private_names_of_pytorch_are_in_one_module_except_for_these():
     files = trees("_[!_]*/*.py") | trees("_[!_]*.py")
     holders = ("_torch.py", "_integrations", "_checks")
     used = {name for path, tree in files.items() if path.parts[0] not in holders for name in private_names(tree)}
-    of_python = {"_current_frames", "_fields", "_getframe"}
+    of_python = {"_current_frames", "_fields", "_getframe", "_replace"}
     of_this_package = {
         "_address",
         "_attributes",
@@ -79,6 +79,6 @@ def test_private_names_of_pytorch_are_in_one_module_except_for_these():
         "_session",
         "_storage",
     }
-    not_of_pytorch = {"_Patch", "_Queue", "_loss", "_optimizer", "_traintape", "_traintape_call"}
+    not_of_pytorch = {"_Patch", "_loss", "_optimizer", "_traintape", "_traintape_call"}
     of_tensors, of_modules = {"_base", "_indices", "_values", "_version"}, {"_buffers", "_modules", "_parameters"}
     assert used - of_python - of_this_package - not_of_pytorch == of_tensors | of_modules

@@ -110,4 +110,6 @@ def test_a_thinned_run_keeps_its_leak_and_after_a_kill_its_spike_and_its_length(
     assert leak["rule"] == "eval-leak" and "there may be more" in leak["message"]
     recovered = analyze("recover", killed / path.name, "-o", killed / "whole.parquet", status=0).stdout
     assert 1000 in Trace(killed / "whole.parquet").values("reward") and "every row of" not in recovered
-    assert report(killed / path.name)["run"]["steps"] > 2500
+    # How far the scalars are thinned depends on the machine's speed, since each second's rows are compressed apart.
+    every = Trace(killed / "whole.parquet").details("run", "thinned_scalars")[-1]["every"]
+    assert report(killed / path.name)["run"]["steps"] > max(2000, 3000 - 2 * every)

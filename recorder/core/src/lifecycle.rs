@@ -22,8 +22,7 @@ pub struct Recorder {
     pub(crate) state: Arc<Mutex<State>>,
     pub(crate) options: Options,
     pub(crate) own_nanoseconds: AtomicU64,
-    start: Row,
-    start_time: Option<f64>,
+    start: detail::Start,
     /// From when it has a file.
     closer: OnceLock<Arc<Closer>>,
 }
@@ -46,8 +45,8 @@ fn now() -> Option<f64> {
     SystemTime::now().duration_since(UNIX_EPOCH).ok().map(|since| since.as_millis() as f64 / 1e3)
 }
 
-fn fresh_state(options: &Options, start: &Row) -> State {
-    let mut state = State::new(options, start.clone());
+fn fresh_state(options: &Options, start: &detail::Start) -> State {
+    let mut state = State::new(options, Row::new(Kind::Run, name::START).with_detail(start));
     // So that even a run that is killed at once has its first row.
     state.ledger.release_all();
     state
@@ -65,9 +64,8 @@ impl Recorder {
             options: options.describe(),
             time: now(),
         };
-        let (start_time, start) = (start.time, Row::new(Kind::Run, name::START).with_detail(&start));
         let state = Arc::new(Mutex::new(fresh_state(&options, &start)));
-        Ok(Self { state, options, own_nanoseconds: 0.into(), start, start_time, closer: OnceLock::new() })
+        Ok(Self { state, options, own_nanoseconds: 0.into(), start, closer: OnceLock::new() })
     }
 
     /// Claims the path and starts the writer. Without a `run` id, a recording that starts after
@@ -100,7 +98,7 @@ impl Recorder {
         });
         let shared = Arc::downgrade(&self.state);
         let collect = move || shared.upgrade().iter().for_each(|state| lock(state).hand_over());
-        let header = Header { run, rank, time: self.start_time, key };
+        let header = Header { run, rank, time: self.start.time, key };
         let writer = Writer::start(claim, header, self.options.max_size, collect).map_err(refusal)?;
         drop(turn);
         writer.send(std::mem::take(kept));
@@ -111,11 +109,12 @@ impl Recorder {
         Ok(())
     }
 
-    /// Starts afresh, if there is no file yet.
-    pub fn forget(&self) {
+    /// Starts afresh, if there is no file yet. `versions` names the libraries that have been loaded meanwhile.
+    pub fn forget(&self, mut versions: BTreeMap<String, String>) {
         let mut state = self.state();
         if matches!(state.sink, Sink::Waiting(_)) {
-            *state = fresh_state(&self.options, &self.start);
+            versions.extend(self.start.versions.clone());
+            *state = fresh_state(&self.options, &detail::Start { versions, ..self.start.clone() });
         }
     }
 

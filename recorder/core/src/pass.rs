@@ -25,6 +25,7 @@ pub(crate) struct Facts {
     /// A later pass that could be the training pass has begun.
     pub superseded: bool,
     pub loader: Option<Loader>,
+    place: Option<(u32, Option<String>)>,
     /// The shape of its batch's first input.
     pub input_shape: Vec<usize>,
     /// By the digest of a module's name and of whether it is recomputed.
@@ -91,6 +92,16 @@ impl Pass {
         self.facts().loader = Some(loader);
     }
 
+    /// Whether its batch came from a loader.
+    pub fn has_loader(&self) -> bool {
+        self.facts().loader.is_some()
+    }
+
+    /// Notes the [place](detail::Pass::place) of an evaluation, and the split that the program named there.
+    pub fn set_place(&self, place: u32, split: Option<String>) {
+        self.facts().place = Some((place, split));
+    }
+
     /// Notes the mode of a layer whose result depends on it. It `is_alone` if its caller is in the other.
     pub fn note_mode(&self, module: &Text, training: bool, is_alone: bool) {
         let (mut facts, mode) = (self.facts(), (module.clone(), training, is_alone));
@@ -118,9 +129,13 @@ impl Pass {
     }
 
     pub(crate) fn describe(&self) -> detail::Pass {
+        let facts = self.facts();
+        let (place, split) = facts.place.clone().unzip();
         detail::Pass {
             evaluation: self.0.evaluation.clone(),
-            loader: self.facts().loader,
+            loader: facts.loader,
+            place,
+            split: split.flatten(),
             differentiable: self.0.entry.differentiable,
         }
     }

@@ -70,7 +70,7 @@ mod _native {
     #[pymodule_export]
     use super::room::{free_host_bytes, needed_to_borrow, needed_to_keep};
     #[pymodule_export]
-    use super::signals::{Signal, module_roles, optimizer_families};
+    use super::signals::{Signal, module_roles, optimizer_families, training_libraries};
     #[pymodule_export]
     use super::table::TableMoments;
     #[pymodule_export]

@@ -67,6 +67,15 @@ impl Pass {
         self.0.is_differentiable()
     }
 
+    #[getter]
+    fn has_loader(&self) -> bool {
+        self.0.has_loader()
+    }
+
+    fn set_place(&self, place: u32, split: Option<String>) {
+        self.0.set_place(place, split);
+    }
+
     fn set_loader(&self, id: u32, epoch: u64, batches: Option<u64>, batch_size: Option<u64>) {
         self.0.set_loader(Loader { id, epoch, batches, batch_size });
     }
@@ -186,8 +195,8 @@ impl Recorder {
         self.0.open_with_key(&path, run, rank, key).map_err(refusal)
     }
 
-    fn forget(&self) {
-        self.0.forget();
+    fn forget(&self, versions: BTreeMap<String, String>) {
+        self.0.forget(versions);
     }
 
     #[getter]

@@ -77,3 +77,8 @@ pub fn module_roles() -> Vec<&'static str> {
 pub fn optimizer_families() -> Vec<&'static str> {
     OptimizerFamily::iter().map(Into::into).collect()
 }
+
+#[pyfunction]
+pub fn training_libraries() -> Vec<&'static str> {
+    traintape_schemas::detail::TRAINING_LIBRARIES.split(' ').collect()
+}

@@ -103,7 +103,7 @@ fn pass(step: u64) -> Pass {
         target: Some(Point { step, numel: Some(BATCH), ..normal(4.5, 1.5) }),
         ..Criterion::default()
     };
-    let detail = detail::Pass { loader, differentiable: true, evaluation: None };
+    let detail = detail::Pass { loader, differentiable: true, ..Default::default() };
     Pass { phase: Phase::Train, detail, criteria: vec![criterion], ..Pass::new(step, step) }
 }
 

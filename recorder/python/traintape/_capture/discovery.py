@@ -26,6 +26,8 @@ from traintape._runtime.threads import Thread, current_thread
 
 # A search takes a tenth of a second, and some programs make a copy of their model at each step.
 _MOST_SEARCHES = 32
+# After those, a called model is still taken up if it is trained. Its names must stay within the analyzer's limit.
+_MOST_NAMES = 200_000
 
 
 def _live_roots() -> list[Module]:
@@ -56,7 +58,7 @@ class Discovery(Observer):
         self._new: list[tuple[weakref.ref[Optimizer], int]] = []
         self._met: WeakIdentityMap[bool] = WeakIdentityMap()
         self._passed_over: WeakIdentityMap[bool] = WeakIdentityMap()
-        self._searches = 0
+        self._searches = self._names = 0
         #: The thread that has brought in the latest model.
         self._finder: Thread | None = None
         #: Stands in for a model where a program trains bare tensors.
@@ -74,6 +76,10 @@ class Discovery(Observer):
         if not self._met.get(optimizer):
             self._met[optimizer] = True
             self._new.append((weakref.ref(optimizer), threading.get_ident()))
+
+    def meet_live_optimizers(self) -> None:
+        for optimizer in _native.instances(Optimizer):
+            self._meet(optimizer)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._meet(optimizer)  # One that was unpickled has not been built.
@@ -105,12 +111,21 @@ class Discovery(Observer):
         if models.is_empty() and parameters:
             self._take_models(trainable)
             return
+        if self._searches >= _MOST_SEARCHES and self._take_without_search(module, parameters):
+            return
         self._passed_over[module] = True
         # A model that a helper thread merely runs is that thread's to change at any moment.
         if parameters and (trainable or not self.threads.has_other_trainer()):
             models.scan()
             if id(module) not in models.layers and not (self._is_open() and models.holds_a_layer(module)):
                 self._take_called(module, parameters, trainable)
+
+    def _take_without_search(self, module: Module, parameters: Sequence[Tensor]) -> bool:
+        held = {id(tensor) for optimizer in self.optimizers.live() for tensor in held_by(optimizer)}
+        if self._names >= _MOST_NAMES or held.isdisjoint(map(id, parameters)) or self.models.holds_a_layer(module):
+            return False
+        self._add_models([module])
+        return True
 
     def _is_open(self) -> bool:
         return self.core.path is not None
@@ -143,6 +158,8 @@ class Discovery(Observer):
         self._take_models([tensor for optimizer in fresh for tensor in held_by(optimizer)], not self._is_open())
         for optimizer in fresh:
             self.optimizers.add(optimizer)
+        if self._searches >= _MOST_SEARCHES:
+            self._passed_over.clear()  # A model may have been evaluated before it got its optimizer.
 
     def _take_models(self, tensors: Sequence[Tensor], from_scratch: bool = False) -> None:
         """Takes up the models that hold these tensors, in the tensors' order."""
@@ -163,15 +180,20 @@ class Discovery(Observer):
         for root in _live_roots():
             if positions := [unplaced.pop(id(tensor)) for tensor in parameters_in(root) if id(tensor) in unplaced]:
                 found[min(positions)] = root
-        if found:
+        self._add_models([root for _, root in sorted(found.items())])
+
+    def _add_models(self, roots: list[Module]) -> None:
+        models = self.models
+        if roots:
             if self._finder not in (None, current_thread()) and not models.is_empty():
                 self.threads.note_trainer(self._finder)
                 self.threads.note_trainer()
             self._finder = current_thread()
-        is_alone, names = len(found) == 1 and models.is_empty(), _variable_names()
-        for _, root in sorted(found.items()):
+        is_alone, names = len(roots) == 1 and models.is_empty(), _variable_names()
+        for root in roots:
             name = names.get(id(unwrapped(root)), type(unwrapped(root)).__name__)
             models.add(root, "" if is_alone else models.free_prefix(name))
+            self._names += len(parameters_in(root)) + len(list(modules_in(root)))
         self.emit(ModelsChanged, False)
 
     def _take_tensors(self, leaves: list[Tensor]) -> None:

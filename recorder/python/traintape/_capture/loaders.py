@@ -1,5 +1,6 @@
 """The source of events for epochs and batches: a `DataLoader`'s, and those that the program declares."""
 
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from traintape._runtime.threads import current_thread_with_parent
 
 @dataclass(eq=False)
 class Loader:
-    """What is known of the loaders of one data set. It lives as long as the data set does."""
+    """What is known of the loaders of the same samples of a data set. It lives as long as the data set does."""
 
     epoch: int = -1
     #: The number of batches in this epoch.
@@ -32,11 +33,28 @@ class Loader:
     counted: int | None = None
 
 
+def _is_whole_number(kind: type) -> bool:
+    return kind is int or (kind.__module__ == "numpy" and issubclass(kind, numbers.Integral))
+
+
+def _subset(data_loader: DataLoader[Any]) -> tuple[int, int] | None:
+    """The number and the sum of the indices that its sampler draws from, if that keeps a list of them."""
+    sampler = stored(stored(data_loader, "batch_sampler"), "sampler", stored(data_loader, "sampler"))
+    indices = stored(sampler, "indices", sampler)
+    if (type(indices) is torch.Tensor and indices.is_cpu) or type(indices).__module__ == "numpy":
+        with _torch.unobserved():
+            indices = indices.tolist()
+    if type(indices) not in (list, tuple, range):
+        return None
+    are_numbers = all(map(_is_whole_number, set(map(type, indices))))
+    return (len(indices), sum(map(int, indices))) if are_numbers else None
+
+
 class Loaders(Observer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._lengths = Lengths()
-        self._by_data_set: WeakIdentityMap[Loader] = WeakIdentityMap()
+        self._by_data_set: WeakIdentityMap[dict[tuple[int, int] | None, Loader]] = WeakIdentityMap()
         self._by_iterator: WeakIdentityMap[Loader] = WeakIdentityMap()
 
     def install(self) -> list[Undo]:
@@ -66,11 +84,12 @@ class Loaders(Observer):
         key = stored(data_loader, "dataset")
         if is_tensor(key):
             key = key.untyped_storage() if key.layout == torch.strided and key._base is None else None
-        loader = self._by_data_set.get(key) or self._by_data_set.get(data_loader) or Loader()
+        by_subset = self._by_data_set.get(key) or self._by_data_set.get(data_loader) or {}
         try:
-            self._by_data_set[key] = loader
+            self._by_data_set[key] = by_subset
         except TypeError:  # A list, which cannot be held weakly.
-            self._by_data_set[data_loader] = loader
+            self._by_data_set[data_loader] = by_subset
+        loader = by_subset.setdefault(_subset(data_loader), Loader())
         loader.epoch += 1
         loader.has_own_collate_function = stored(data_loader, "collate_fn") is not default_collate
         loader.batches, loader.yielded, loader.batch_size = None, 0, batch_size(iterator)

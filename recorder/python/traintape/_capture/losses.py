@@ -62,6 +62,8 @@ class Losses(Observer):
     def _function_returned(self, name: str, loss: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = named_arguments(name, args, kwargs)
         settings = LossSettings.of(given.get("reduction"), given.get("ignore_index"), has_weights(given))
+        if is_tensor(last_layer := given.get("linear_weight")):
+            settings = settings._replace(classes=len(last_layer))
         self._computed(name, loss, next(iter(given.values())), given.get("target", given.get("targets")), settings)
 
     def _computed(

@@ -27,17 +27,22 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def inputs_and_targets(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """Splits a batch by convention: a mapping's targets go by their keys, and a sequence's come last."""
-    items = children(batch)
-    if any(type(key) is str for key, _ in items):
-        targets = [at for at, (key, _) in enumerate(items) if type(key) is str and key.lower() in TARGET_KEYS]
+def items_of(batch: Any) -> list[tuple[str | None, list[Tensor]]]:
+    """A batch's entries that hold tensors, each with its name if it has one."""
+    if is_tensor(batch):
+        return [(None, [batch])]
+    is_mapping = issubclass(type(batch), Mapping)
+    named = [(key if type(key) is str else "?" if is_mapping else None, item) for key, item in children(batch)]
+    return [(name, tensors) for name, item in named if (tensors := tensors_in(item))]
+
+
+def conventional_targets(names: list[str | None]) -> list[int]:
+    """The positions of a batch's targets: in a mapping they go by their keys, and in a sequence they come last."""
+    if any(names):
+        targets = [at for at, name in enumerate(names) if name and name.lower() in TARGET_KEYS]
     else:
-        targets = [len(items) - 1] if len(items) > 1 and not issubclass(type(batch), Mapping) else []
-    if len(targets) in (0, len(items)):
-        return tensors_in(batch), []
-    inputs = tensors_in([item for at, (_, item) in enumerate(items) if at not in targets])
-    return inputs, tensors_in([items[at][1] for at in targets])
+        targets = [len(names) - 1] if names else []
+    return targets if len(targets) < len(names) else []
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:

@@ -66,6 +66,17 @@ class LogMethod:
 
 
 @dataclass(frozen=True)
+class TrainerStart:
+    """A method that a trainer runs before its first batch, and after it has restored any checkpoint."""
+
+    package: str
+    #: As "module:Class.method".
+    method: str
+    #: Gives the number of the next step, from the method's arguments.
+    step: Callable[..., int]
+
+
+@dataclass(frozen=True)
 class Integration:
     """What the recorder must know of a library. The keys of each mapping are patterns for classes."""
 
@@ -85,6 +96,7 @@ class Integration:
     #: The classes of autograd nodes that the library puts on a model's output, and that leave its values as they are.
     identity_nodes: Sequence[str] = ()
     log_methods: Sequence[LogMethod] = ()
+    trainer_starts: Sequence[TrainerStart] = ()
     #: Each is `traintape.<its name>`, and its name must end in "Callback".
     callbacks: Sequence[type[Callback]] = ()
 

@@ -10,6 +10,7 @@ import sys
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from traintape._integrations import registered
+from traintape._launch.process import make_way_for_callback
 from traintape._runtime.options import Options, OptionValues
 from traintape._runtime.paths import trace_path
 from traintape._tape import DEFAULT_PATH, Tape, record
@@ -29,8 +30,8 @@ class Callback:
 
     def _start(self, model: Any, optimizers: Any, step: int) -> None:
         self._stop()
-        options: OptionValues = {"start_step": step, **self._options}
-        self._tape = record(model, optimizers, self._path, **options)
+        if settings := make_way_for_callback(self._path, {"start_step": step, **self._options}):
+            self._tape = record(model, optimizers, settings[0], **settings[1])
 
     def _stop(self, error: BaseException | None = None) -> None:
         if self._tape is not None:

@@ -2,8 +2,12 @@
 
 from typing import Any
 
-from traintape._integrations import Integration, LogMethod, register
+from traintape._inspect.objects import is_tensor, stored
+from traintape._integrations import Integration, LogMethod, TrainerStart, register
 from traintape._integrations._callback import Callback
+from traintape._runtime.events import ScalarLogged
+from traintape._runtime.observers import Subscriber
+from traintape._runtime.patches import Undo, Wrapper, wrap_once_imported
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -51,6 +55,36 @@ class LightningCallback(Callback):
         self._stop(exception)
 
 
+class MetricObjects(Subscriber):
+    """Copies the values of logged `torchmetrics` objects as Lightning computes them, and never computes one itself."""
+
+    def install(self) -> list[Undo]:
+        result = "trainer.connectors.logger_connector.result:_ResultMetric"
+        wrappers = {f"{result}.update": self._update, f"{result}.compute": self._compute}
+        return [undo for package in _PACKAGES for undo in wrap_once_imported(package, wrappers)]
+
+    def _update(self, update: Wrapper, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+        returned = update(result, *args, **kwargs)
+        if self.threads.has_current():
+            self.guard.run(self._copy, result, stored(result, "_forward_cache"), True)
+        return returned
+
+    def _compute(self, compute: Wrapper, result: Any, /, *args: Any, **kwargs: Any) -> Any:
+        value = compute(result, *args, **kwargs)
+        if self.threads.has_current():
+            self.guard.run(self._copy, result, value, False)
+        return value
+
+    def _copy(self, result: Any, value: Any, is_of_step: bool) -> None:
+        is_wanted = not result.is_tensor and (result.meta.on_step or not is_of_step)
+        if is_wanted and is_tensor(value) and value.numel() == 1 and (reading := self.meter.number(value)):
+            self.emit(ScalarLogged, result.meta.forked_name(is_of_step), value, reading)
+
+
+def _global_step(loop: Any) -> int:
+    return int(loop.trainer.global_step)
+
+
 def _log_methods(package: str) -> list[LogMethod]:
     connector = f"{package}.trainer.connectors.logger_connector.logger_connector"
     return [
@@ -63,6 +97,7 @@ register(
     Integration(
         callbacks=[LightningCallback],
         log_methods=[method for package in _PACKAGES for method in _log_methods(package)],
+        trainer_starts=[TrainerStart(name, "loops.fit_loop:_FitLoop.on_run_start", _global_step) for name in _PACKAGES],
         optimizer_wrappers={"*lightning*.LightningOptimizer": "_optimizer"},
         exit_signals={"*lightning*.SIGTERMException": "SIGTERM"},
     )

@@ -5,7 +5,7 @@ from typing import Any
 from torch.nn import Module
 
 from traintape._inspect.objects import members
-from traintape._integrations import Integration, LogMethod, register
+from traintape._integrations import Integration, LogMethod, TrainerStart, register
 from traintape._integrations._callback import Callback
 
 
@@ -30,6 +30,10 @@ class TrainerCallback(Callback):
         self._stop()
 
 
+def _global_step(_handler: Any, args: Any, state: Any, *_: Any, **__: Any) -> int:
+    return int(state.global_step)
+
+
 def _rows_of_weight(layer: Module) -> int | None:
     weight = dict(members(layer, "_parameters")).get("weight")
     return weight.shape[0] if weight is not None and weight.dim() == 2 else None
@@ -42,6 +46,7 @@ register(
     Integration(
         callbacks=[TrainerCallback],
         log_methods=[LogMethod("transformers.trainer", "Trainer.log", ("logs",))],
+        trainer_starts=[TrainerStart("transformers", "trainer_callback:CallbackHandler.on_train_begin", _global_step)],
         module_roles={
             _CONV_1D: "linear",
             "transformers.models.*Attention": "attention",

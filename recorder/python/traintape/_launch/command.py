@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("-o", "--output", default=DEFAULT_PATH, metavar="PATH", help="where to write the trace (default: %(default)s)")
+    add("-o", "--output", metavar="PATH", help=f"where to write the trace (default: {DEFAULT_PATH})")
     add("--every", type=_every, metavar="N|auto", help="record tensors at every Nth step, or as 2%% of the time allows")
     add("--probe", action="store_true", help="run the model again on the first batch, to check how it is wired")
     add("--eager", action="store_true", help="turn torch.compile off, to record inside; results may differ slightly")
@@ -98,14 +98,16 @@ def main() -> NoReturn:
         parser.error(
             "Python's flags -E, -I and -S prevent the recorder from starting; remove them, or use traintape.record()"
         )
+    is_path_given = "output" in options
     try:
-        path, is_eager = trace_path(options.pop("output")).absolute(), options.pop("eager", False)
+        path, is_eager = trace_path(options.pop("output", DEFAULT_PATH)).absolute(), options.pop("eager", False)
     except (ValueError, OSError) as error:
         parser.error(getattr(error, "strerror", None) or str(error))
     try:
         Options.checked(options)
         settings = {
             "path": str(path),
+            "is_path_given": is_path_given,
             "options": options,
             "eager": is_eager,
             "time": _now_at(path),

@@ -178,6 +178,8 @@ class LossSettings(NamedTuple):
     reduction: str | None = None
     ignore_index: int | None = None
     is_weighted: bool = False
+    #: Only where the prediction does not show their number, as when the last layer is fused into the loss.
+    classes: int | None = None
 
     @classmethod
     def of(cls, reduction: object, ignore_index: object, is_weighted: bool) -> LossSettings:

@@ -10,6 +10,7 @@ from traintape import _native, _torch
 from traintape._errors import NonFiniteError
 from traintape._runtime import endings
 from traintape._runtime.threads import Thread, Threads, current_thread
+from traintape._runtime.versions import versions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,7 +87,7 @@ class Guard:
         return True
 
     def start_afresh(self) -> None:
-        """Makes the core forget everything except what is unseen."""
-        self._core.forget()
+        """Makes the core forget everything except what is unseen, and note the libraries that are loaded by now."""
+        self._core.forget(versions())
         for reason, signal in self._unseen.items():
             self._core.unseen(signal, reason)

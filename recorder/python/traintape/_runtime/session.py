@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -38,13 +37,13 @@ from traintape._runtime.options import Options
 from traintape._runtime.patches import Undo, wrap
 from traintape._runtime.paths import trace_path
 from traintape._runtime.threads import Threads, current_thread_with_parent
+from traintape._runtime.versions import versions
 
 
 class Session:
     def __init__(self, path: Path, options: Options, is_launched: bool = False) -> None:
         """Under the launcher, models are discovered, and the file is opened once one of them trains."""
-        versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-        core = _native.Recorder(json.dumps(options.for_core()), versions)
+        core = _native.Recorder(json.dumps(options.for_core()), versions())
         self._wanted_path, self._is_launched, self.is_opened = path, is_launched, False
         #: Called once the trace has been opened.
         self.on_open: Callable[[], None] = lambda: None
@@ -54,11 +53,11 @@ class Session:
         if not is_launched:
             self.open()
         # The first, so that it has found an optimizer before that optimizer's step is looked at.
-        discovery = [Discovery(context)] if is_launched else []
+        self._discovery = [Discovery(context)] if is_launched else []
         self._steps, self._loaders, self._loggers = Steps(context), Loaders(context), Loggers(context)
         taps, losses = Taps(context), Losses(context)
         calls, backward = EagerCalls(context, taps), Backward(context, taps, self._steps.is_repeating)
-        sources = [*discovery, self._steps, self._loaders, self._loggers, taps, calls, backward]
+        sources = [*self._discovery, self._steps, self._loaders, self._loggers, taps, calls, backward]
         sources += [losses, CompiledGraphs(context, calls, taps, losses), CudaGraphs(context)]
         sources += [Clipping(context), Seeds(context)]
         skipped = SkippedPasses(context, calls) if options.every != 1 else None
@@ -121,6 +120,11 @@ class Session:
                 "Use the names that model.named_modules() and model.named_parameters() give."
             )
         return session
+
+    def find_optimizers(self) -> None:
+        """For a launched recording that begins after the program has built them."""
+        for discovery in self._discovery:
+            self._context.guard.run(discovery.meet_live_optimizers)
 
     def may_be_helped_here(self) -> bool:
         """False on a thread that works for another run."""

@@ -1,19 +1,21 @@
 """Each pass's batch: what a loader yielded for it, or else what the model was given."""
 
 import threading
-from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from traintape import _torch
+from traintape._capture.batch_layouts import Layout, Structure
+from traintape._capture.loaded_batches import Batch, Item, Measured, Queue, whole
 from traintape._capture.loaders import Loader
-from traintape._inspect.nested import inputs_and_targets, tensors_in
+from traintape._inspect.nested import conventional_targets, items_of, tensors_in
 from traintape._inspect.objects import TensorIdentity, WeakIdentityMap, is_tensor
 from traintape._measure.padding import mask_in, pad_token_in, unpadded
-from traintape._native import Pass, Reading, Samples
+from traintape._measure.tensors import is_ordinary
+from traintape._native import Pass
 from traintape._runtime.context import Context
 from traintape._runtime.events import (
     BatchContentsMatched,
@@ -26,118 +28,95 @@ from traintape._runtime.events import (
     InputsReceived,
     InputsSeen,
     LossComputed,
+    OutputSeen,
 )
 from traintape._runtime.observers import Subscriber, on
-from traintape._runtime.threads import Thread, current_thread
+from traintape._runtime.threads import current_thread
 
-# More than any prefetcher or accumulation fetches ahead.
-_MOST_WAITING = 1024
-
-#: A tensor's statistics, its samples' fingerprints, and whether it was "computed" or "reused".
-_Measured = tuple[Reading, Samples, str | None]
-
-
-@dataclass(slots=True)
-class _Batch:
-    """A measured batch. It does not keep its tensors alive."""
-
-    inputs: list[_Measured]
-    targets: list[_Measured]
-    identities: list[TensorIdentity]
-    #: Its loader's queue, and that loader's epoch, number of batches and batch size.
-    origin: tuple["_Queue", int, int | None, int | None] | None = None
-    #: The batch itself, only while a subscriber wants it.
-    contents: Any = None
-
-    def shares_a_tensor_with(self, inputs: list[Tensor]) -> bool:
-        return any(identity.is_of(whole) for whole in map(_whole, inputs) for identity in self.identities)
-
-    def has_micro_batch(self, tensor: Tensor) -> bool:
-        """Whether a tensor is some of the samples of one of its own."""
-        whole = tensor._base
-        if whole is None or tensor.is_nested or whole.is_nested or not 0 < tensor.numel() < whole.numel():
-            return False
-        is_by_rows = tensor.dim() == whole.dim() and tensor.shape[1:] == whole.shape[1:]
-        return is_by_rows and any(identity.is_of(whole) for identity in self.identities)
+# Enough to tell batches apart.
+_MOST_INPUTS_COMPARED = 4
+# A loader may yield lists of any length.
+_MOST_LAYOUTS = 256
 
 
-@dataclass(slots=True)
-class _Queue:
-    """The batches of one loader that wait for their passes."""
-
-    waiting: deque[_Batch] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
-    #: Given when a pass first takes one of its batches, since other runs' loaders are seen too.
-    number: int | None = None
-    #: The thread that fetched its latest batch.
-    thread: Thread | None = None
-    #: The token that the loader has been seen to pad with.
-    pad_token: int | None = None
+class _Declared(NamedTuple):
+    inputs: list[Measured]
+    targets: list[Measured]
+    contents: Any
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    """The tensor that this one merely reshapes, or itself."""
-    base = tensor._base
-    return base if base is not None and base.numel() == tensor.numel() else tensor
+def _computed(measured: list[Measured]) -> list[Measured]:
+    return [(reading, samples, "computed") for reading, samples, _ in measured]
+
+
+def _storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    return tensor.untyped_storage() if type(tensor) is Tensor and is_ordinary(tensor) else None
 
 
 class Batches(Subscriber):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._contents_subscribers = context.events.subscribers[BatchContentsMatched]
-        self._queues: WeakIdentityMap[_Queue] = WeakIdentityMap()
+        self._queues: WeakIdentityMap[Queue] = WeakIdentityMap()
         self._numbered_queues = 0
-        self._latest_queue: _Queue | None = None
+        self._latest_queue: Queue | None = None
+        self._layouts: dict[Structure, Layout] = {}
         #: Its `queue` is that of the loader that yielded last on this thread.
         self._on_thread = threading.local()
         #: The last loaded batch that a pass took, until a loss or a backward pass uses it up.
-        self._current: _Batch | None = None
+        self._current: Batch | None = None
         #: Whether the program calls `tape.batch`, and the declared batch that no pass has taken yet.
         self._are_declared = False
-        self._declared: _Batch | None = None
-        #: The pass that lacks targets, and whether its inputs came from a loader.
-        self._without_targets: tuple[int, bool] | None = None
+        self._declared: _Declared | None = None
+        #: The pass that lacks targets, and its batch if that came from a loader.
+        self._without_targets: tuple[int, Batch | None] | None = None
         self._are_inputs_received = self._is_cut = False
         #: The tensor that was last seen at each place of a batch, and its version.
         self._last_tensors: dict[tuple[bool, str, int], tuple[TensorIdentity, int]] = {}
+        #: The memory of the model's latest outputs, once it has been given several inputs without a loader.
+        self._outputs: list[weakref.ref[torch.UntypedStorage]] = []
+        self.listen(OutputSeen, False)
 
-    def _queue_of(self, loader: Loader) -> _Queue:
+    def _queue_of(self, loader: Loader) -> Queue:
         if (queue := self._queues.get(loader)) is None:
-            self._queues[loader] = queue = _Queue()
+            self._queues[loader] = queue = Queue()
         return queue
 
     @on(EpochBegan)
     def _drop_unused_batches(self, event: EpochBegan) -> None:
         # Another thread may begin the next epoch while the last batches still wait for their passes.
         if not self.threads.is_prefetching():
-            self._queue_of(event.loader).waiting.clear()
+            self._queue_of(event.loader).clear()
 
     @on(BatchLoaded)
     def _measure_loaded(self, event: BatchLoaded) -> None:
         loader, contents = event
         self._latest_queue = self._on_thread.queue = queue = self._queue_of(loader)
         queue.thread = current_thread()
-        (inputs, targets), mask = ([], []) if self._are_declared else inputs_and_targets(contents), mask_in(contents)
-        if loader.has_own_collate_function and queue.pad_token is None and mask is None and inputs:
-            queue.pad_token = pad_token_in(inputs[0])
-        queue.waiting.append(
-            _Batch(
-                self._measure(inputs, None, mask, queue.pad_token),
-                self._measure(targets, None),
-                list(map(TensorIdentity, map(_whole, inputs + targets))),
-                (queue, loader.epoch, loader.batches, loader.batch_size),
-                contents if self._contents_subscribers else None,
-            )
-        )
+        found, mask = [] if self._are_declared else items_of(contents), mask_in(contents)
+        structure = tuple([(name, tensors[0].dim()) for name, tensors in found])
+        if (layout := self._layouts.get(structure)) is None:
+            layout = Layout(structure)
+            if len(self._layouts) < _MOST_LAYOUTS:
+                self._layouts[structure] = layout
+        if loader.has_own_collate_function and queue.pad_token is None and mask is None and found:
+            queue.pad_token = pad_token_in(found[layout.inputs[0]][1][0])
+        items = []
+        for at, (_, tensors) in enumerate(found):
+            padding = (None, None) if at in layout.targets else (mask, queue.pad_token)
+            identities = list(map(TensorIdentity, map(whole, tensors)))
+            items.append(Item(self._measure(tensors, None, *padding), identities, tensors[0].numel()))
+        origin = (queue, loader.epoch, loader.batches, loader.batch_size)
+        queue.waiting.append(Batch(items, layout, origin, contents if self._contents_subscribers else None))
 
     @on(BatchDeclared)
     def _measure_declared(self, event: BatchDeclared) -> None:
         self._are_declared = True
         inputs, targets = _as_tensors(event.inputs), _as_tensors(event.targets)
-        self._declared = _Batch(
+        self._declared = _Declared(
             self._measure(inputs, "inputs", mask_in(event.inputs)),
             self._measure(targets, "targets"),
-            [],
-            contents=tuple(event) if self._contents_subscribers else None,
+            tuple(event) if self._contents_subscribers else None,
         )
 
     @on(InputsReceived)
@@ -150,7 +129,7 @@ class Batches(Subscriber):
 
     @on(InputsSeen)
     def _record_inputs(self, event: InputsSeen) -> None:
-        pass_, inputs, keywords, readings = event
+        pass_, inputs = event.pass_, event.inputs
         self._without_targets = None
         are_received, self._are_inputs_received = self._are_inputs_received, False
         self._current = loaded = self._take(inputs) if self._latest_queue else None
@@ -161,24 +140,40 @@ class Batches(Subscriber):
         if self._are_declared:
             self._record_declared(pass_)
             return
-        is_loaded = loaded is not None and bool(loaded.inputs or loaded.targets)
-        if loaded is not None and is_loaded:
-            measured, targets = loaded.inputs, loaded.targets
-        elif keywords:
-            keyword_inputs, keyword_targets = inputs_and_targets(keywords)
-            measured = self._measure(keyword_inputs, "inputs", mask_in(keywords))
-            targets = self._measure(keyword_targets, "targets")
+        if loaded is not None and any([item.measured for item in loaded.items]):
+            if not (layout := loaded.layout).is_settled:
+                layout.see_inputs(loaded.items, inputs)
+            measured, targets = loaded.part(layout.inputs), loaded.part(layout.targets) if layout.is_settled else []
         else:
-            measured, targets = self._measure(inputs, "inputs"), []
-            if inputs and len(measured) == len(inputs):
-                readings.append(measured[0][0])
-        if are_received and not is_loaded:
-            measured = [(reading, samples, "computed") for reading, samples, _ in measured]
+            loaded, (measured, targets) = None, self._measure_given(event)
+            measured = _computed(measured) if are_received else measured
         self.core.batch(pass_, "inputs", measured)
         if targets:
             self.core.batch(pass_, "targets", targets)
         else:
-            self._without_targets = (pass_.id, is_loaded)
+            self._without_targets = (pass_.id, loaded)
+
+    def _measure_given(self, event: InputsSeen) -> tuple[list[Measured], list[Measured]]:
+        _, inputs, keywords, readings = event
+        if len(inputs) > 1:
+            self.listen(OutputSeen, True)
+        if not keywords:
+            measured = self._measure(inputs, "inputs")
+            if inputs and len(measured) == len(inputs):
+                readings.append(measured[0][0])
+            return measured, []
+        items = items_of(keywords)
+        labels = conventional_targets([name for name, _ in items])
+        inputs = [tensor for at, (_, tensors) in enumerate(items) if at not in labels for tensor in tensors]
+        targets = [tensor for at in labels for tensor in items[at][1]]
+        return self._measure(inputs, "inputs", mask_in(keywords)), self._measure(targets, "targets")
+
+    @on(OutputSeen)
+    def _note_outputs(self, event: OutputSeen) -> None:
+        """A recurrent state that comes back detached is no part of the next batch."""
+        if event.is_outermost and not is_tensor(event.output):
+            storages = map(_storage_of, tensors_in(event.output))
+            self._outputs = [weakref.ref(storage) for storage in storages if storage is not None]
 
     @on(LossComputed)
     def _record_targets(self, event: LossComputed) -> None:
@@ -186,10 +181,13 @@ class Batches(Subscriber):
         self._current = None
         if self._without_targets is None or self._without_targets[0] != event.pass_.id or not is_tensor(event.target):
             return
-        is_loaded, self._without_targets = self._without_targets[1], None
-        targets = self._measure([event.target], "targets")
-        if is_loaded:
-            targets = [(reading, samples, "computed") for reading, samples, _ in targets]
+        loaded, self._without_targets = self._without_targets[1], None
+        if loaded is not None and not loaded.layout.is_settled:
+            loaded.layout.see_target(loaded.items, event.target, self.meter.tensor)
+        if loaded is None or not loaded.layout.is_settled:
+            targets = self._measure([event.target], "targets")
+        else:
+            targets = loaded.part(loaded.layout.targets) or _computed(self._measure([event.target], "targets"))
         self.core.batch(event.pass_, "targets", targets)
 
     @on(ForwardEnded)
@@ -197,6 +195,11 @@ class Batches(Subscriber):
         self._current = None
         if self._are_declared:
             self._record_declared(event.pass_)  # It may have been declared after the forward pass.
+        elif self._without_targets is not None:
+            (number, loaded), self._without_targets = self._without_targets, None
+            if loaded is not None and number == event.pass_.id and not loaded.layout.is_settled:
+                loaded.layout.settle()
+                self.core.batch(event.pass_, "targets", loaded.part(loaded.layout.targets))
 
     def _record_declared(self, pass_: Pass) -> None:
         if (declared := self._declared) is not None:
@@ -205,9 +208,8 @@ class Batches(Subscriber):
             self.core.batch(pass_, "targets", declared.targets)
             self.emit(BatchContentsMatched, pass_, declared.contents)
 
-    def _note_loader(self, pass_: Pass, batch: _Batch) -> int | None:
+    def _note_loader(self, pass_: Pass, batch: Batch) -> int | None:
         """Returns the loader's batch size."""
-        assert batch.origin is not None
         queue, epoch, batches, batch_size = batch.origin
         if queue.number is None:
             queue.number, self._numbered_queues = self._numbered_queues, self._numbered_queues + 1
@@ -215,28 +217,27 @@ class Batches(Subscriber):
         self.emit(BatchContentsMatched, pass_, batch.contents)
         return batch_size
 
-    def _take(self, inputs: list[Tensor]) -> _Batch | None:
+    def _take(self, inputs: list[Tensor]) -> Batch | None:
         """A loaded batch that holds one of the inputs.
 
-        Prefetchers and copies to a device leave no such link. Then it is the oldest batch of the loader that
-        yielded last.
+        Prefetchers and copies to a device leave no such link. Then it is a batch of the loader that yielded last.
         """
         if self._current is not None and self._current.shares_a_tensor_with(inputs):
             return self._current
         for queue in (self._latest_queue, *self._queues.values()):
-            for position, batch in enumerate(queue.waiting if queue else ()):
-                if queue and batch.shares_a_tensor_with(inputs):
-                    return [queue.waiting.popleft() for _ in range(position + 1)][-1]
+            if queue and (batch := queue.take_holding(inputs)):
+                return batch
         latest, own = self._latest_queue, getattr(self._on_thread, "queue", None)
         if own is not None and own.waiting:
             latest = own
         if latest and latest.waiting and latest.thread and self.threads.may_be_helped_by(latest.thread):
-            return latest.waiting.popleft()
+            compared = inputs[:_MOST_INPUTS_COMPARED]
+            return latest.take_for_copies(lambda: list(filter(None, map(self.meter.tensor, compared))))
         return self._current
 
     def _measure(
         self, tensors: list[Tensor], part: str | None, mask: Tensor | None = None, pad_token: int | None = None
-    ) -> list[_Measured]:
+    ) -> list[Measured]:
         """`part` is given for tensors that come from no loader, and so may be computed or reused."""
         measured = []
         for index, tensor in enumerate(tensors):
@@ -245,13 +246,17 @@ class Batches(Subscriber):
                 measured.append((reading, samples, part and self._role(tensor, part, index)))
         return measured
 
+    def _is_carried_over(self, tensor: Tensor) -> bool:
+        storage = _storage_of(tensor)
+        return storage is not None and any(output() is storage for output in self._outputs)
+
     def _role(self, tensor: Tensor, part: str, index: int) -> str | None:
-        if not tensor.is_leaf:
+        if not tensor.is_leaf or (self._outputs and part == "inputs" and self._is_carried_over(tensor)):
             return "computed"
-        key, whole = (torch.is_grad_enabled(), part, index), _whole(tensor)
-        last, version = self._last_tensors.get(key), _torch.version(whole)
-        self._last_tensors[key] = (TensorIdentity(whole), version)
-        return "reused" if last is not None and last[0].is_of(whole) and last[1] == version else None
+        key, base = (torch.is_grad_enabled(), part, index), whole(tensor)
+        last, version = self._last_tensors.get(key), _torch.version(base)
+        self._last_tensors[key] = (TensorIdentity(base), version)
+        return "reused" if last is not None and last[0].is_of(base) and last[1] == version else None
 
 
 def _as_tensors(value: Any) -> list[Tensor]:

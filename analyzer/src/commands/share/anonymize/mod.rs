@@ -131,7 +131,8 @@ impl Anonymizer {
                 how.reduction.iter_mut().filter(|own| !has(REDUCTIONS, own)).for_each(|own| *own = HIDDEN.into());
             }),
             (Kind::Pass, _) => rewritten(text, |pass: &mut detail::Pass| {
-                pass.evaluation.iter_mut().for_each(|name| self.rename(Namespace::Evaluation, name));
+                let names = pass.evaluation.iter_mut().chain(&mut pass.split);
+                names.for_each(|name| self.rename(Namespace::Evaluation, name));
             }),
             (Kind::Mode, _) => rewritten(text, |mode: &mut detail::Mode| {
                 self.rename_paths(mode.modules.iter_mut().chain(&mut mode.alone))
@@ -179,7 +180,7 @@ impl Anonymizer {
 
     fn start(&self, start: &mut detail::Start) {
         start.time = self.time(start.time);
-        start.versions.retain(|library, _| has(LIBRARIES, library));
+        start.versions.retain(|library, _| has(LIBRARIES, library) || has(detail::TRAINING_LIBRARIES, library));
         // Globs of names.
         start.options.values_mut().filter(|value| holds_text(value)).for_each(|value| *value = HIDDEN.into());
         if !self.knows_front_end {
