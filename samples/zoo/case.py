@@ -46,14 +46,15 @@ def healthy(resembles: str, on: str, held_out: str | None = None, **fields: Any)
     return _enter("healthy", on, held_out, resembles=tuple(resembles.split()), **fields)
 
 
-def program(resembles: str, quick: bool = False, **fields: Any) -> Callable[[Program], Program]:
-    """Enters a healthy program with a loop of its own in both families, which differ only by their seeds."""
+def program(resembles: str = "", expects: str = "", quick: bool = False, **fields: Any) -> Callable[[Program], Program]:
+    """Enters a program with a loop of its own in both families, which differ only by their seeds.
+
+    It is healthy unless it `expects` a rule.
+    """
 
     def enter(run: Program) -> Program:
-        name, rules = f"healthy.{_slug(run)}", tuple(resembles.split())
-        CASES.extend(
-            Case(name, family, run, resembles=rules, quick=quick and family == "tuning", **fields) for family in SEEDS
-        )
+        name, rules = f"{expects or 'healthy'}.{_slug(run)}", (tuple(expects.split()), tuple(resembles.split()))
+        CASES.extend(Case(name, family, run, *rules, None, quick and family == "tuning", **fields) for family in SEEDS)
         return run
 
     return enter

@@ -89,8 +89,9 @@ def test_a_crash_comes_first_and_its_names_stay_text(path):
 
 
 def test_a_killed_or_damaged_trace_is_not_called_healthy(path):
+    torch.manual_seed(0)
     model = mlp()
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     with traintape.record(model, optimizer, path, strict=True):
         for first in (0, 15, 30):
             fit(model, optimizer, batches(first + 15, first=first))
@@ -101,7 +102,9 @@ def test_a_killed_or_damaged_trace_is_not_called_healthy(path):
     assert first_line(path) == "no fault found in 45 steps, but the run was killed or is still running"
     journal[-100] ^= 1
     path.write_bytes(journal)
-    assert first_line(path).endswith("but parts of the trace are damaged, and the run was killed or is still running")
+    assert first_line(path) == (
+        "no fault found in 30 steps, but parts of the trace are damaged, and the run was killed or is still running"
+    )
 
 
 def test_anonymized_runs_with_other_layers_are_not_compared(tmp_path):

@@ -22,6 +22,17 @@ def full_batch_by_slice(model, optimizer):
     fit(model, optimizer, ((IMAGES[:400], LABELS[:400]) for _ in range(20)))
 
 
+def small_full_batch_by_mask(model, optimizer):
+    mask = torch.arange(len(IMAGES)) < 100
+    fit(model, optimizer, ((IMAGES[mask], LABELS[mask]) for _ in range(20)))
+
+
+def stuck_on_fewer_samples_than_are_held_out(model, optimizer):
+    small_full_batch_by_mask(model, optimizer)
+    with torch.no_grad():
+        F.cross_entropy(model(IMAGES[1500:]), LABELS[1500:])
+
+
 def one_mini_batch_by_slice(model, optimizer):
     fit(model, optimizer, ((IMAGES[:32], LABELS[:32]) for _ in range(20)))
 
@@ -117,6 +128,8 @@ def giving_up_before_the_backward_pass(model, optimizer):
 
 RUNS = {
     full_batch_by_slice: None,
+    small_full_batch_by_mask: None,
+    stuck_on_fewer_samples_than_are_held_out: "duplicate-batch",
     one_mini_batch_by_slice: "duplicate-batch",
     each_batch_four_times: "duplicate-batch",
     adversarial_examples: None,
@@ -160,15 +173,6 @@ def test_dropout_as_a_function_must_follow_the_mode(follows_the_mode, path):
         with torch.no_grad():
             F.cross_entropy(model.eval()(IMAGES[1000:]), LABELS[1000:])
     assert causes(path) == ([] if follows_the_mode else ["train-eval-mode"])
-
-
-def test_models_in_turn_have_a_loss_each(path):
-    models = [mlp(), mlp()]
-    with traintape.record(models, None, path, strict=True):
-        for model in models:
-            fit(model, torch.optim.Adam(model.parameters(), lr=0.01), draws(60))
-    found = report(path)
-    assert (found["findings"], [loss["optimizer"] for loss in found["run"]["losses"]]) == ([], ["model 1", "model 2"])
 
 
 def test_a_later_piece_replaces_the_steps_that_it_repeats(tmp_path):

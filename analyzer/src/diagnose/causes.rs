@@ -47,7 +47,17 @@ fn explains(cause: &Finding, symptom: &Finding) -> bool {
 }
 
 /// Orders findings, and fills in `caused_by`.
-pub fn arrange(mut waiting: Vec<Finding>) -> Vec<Finding> {
+pub fn arrange(mut findings: Vec<Finding>) -> Vec<Finding> {
+    findings.sort_by_key(Finding::trial_number);
+    let trials = findings.chunk_by(|left, right| left.trial_number() == right.trial_number());
+    let arranged: Vec<_> = trials.flat_map(|own| arrange_within_a_trial(own.to_vec())).collect();
+    // No trial's note may come before another's fault.
+    let mut groups: Vec<_> = arranged.chunk_by(|_, next| next.caused_by.is_some()).collect();
+    groups.sort_by_key(|group| group[0].trial.is_some() && !group[0].is_alarm());
+    groups.concat()
+}
+
+fn arrange_within_a_trial(mut waiting: Vec<Finding>) -> Vec<Finding> {
     // A finding may show more than its rule does, or less.
     waiting.sort_by_key(|finding| {
         let declared = finding.rule.rule().effects;

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use crate::diagnose::causes;
 use crate::diagnose::effects::Onset;
 use crate::diagnose::finding::{Discarded, Finding};
-use crate::diagnose::ranks::{self, Checked};
+use crate::diagnose::ranks::Checked;
 use crate::diagnose::rule::Rule;
+use crate::diagnose::trials;
 use crate::support::words::span;
 use crate::trace::{Error, Notebook, Rollback, Traces};
 
@@ -41,7 +42,7 @@ fn drop_what_was_outgrown(
             break;
         }
         let Checked { findings: shown, notes: taken, .. } =
-            ranks::check(&rollback.kept.load(&(0..=last), 0)?, &suspects);
+            trials::check(&rollback.kept.load(&(0..=last), 0)?, &suspects);
         notes.merge(taken);
         let is_shown = |finding: &Finding| shown.iter().any(|own| tells_of(own, finding, rollback.first_step));
         found.retain(|finding| !(is_suspect(finding) && is_shown(finding)));
@@ -58,7 +59,7 @@ fn of_rollback(
 ) -> Result<Vec<Finding>, Error> {
     let (first_step, last_step) = (rollback.first_step, rollback.last_step.min(*steps.end()));
     let job = rollback.abandoned.load(&(0..=last_step), 0)?;
-    let Checked { findings: mut found, notes: taken, .. } = ranks::check(&job, rules);
+    let Checked { findings: mut found, notes: taken, .. } = trials::check(&job, rules);
     notes.merge(taken);
     found.retain(|finding| {
         finding.is_alarm()

@@ -51,6 +51,16 @@ pub struct Discarded {
     pub run: Arc<Run>,
 }
 
+/// The trial that a finding is about. In JSON it is its number.
+#[derive(Clone, Debug, Serialize)]
+#[serde(transparent)]
+pub struct InTrial {
+    pub number: usize,
+    /// That trial alone, for the finding's plot.
+    #[serde(skip)]
+    pub run: Arc<Run>,
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub rule: RuleId,
@@ -68,6 +78,9 @@ pub struct Finding {
     pub caused_by: Option<RuleId>,
     /// The ranks on which it was found, in a run that has several.
     pub ranks: Vec<u32>,
+    /// Only in a run that has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trial: Option<InTrial>,
     /// Only for a finding that lay in such steps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub discarded: Option<Discarded>,
@@ -99,6 +112,7 @@ impl Finding {
             hint: String::new(),
             caused_by: None,
             ranks: Vec::new(),
+            trial: None,
             discarded: None,
             chart: None,
             remoteness: 0,
@@ -129,6 +143,10 @@ impl Finding {
         let places = places.into_iter().map(|place| place.as_ref().to_owned());
         self.places.extend(places.filter(|place| !place.is_empty() && known.insert(place.clone())));
         self
+    }
+
+    pub fn trial_number(&self) -> Option<usize> {
+        self.trial.as_ref().map(|trial| trial.number)
     }
 
     /// Whether it is a warning or an error.

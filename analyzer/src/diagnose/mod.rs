@@ -15,3 +15,4 @@ mod ranks;
 pub mod report;
 pub mod rule;
 pub mod rules;
+mod trials;

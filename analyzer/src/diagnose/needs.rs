@@ -4,9 +4,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use traintape_schemas::column::*;
 use traintape_schemas::name;
+use traintape_schemas::roles::NameRole;
 use traintape_schemas::signals::{self, Signal};
 
-use crate::model::facts::Facts;
+use crate::model::Criterion;
+use crate::model::facts::{Facts, Reward};
 use crate::support::words::{counted, listed};
 
 /// The reason that a rule gives for not judging.
@@ -32,6 +34,10 @@ pub enum Need {
     ChanceLevel,
     /// The losses of at least this many evaluations.
     EvaluationLosses(usize),
+    /// A logged reward. A classifier needs none.
+    Reward,
+    /// The logged spread of the rewards within groups. A classifier needs none.
+    RewardSpread,
     /// The batches of evaluations.
     EvaluationBatches,
     /// The batches of training, with their fingerprints.
@@ -102,6 +108,7 @@ impl Need {
     fn columns(self) -> &'static [&'static str] {
         match self {
             Self::Loss | Self::EvaluationLosses(_) => &[VALUE],
+            Self::Reward | Self::RewardSpread => &[VALUE],
             Self::LossTerms | Self::LossScale | Self::Signal(_) => &[VALUE, ROLE, DETAIL],
             Self::LossFunctions | Self::Modes => &[PASS, PHASE, CALL, INDEX, ROLE, DETAIL],
             Self::Batches | Self::EvaluationBatches | Self::Generator => {
@@ -118,7 +125,11 @@ impl Need {
     }
 
     pub fn with_pytorch(self) -> Support {
-        if self == Self::Probe { Support::With("the probe") } else { Support::Always }
+        match self {
+            Self::Probe => Support::With("the probe"),
+            Self::Reward | Self::RewardSpread => Support::With("logged rewards"),
+            _ => Support::Always,
+        }
     }
 
     pub fn with_tch(self) -> Support {
@@ -126,6 +137,7 @@ impl Need {
             Self::LossTerms => Support::With("`recorder.term`"),
             Self::LossFunctions => Support::With("the recorder's loss functions"),
             Self::EvaluationLosses(_) | Self::EvaluationBatches => Support::With("`recorder.eval`"),
+            Self::Reward | Self::RewardSpread => Support::With("`recorder.log`"),
             Self::Batches => Support::With("`recorder.batch`"),
             Self::Activations => Support::With("`recorder.layer`"),
             Self::Inputs => Support::With("`recorder.layer` or `recorder.batch`"),
@@ -144,7 +156,12 @@ impl Need {
         match self {
             Self::Steps(least) => facts.tracks.iter().any(|track| track.steps.len() >= least),
             Self::AnyStep => run.span.is_some(),
-            Self::FirstStep => run.first_step() == 0,
+            Self::FirstStep => run.first_step() == run.origin,
+            Self::Reward => facts.reward.is_some() || classifies(facts),
+            Self::RewardSpread => {
+                let is_logged = |role: NameRole| run.logged.keys().any(|name| role.is_suggested_by(name));
+                is_logged(NameRole::RewardSpread) || is_logged(NameRole::EqualRewards) || classifies(facts)
+            }
             Self::Loss => !run.loss.is_empty(),
             Self::LossTerms => !run.components.is_empty(),
             Self::LossFunctions => {
@@ -224,6 +241,14 @@ impl Need {
             Self::EvaluationLosses(_) => {
                 "the trace has no validation loss; evaluate while recording, or log one as val_loss".into()
             }
+            Self::Reward | Self::RewardSpread if Reward::name_in(run).is_none() => {
+                "the trace has no reward; if you train a policy, log one as `reward`".into()
+            }
+            Self::Reward => "the reward was logged at too few steps".into(),
+            Self::RewardSpread => {
+                "if you compare rewards within groups, as GRPO does, log their standard deviation as `reward_std`"
+                    .into()
+            }
             Self::EvaluationBatches => "the trace has no evaluation samples; evaluate while recording".into(),
             Self::Batches | Self::Inputs => {
                 format!("the trace has no batches; say what they are with {}", facts.batch_call())
@@ -280,6 +305,11 @@ impl Need {
 }
 
 const CHANCE_COLUMNS: &[&str] = &[INDEX, ROLE, DETAIL];
+
+fn classifies(facts: &Facts) -> bool {
+    facts.run.training_passes().flat_map(|pass| &pass.criteria).any(Criterion::is_over_classes)
+        && Reward::name_in(facts.run).is_none()
+}
 
 fn absent(facts: &Facts, columns: &[&str]) -> Option<Lacking> {
     match &facts.run.absent_columns.iter().filter(|name| columns.contains(name)).collect::<Vec<_>>()[..] {

@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use crate::diagnose::causes;
 use crate::diagnose::discarded;
 use crate::diagnose::finding::{Finding, NotChecked, Severity};
-use crate::diagnose::ranks::{self, Checked};
+use crate::diagnose::ranks::Checked;
 use crate::diagnose::rule::Rule;
-use crate::diagnose::rules;
+use crate::diagnose::{rules, trials};
 use crate::model::summary::Summary;
 use crate::model::{Job, Notebook, Run};
 use crate::trace::{self, Traces};
@@ -28,7 +28,7 @@ impl Report {
     /// Also returns the run that the summary is of.
     pub fn of(job: Job, last_part: Option<Job>, wanted: impl Fn(&Rule) -> bool) -> (Self, Run) {
         let rules: Vec<_> = rules::ALL.iter().filter(|rule| wanted(rule)).collect();
-        let Checked { mut findings, not_checked, notes } = ranks::check(&job, &rules);
+        let Checked { mut findings, not_checked, notes } = trials::check(&job, &rules);
         let (summary, run) = Summary::of(last_part.unwrap_or(job));
         findings.retain(|finding| finding.last_step >= run.first_step());
         let mut findings = causes::arrange(findings);

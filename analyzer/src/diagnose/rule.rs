@@ -73,8 +73,13 @@ pub struct About {
 impl Rule {
     pub fn apply(&self, facts: &Facts) -> Verdict {
         Need::all_met(self.needs, facts)?;
-        let findings = guard::caught(|| (self.check)(facts))
+        let mut findings = guard::caught(|| (self.check)(facts))
             .unwrap_or_else(|| Err("it failed on this trace's rows; please report that, with the trace".into()))?;
+        // The series of a policy look odd by nature, so what counts is that its reward rises.
+        if self.scope == Scope::MostRanks && facts.tracks.iter().all(|own| own.is_policy && own.learning.has_learned())
+        {
+            findings.iter_mut().for_each(|finding| finding.severity = Severity::Note);
+        }
         if !findings.iter().any(Finding::is_alarm) {
             Need::all_met(self.needs_to_rule_out, facts)?;
         }

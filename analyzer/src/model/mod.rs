@@ -1,5 +1,6 @@
 //! A run's series, and the facts that follow from them.
 
+pub mod curves;
 mod ending;
 pub mod endings;
 pub mod facts;
@@ -15,6 +16,7 @@ mod shards;
 mod signals;
 pub mod summary;
 mod tensors;
+mod trials;
 
 pub use ending::{Ending, is_crash, is_failure, is_interrupt};
 pub use job::Job;
@@ -26,5 +28,6 @@ pub use run::{Backward, GeneratorState, Run, Step, Thinned};
 pub use series::{Series, median, quantile};
 pub use signals::{Measurement, Signals};
 pub use tensors::{Described, Parameter, Site, is_unlisted, parent};
+pub use trials::{Trial, Trials};
 
 pub use crate::trace::{ALL_STEPS, Notebook, Point, gaps, widened, within};

@@ -60,6 +60,20 @@ impl<'a> SampleCounts<'a> {
         Some(counts)
     }
 
+    /// What was noted of a topic, or else what `find` gives. That is noted, unless it `is_usual`.
+    pub fn noted_or<T>(&self, topic: &str, find: impl FnOnce() -> T, is_usual: fn(&T) -> bool) -> T
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let subject = self.notes.subject(topic);
+        let noted = self.notes.notebook.counts.get(&subject).and_then(|noted| T::deserialize(noted).ok());
+        let found = noted.unwrap_or_else(find);
+        if !is_usual(&found) {
+            self.given.borrow_mut().counts.extend(serde_json::to_value(&found).map(|value| (subject, value)));
+        }
+        found
+    }
+
     pub fn into_notebook(self) -> Notebook {
         self.given.into_inner()
     }

@@ -49,6 +49,11 @@ pub struct Criterion {
 }
 
 impl Criterion {
+    /// Whether it is the negative log-likelihood of one class among several.
+    pub fn is_over_classes(&self) -> bool {
+        ["cross_entropy", "nll_loss", "linear_cross_entropy"].contains(&self.function.as_str())
+    }
+
     /// The loss per target, however it was reduced.
     pub fn mean(&self) -> f64 {
         match (self.how.reduction.as_deref(), self.target) {
@@ -123,8 +128,7 @@ impl Pass {
         self.criteria.sort_by(|left, right| {
             (left.result.order, &left.function, left.call).cmp(&(right.result.order, &right.function, right.call))
         });
-        let is_over_classes = |own: &&mut Criterion| ["cross_entropy", "nll_loss"].contains(&own.function.as_str());
-        let counted: Vec<_> = self.criteria.iter_mut().filter(is_over_classes).collect();
+        let counted: Vec<_> = self.criteria.iter_mut().filter(|own| own.is_over_classes()).collect();
         if counted.len() == self.tallies.len() {
             counted.into_iter().zip(self.tallies.values()).for_each(|(own, tally)| own.valid_targets = tally.valid);
         }

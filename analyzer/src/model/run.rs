@@ -56,6 +56,8 @@ pub struct Thinned {
 #[derive(Clone, Debug, Default)]
 pub struct Run {
     pub rank: u32,
+    /// The step at which its model began to train: 0, or the first step of a later trial.
+    pub origin: u64,
     /// The steps at which a recording began: several in a resumed run.
     pub starts: Vec<u64>,
     pub backwards: Vec<Backward>,

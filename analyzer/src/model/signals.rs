@@ -1,6 +1,7 @@
 //! A run's [signals](traintape_schemas::signals), each measurement with the place where it was taken.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use traintape_schemas::signals::Signal;
 use traintape_schemas::{Phase, Role, Text};
@@ -42,6 +43,11 @@ impl Signals {
     /// Restores the execution order, after measurements were added in another.
     pub(super) fn sort(&mut self) {
         self.0.values_mut().for_each(|measurements| measurements.sort_by_key(|own| (own.step, own.order)));
+    }
+
+    pub(super) fn within(&self, steps: RangeInclusive<u64>) -> Self {
+        let cut = self.0.iter().map(|(name, all)| (name.clone(), within(all, steps.clone(), |own| own.step).to_vec()));
+        Self(cut.filter(|(_, measurements)| !measurements.is_empty()).collect())
     }
 
     pub fn of(&self, signal: Signal) -> &[Measurement] {

@@ -6,33 +6,13 @@ use serde::Serialize;
 use traintape_schemas::detail::{End, Unseen};
 use traintape_schemas::signals;
 
-use crate::model::facts::{Facts, Track};
+use crate::model::curves::{Curves, Ends};
+use crate::model::facts::Facts;
 use crate::model::probes::{self, Checked};
-use crate::model::{Ending, Job, Parameter, Point, Run, Series, Thinned};
+use crate::model::{Ending, Job, Parameter, Point, Run, Series, Thinned, Trial, Trials};
 use crate::support::remark::Remark;
 
 const LARGEST_MODULES: usize = 3;
-
-/// A series at its ends. JSON has no NaN, and shows null for it.
-#[derive(Debug, Serialize)]
-pub struct Ends {
-    pub first: f64,
-    pub last: f64,
-}
-
-impl Ends {
-    fn of(series: &Series) -> Option<Self> {
-        Some(Self { first: series.first()?.1, last: series.last()?.1 })
-    }
-}
-
-#[derive(Debug, Serialize)]
-pub struct Loss {
-    /// Where optimizers take turns, each has its own.
-    pub optimizer: Option<String>,
-    #[serde(flatten)]
-    pub ends: Ends,
-}
 
 /// Of the steps in which the program clipped the gradient norm.
 #[derive(Debug, Serialize)]
@@ -88,14 +68,22 @@ pub struct Summary {
     pub dropped_rows: u64,
     pub front_end: String,
     pub versions: BTreeMap<String, String>,
-    pub losses: Vec<Loss>,
+    /// Empty unless several models were trained in turn.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trials: Vec<Trial>,
+    #[serde(flatten)]
+    pub curves: Curves,
     /// As the optimizer got it.
     pub gradient_norm: Option<Ends>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clipping: Option<Clipping>,
     /// Blocks, or else top-level modules, by their median gradient norm.
     pub largest_gradients: Vec<Named>,
+    /// Without those that take no part in training.
     pub parameters: usize,
+    /// Those, such as the parameters of an averaged, target or reference copy of the model.
+    #[serde(skip)]
+    pub parameters_aside: usize,
     /// Those that never required a gradient.
     #[serde(skip)]
     pub parameters_frozen: usize,
@@ -165,6 +153,12 @@ fn largest_gradients(run: &Run) -> Vec<Named> {
     sized
 }
 
+/// Whether a parameter is in no optimizer, never gets a gradient, and is not a frozen part of what runs either.
+fn takes_no_part(facts: &Facts, parameter: &Parameter) -> bool {
+    let is_untrained = !facts.run.is_meant_to_train(parameter) && !parameter.grads.iter().any(Point::exists);
+    is_untrained && (!parameter.is_always_frozen() || facts.is_never_called(parameter))
+}
+
 fn changes(run: &Run) -> (Option<Named>, Option<f64>) {
     let updates = run
         .parameters
@@ -203,11 +197,18 @@ impl Summary {
 
     fn of_pooled(run: &Run, batches: &HashSet<(u32, u64, u64)>) -> Self {
         let facts = Facts::new(run, &[]);
-        let count = |has: &dyn Fn(&Parameter) -> bool| run.parameters.iter().filter(|parameter| has(parameter)).count();
+        let any_has_steps = run.parameters.iter().any(|own| !own.grads.is_empty());
+        // A checkpoint that is loaded after the last step replaces the model, and leaves its optimizer behind.
+        let present =
+            run.parameters.iter().filter(|own| !(any_has_steps && own.grads.is_empty() && own.weights.is_empty()));
+        let (aside, involved): (Vec<_>, Vec<_>) = present.partition(|own| takes_no_part(&facts, own));
+        let count = |has: &dyn Fn(&Parameter) -> bool| involved.iter().filter(|parameter| has(parameter)).count();
         let (largest_change, mean_change) = changes(run);
-        // Where no step ever ended, the backward passes are all that there is to show.
-        let loss_of =
-            |track: &Track| Ends::of(if run.steps.is_empty() && run.loss.len() < 2 { &run.roots } else { &track.loss });
+        let (trials, mut curves) = (Trials::of(run, &facts.sample_counts), Curves::default());
+        match &trials.all[..] {
+            [] => curves.add(&facts, None),
+            all => all.iter().for_each(|own| curves.add(&Facts::new(&trials.cut(run, *own), &[]), Some(own.number))),
+        }
         Self {
             id: run.id.clone(),
             steps: run.span.map_or(0, |(_, last)| last.saturating_add(1)),
@@ -220,17 +221,15 @@ impl Summary {
             dropped_rows: run.dropped_rows,
             front_end: run.start.front_end.clone(),
             versions: run.start.versions.clone(),
-            losses: facts
-                .tracks
-                .iter()
-                .filter_map(|track| Some(Loss { optimizer: track.label.clone(), ends: loss_of(track)? }))
-                .collect(),
+            trials: trials.all,
+            curves,
             gradient_norm: Ends::of(&Series::norm_of(
                 run.parameters.iter().flat_map(|parameter| whole_norms(run, parameter)),
             )),
             clipping: Clipping::of(run),
             largest_gradients: largest_gradients(run),
-            parameters: run.parameters.len(),
+            parameters: involved.len(),
+            parameters_aside: aside.len(),
             parameters_frozen: count(&Parameter::is_always_frozen),
             parameters_with_gradient: count(&|own| {
                 own.grads.iter().any(Point::exists) && !facts.is_unused_in_a_buffer(own)

@@ -3,6 +3,7 @@
 
 mod bundle;
 mod comparison;
+mod curves;
 pub mod explanation;
 mod html;
 pub mod json;

@@ -2,16 +2,13 @@
 
 use traintape_schemas::name::{BATCH_INDEPENDENCE, LEFT_OUT};
 
+use super::curves::{self, ends};
 use crate::model::Thinned;
 use crate::model::endings;
 use crate::model::probes::{Checked, ONLY_ALONG_AXIS_1};
-use crate::model::summary::{Ends, Summary};
+use crate::model::summary::Summary;
 use crate::support::remark::Remark;
 use crate::support::words::{Count, Num, counted, listed, module, some_of, span, spans};
-
-fn ends(ends: &Ends) -> String {
-    format!("{} → {}", Num(ends.first), Num(ends.last))
-}
 
 /// As in "56 trainable, all with a gradient, 50 updated; 39 frozen".
 fn parameters(run: &Summary) -> String {
@@ -27,6 +24,7 @@ fn parameters(run: &Summary) -> String {
         text.extend(run.parameters_updated.map(|count| format!(", {} updated", how_many(count))));
     }
     text.extend((run.parameters_frozen > 0).then(|| format!("; {} frozen", Count(run.parameters_frozen as u64))));
+    text.extend((run.parameters_aside > 0).then(|| format!("; {} not trained", Count(run.parameters_aside as u64))));
     text
 }
 
@@ -74,10 +72,7 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
         let pooled = if run.ranks.len() > 1 { "; the loss is the mean over the ranks" } else { "" };
         lines.push(("ranks", listed(run.ranks.iter().map(u32::to_string)) + pooled));
     }
-    for loss in &run.losses {
-        let optimizer = loss.optimizer.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-        lines.push(("loss", ends(&loss.ends) + &optimizer));
-    }
+    lines.extend(curves::lines(run));
     if let Some(norm) = &run.gradient_norm {
         let largest: Vec<_> =
             run.largest_gradients.iter().map(|own| format!("{} ({})", module(&own.name), Num(own.value))).collect();

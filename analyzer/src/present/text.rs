@@ -43,11 +43,15 @@ pub fn wrote_plots(plots: &[PlotFile]) -> String {
     folder.map(|folder| format!("\n{}", wrote(&counted(plots.len(), "plot"), &folder.join("")))).unwrap_or_default()
 }
 
-fn finding_lines(finding: &Finding, plot: Option<&Path>) -> Vec<String> {
+fn finding_lines(finding: &Finding, earlier: &[Finding], plot: Option<&Path>) -> Vec<String> {
     if finding.caused_by.is_some() {
         return vec![format!("  {FAINT}led to{FAINT:#} {}", title(finding))];
     }
     let mut lines = vec![String::new(), title(finding)];
+    let is_the_same = |own: &Finding| (own.rule, &own.hint, own.caused_by) == (finding.rule, &finding.hint, None);
+    if earlier.iter().any(|own| own.trial_number() != finding.trial_number() && is_the_same(own)) {
+        return lines;
+    }
     lines.extend(finding.message[1..].iter().map(|line| format!("  {}", printable(line))));
     lines.push(format!("  {BOLD}hint{BOLD:#}: {}", printable(&finding.hint)));
     lines.extend(plot.map(|plot| format!("  {FAINT}plot{FAINT:#}: {}", printable(&plot.display().to_string()))));
@@ -58,7 +62,7 @@ pub fn text(report: &Report, plots: &[PlotFile]) -> String {
     let mut lines = vec![first_line(report), String::new()];
     lines.extend(labelled(&overview(&report.run, |remark| &remark.local)));
     for (position, finding) in report.findings.iter().enumerate() {
-        lines.extend(finding_lines(finding, plot::file_of(position, plots)));
+        lines.extend(finding_lines(finding, &report.findings[..position], plot::file_of(position, plots)));
     }
 
     let by_reason = report.unchecked();

@@ -48,10 +48,15 @@ fn hole(run: &Summary) -> Option<String> {
 
 /// With no fault to blame, a loss that does not fall is only a note. The reader must not take the run for healthy.
 fn stagnation(report: &Report) -> Option<String> {
-    report.findings.iter().find_map(|finding| match finding.rule {
-        RuleId::FlatLoss => Some("the loss does not improve".into()),
-        RuleId::RisingLoss => Some("the loss rises".into()),
-        _ => None,
+    report.findings.iter().find_map(|finding| {
+        let what = match finding.rule {
+            RuleId::FlatLoss if report.run.curves.rewards.is_empty() => "the loss does not improve",
+            RuleId::FlatLoss => "the reward does not improve",
+            RuleId::RisingLoss => "the loss rises",
+            RuleId::FallingReward => "the reward falls",
+            _ => return None,
+        };
+        Some(finding.trial.as_ref().map_or(what.into(), |trial| format!("{what} in trial {}", trial.number)))
     })
 }
 

@@ -1,4 +1,4 @@
-"""Healthy programs with loops of their own, whose losses and gradients look odd by nature."""
+"""Programs with loops of their own, whose losses and gradients look odd by nature."""
 
 from zoo.programs import generative, pretrained, reinforcement, supervised
 

@@ -10,6 +10,7 @@ TYPICAL_STATE = torch.tensor([1.0, 0.5, 0.1, 0.7])  # Position, speed, angle and
 class CartPoles:
     def __init__(self, count: int) -> None:
         self.state = 0.1 * torch.rand(count, 4) - 0.05
+        self.failures = 0
 
     def step(self, actions: Tensor) -> Tensor:
         """Pushes each cart left (0) or right (1). Returns which have failed, and starts those again."""
@@ -21,4 +22,5 @@ class CartPoles:
         state = self.state + TICK * torch.stack([speed, moving, spin, turning], 1)
         failed = (state[:, 0].abs() > 2.4) | (state[:, 2].abs() > 0.21)
         self.state = torch.where(failed[:, None], 0.1 * torch.rand_like(state) - 0.05, state)
+        self.failures += int(failed.sum())
         return failed

@@ -41,13 +41,15 @@ def roll_out(agent: Agent, carts: CartPoles) -> list[Tensor]:
     return [torch.cat(column) for column in zip(*rows, strict=True)]
 
 
-@program("flat-loss rising-loss loss-imbalance duplicate-batch label-conflict over-clipping")
-def ppo(record: Record) -> None:
+def train_with_ppo(record: Record, sign: float, logs_reward: bool) -> None:
     agent, carts = Agent(), CartPoles(16)
     optimizer = torch.optim.Adam(agent.parameters(), 2e-3, eps=1e-5)
-    with record(agent, optimizer):
+    with record(agent, optimizer) as tape:
         for _ in range(14):
+            failures = carts.failures
             experience = roll_out(agent, carts)
+            if logs_reward:
+                tape.log(episodic_return=512 / max(1, carts.failures - failures))
             for index in (index for _ in range(4) for index in torch.randperm(512).split(128)):
                 states, actions, before, advantages, returns = (column[index] for column in experience)
                 logits, values = agent(states)
@@ -56,9 +58,49 @@ def ppo(record: Record) -> None:
                 advantages = (advantages - advantages.mean()) / advantages.std()
                 gain = torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
                 optimizer.zero_grad()
-                (-gain + 0.5 * F.mse_loss(values, returns) - 0.01 * policy.entropy().mean()).backward()
+                (sign * gain + 0.5 * F.mse_loss(values, returns) - 0.01 * policy.entropy().mean()).backward()
                 nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
                 optimizer.step()
+
+
+@program("flat-loss rising-loss loss-imbalance duplicate-batch label-conflict over-clipping")
+def ppo(record: Record) -> None:
+    train_with_ppo(record, -1, logs_reward=False)
+
+
+@program("falling-reward", quick=True)
+def ppo_that_logs_its_return(record: Record) -> None:
+    train_with_ppo(record, -1, logs_reward=True)
+
+
+@program(expects="falling-reward", quick=True)
+def ppo_without_the_minus_sign(record: Record) -> None:
+    train_with_ppo(record, 1, logs_reward=True)
+
+
+def train_with_grpo(record: Record, answers_from: int) -> None:
+    """Each prompt has one right answer among ten, and a group is four tries."""
+    policy = mlp(8, 32, 10, act=nn.Tanh)
+    optimizer = torch.optim.Adam(policy.parameters(), 1e-2)
+    with record(policy, optimizer) as tape:
+        for prompts in torch.randn(80, 16, 8):
+            choices = Categorical(logits=policy(prompts))
+            tries = choices.sample((4,))
+            rewards = (tries == prompts[:, :4].argmax(1) + answers_from).float()
+            advantages = (rewards - rewards.mean(0)) / (rewards.std(0) + 1e-4)
+            descend(optimizer, -(choices.log_prob(tries) * advantages).mean())
+            tape.log(reward=rewards.mean(), frac_reward_zero_std=(rewards.std(0) == 0).float().mean())
+
+
+@program("no-advantage falling-reward", quick=True)
+def grpo(record: Record) -> None:
+    train_with_grpo(record, 0)
+
+
+@program(expects="no-advantage", quick=True)
+def grpo_whose_reward_never_fires(record: Record) -> None:
+    """The answers are numbered as the tokens are, and not as the choices."""
+    train_with_grpo(record, 48)
 
 
 @program("rising-loss flat-loss label-conflict loss-spike not-in-optimizer")

@@ -56,6 +56,11 @@ impl TestRun {
         self.edit(|run| _ = run.components.insert(name.into(), series))
     }
 
+    pub fn logged(self, name: &str, value: impl Fn(u64) -> f64) -> Self {
+        let series = self.series(value);
+        self.edit(|run| _ = run.logged.insert(name.into(), series))
+    }
+
     /// Logged at every fifth step.
     pub fn validation_loss(self, loss: impl Fn(u64) -> f64) -> Self {
         let series = self.series(loss).filter(|step, _| step % 5 == 4);

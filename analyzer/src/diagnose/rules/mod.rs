@@ -36,6 +36,7 @@ registry! {
         class_imbalance => ClassImbalance,
     }
     objective {
+        no_advantage => NoAdvantage,
         loss_broadcast => LossBroadcast,
         double_softmax => DoubleSoftmax,
         loss_imbalance => LossImbalance,
@@ -69,6 +70,7 @@ registry! {
         non_finite => NonFinite,
     }
     outcome {
+        falling_reward => FallingReward,
         loss_spike => LossSpike,
         rising_loss => RisingLoss,
         overfitting => Overfitting,

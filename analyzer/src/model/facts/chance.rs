@@ -40,11 +40,15 @@ struct ClassCounts {
 fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
     match criterion.function.as_str() {
         // The mean divides by the classes' weights, so it is ln(classes) for an even guess whatever they are.
-        "cross_entropy" | "nll_loss"
-            if !criterion.how.is_weighted || criterion.how.reduction.as_deref() == Some("mean") =>
+        _ if criterion.is_over_classes()
+            && (!criterion.how.is_weighted || criterion.how.reduction.as_deref() == Some("mean")) =>
         {
-            let shape = &run.layout(Role::Operand, &criterion.function, criterion.call, 0, &criterion.result)?.shape;
-            let classes = criterion.how.classes.unwrap_or(*shape.get(1).or(shape.first())? as u64);
+            let by_shape = || {
+                let shape =
+                    &run.layout(Role::Operand, &criterion.function, criterion.call, 0, &criterion.result)?.shape;
+                Some(*shape.get(1).or(shape.first())? as u64).filter(|_| criterion.function != "linear_cross_entropy")
+            };
+            let classes = criterion.how.classes.or_else(by_shape)?;
             (classes > 1).then(|| ((classes as f64).ln(), Some(classes)))
         }
         // Targets that are all alike, as a GAN's are, have no chance level. With weights, it is not known.
@@ -60,8 +64,8 @@ fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
 }
 
 impl Chance {
-    /// For each loss function that has one, classification first. Where no loss function was
-    /// seen, integer targets make `fallbacks` that start at ln(classes) count as cross-entropy.
+    /// For each loss function that has one, classification first. Where none of PyTorch's
+    /// was seen, integer targets make `fallbacks` that start at ln(classes) count as cross-entropy.
     pub fn all<'a>(
         run: &Run,
         counts: &SampleCounts,
@@ -74,7 +78,9 @@ impl Chance {
                 calls.entry((&criterion.function, criterion.call)).or_default().push((pass.step, criterion));
             }
         }
-        if calls.is_empty() {
+        // The front end names a loss that a module returns after the module's class, or else "model".
+        let is_opaque = |function: &str| function == "model" || function.starts_with(char::is_uppercase);
+        if calls.keys().all(|(function, _)| is_opaque(function)) {
             return fallbacks.filter_map(|loss| Self::by_targets(run, passes, loss)).collect();
         }
         let mut calls: Vec<_> = calls.into_iter().collect();

@@ -43,20 +43,26 @@ impl<'a> Evaluation<'a> {
         for pass in passes() {
             pass.detail.loader.iter().for_each(|loader| _ = steps_of.entry(loader.id).or_default().insert(pass.step));
         }
+        // One word alone may be any variable's, such as that of the script's mode.
+        let has_splits = passes().filter_map(|pass| pass.detail.split.as_deref()).collect::<HashSet<_>>().len() > 1;
         let mut groups: BTreeMap<_, Vec<&Pass>> = BTreeMap::new();
         for of_step in passes().collect::<Vec<_>>().chunk_by(|left, right| left.step == right.step) {
             let sources = of_step.chunk_by(|left, right| {
-                left.detail.loader == right.detail.loader && (left.detail.loader.is_some() || of_step.len() > FEW)
+                let (left, right) = (&left.detail, &right.detail);
+                (left.loader, left.place) == (right.loader, right.place)
+                    && (left.loader.is_some() || of_step.len() > FEW)
             });
             for (place, passes) in sources.enumerate() {
                 for pass in passes {
+                    let name =
+                        pass.detail.evaluation.as_deref().or(pass.detail.split.as_deref().filter(|_| has_splits));
                     let source = match pass.detail.loader {
-                        _ if pass.detail.evaluation.is_some() => Source::Named,
+                        _ if name.is_some() => Source::Named,
                         Some(loader) if steps_of[&loader.id].len() > 1 => Source::Loader(loader.id),
                         Some(loader) => Source::Place(place, loader.batches),
                         None => Source::Place(place, None),
                     };
-                    groups.entry((pass.detail.evaluation.as_deref(), source, &pass.module)).or_default().push(pass);
+                    groups.entry((name, source, &pass.module)).or_default().push(pass);
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! The one answer to "is it learning?", which all rules share.
 
-use super::{Chance, Trend};
+use super::{Chance, Reward, Trend};
 use crate::model::Series;
 
 /// A loss that falls by less than this fraction has barely moved.
@@ -74,6 +74,17 @@ impl Learning {
             _ => (State::Unknown, Degree::Somewhat),
         };
         Self { state, degree, has_moved: gone > BARELY }
+    }
+
+    /// For a policy, whose loss counts only if it ends as NaN or Inf.
+    pub fn by_reward(self, reward: &Reward) -> Self {
+        let (state, degree) = match self.state {
+            State::Diverged => (State::Diverged, Degree::Somewhat),
+            _ if reward.has_risen() => (State::Learning, Degree::Well),
+            _ if reward.has_fallen() => (State::Worse, Degree::Somewhat),
+            _ => (State::Unknown, Degree::Somewhat),
+        };
+        Self { state, degree, has_moved: state == State::Learning }
     }
 
     /// Of a series alone, such as one term of the loss, or a stretch of it.

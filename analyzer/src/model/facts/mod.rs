@@ -7,6 +7,7 @@ pub mod layers;
 mod learning;
 mod optimizer;
 pub mod replicas;
+mod reward;
 pub mod samples;
 mod track;
 mod trend;
@@ -22,20 +23,19 @@ pub use flow::Flow;
 pub use layers::Layer;
 pub use learning::{Degree, Learning, State};
 pub use optimizer::{OVERWRITING_GRADIENT, Scaling};
+pub use reward::Reward;
 pub use track::Track;
 pub use trend::Trend;
 
+use crate::model::trials::REDRAWN;
 use crate::model::{Parameter, Run, SampleCounts, parent};
-
-/// A step that changes the layers by this fraction of their size, and by ten times the usual, has drawn
-/// or loaded them anew.
-const REDRAWN: f64 = 0.3;
 
 pub struct Facts<'a> {
     pub run: &'a Run,
     /// All ranks of the job, this one among them.
     pub ranks: &'a [Run],
     pub tracks: Vec<Track<'a>>,
+    pub reward: Option<Reward<'a>>,
     pub sample_counts: SampleCounts<'a>,
     flow: OnceCell<Flow<'a>>,
     layers: OnceCell<Vec<Layer<'a>>>,
@@ -45,11 +45,12 @@ pub struct Facts<'a> {
 
 impl<'a> Facts<'a> {
     pub fn new(run: &'a Run, ranks: &'a [Run]) -> Self {
-        let sample_counts = SampleCounts::new(&run.notes);
+        let (sample_counts, reward) = (SampleCounts::new(&run.notes), Reward::of(run));
         Self {
             run,
             ranks,
-            tracks: Track::all(run, &sample_counts),
+            tracks: Track::all(run, &sample_counts, reward.as_ref()),
+            reward,
             sample_counts,
             flow: OnceCell::new(),
             layers: OnceCell::new(),
@@ -68,6 +69,11 @@ impl<'a> Facts<'a> {
 
     pub fn evaluations(&self) -> &[Evaluation<'a>] {
         self.evaluations.get_or_init(|| Evaluation::all(self.run))
+    }
+
+    /// Whether it trains a policy, and so is judged by its reward.
+    pub fn is_policy(&self) -> bool {
+        self.tracks.iter().any(|track| track.is_policy)
     }
 
     /// The track that trains a parameter.

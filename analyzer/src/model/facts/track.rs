@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::{Chance, Learning, Scaling, Trend};
+use super::{Chance, Learning, Reward, Scaling, Trend};
+use crate::model::trials::handovers;
 use crate::model::{Parameter, Pass, Run, SampleCounts, Series, median};
 
 pub struct Track<'a> {
-    /// The optimizer's name or the model's number, where the run has several tracks.
+    /// The optimizer's name or the stage's number, where the run has several tracks.
     pub label: Option<String>,
     pub steps: BTreeSet<u64>,
     pub loss: Series,
     pub trend: Option<Trend>,
     pub learning: Learning,
+    /// Whether a reward is logged, and the loss is not a classifier's. Such a loss says nothing of progress.
+    pub is_policy: bool,
     pub components: Vec<(&'a str, Series)>,
     pub passes: Vec<&'a Pass>,
     pub chances: Vec<Chance>,
@@ -62,33 +65,38 @@ fn partition(run: &Run) -> Vec<(String, BTreeSet<u64>)> {
 }
 
 /// The steps at which other parameters begin to move after all earlier ones have stopped for good.
-fn handovers(run: &Run) -> Vec<u64> {
+fn later_stages(run: &Run) -> Vec<u64> {
     let span = |parameter: &Parameter| {
         let mut moves = parameter.updates.iter().filter(|update| !update.is_zero()).map(|update| update.step);
         let first = moves.next()?;
         Some((first, moves.next_back().unwrap_or(first)))
     };
-    let mut spans: Vec<_> = run.parameters.iter().filter_map(span).collect();
-    spans.sort_unstable();
-    let (mut handovers, mut until) = (Vec::new(), None);
-    for (first, last) in spans {
-        handovers.extend(until.filter(|until| *until < first).map(|_| first));
-        until = until.max(Some(last));
-    }
-    handovers
+    handovers(run.parameters.iter().filter_map(span).collect())
 }
 
 impl<'a> Track<'a> {
-    pub(super) fn all(run: &'a Run, counts: &SampleCounts) -> Vec<Self> {
+    pub(super) fn all(run: &'a Run, counts: &SampleCounts, reward: Option<&Reward>) -> Vec<Self> {
         let mut tracks = partition(run);
-        if let ([(_, steps)], handovers @ [_, ..]) = (&mut tracks[..], &handovers(run)[..]) {
-            let mut later: Vec<_> = handovers.iter().rev().map(|step| steps.split_off(step)).collect();
+        if let ([(_, steps)], stages @ [_, ..]) = (&mut tracks[..], &later_stages(run)[..]) {
+            let mut later: Vec<_> = stages.iter().rev().map(|step| steps.split_off(step)).collect();
             later.push(std::mem::take(steps));
             tracks =
-                later.into_iter().rev().zip(1..).map(|(steps, number)| (format!("model {number}"), steps)).collect();
+                later.into_iter().rev().zip(1..).map(|(steps, number)| (format!("stage {number}"), steps)).collect();
         }
         let are_several = tracks.len() > 1;
-        tracks.into_iter().map(|(label, steps)| Self::new(run, counts, are_several.then_some(label), steps)).collect()
+        let tracks =
+            tracks.into_iter().map(|(label, steps)| Self::new(run, counts, are_several.then_some(label), steps));
+        tracks.map(|track| track.judged_by(reward)).collect()
+    }
+
+    fn judged_by(self, reward: Option<&Reward>) -> Self {
+        match reward.filter(|_| self.chance().is_none_or(|chance| chance.classes.is_none())) {
+            // A critic's targets move, so their variance is no level to beat.
+            Some(reward) => {
+                Self { learning: self.learning.by_reward(reward), is_policy: true, chances: Vec::new(), ..self }
+            }
+            None => self,
+        }
     }
 
     fn new(run: &'a Run, counts: &SampleCounts, label: Option<String>, steps: BTreeSet<u64>) -> Self {
@@ -124,6 +132,7 @@ impl<'a> Track<'a> {
         Self {
             label,
             learning: Learning::of(&Series(applied(loss.clone())), trend.as_ref(), chances.first()),
+            is_policy: false,
             trend,
             chances,
             rate: Series::highest_of(run.rates.values().flat_map(|rates| own(rates).0)),

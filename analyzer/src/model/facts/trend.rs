@@ -43,7 +43,10 @@ impl Trend {
             (start - late > (SIGNIFICANT * error).max(LEAST_FALL * start.abs())).then_some(start)
         };
         let fall = [1, 3, width, series.len() / 3].into_iter().find_map(falls_from);
-        let start = fall.or(series.head(3).median())?.min(highest_start);
+        // Where the first few steps differ from the first stretch only by noise, the stretch is the better level.
+        let (opening, stretch) = (series.head(3).median()?, series.head(width.max(3)).median()?);
+        let level = if (opening - stretch).abs() < 2.0 * noise { stretch } else { opening };
+        let start = fall.unwrap_or(level).min(highest_start);
         Some(Self { start, end, best, noise, width, has_fallen: fall.is_some() })
     }
 

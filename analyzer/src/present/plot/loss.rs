@@ -7,23 +7,38 @@ use super::canvas::{self, Canvas, INK, LABEL, MUTED, PALETTE, short_name};
 use super::marks::Marks;
 use super::timeline::{BOTTOM, Timeline};
 use crate::model::facts::{Evaluation, Facts, Track};
-use crate::model::{Run, Series};
+use crate::model::{Run, SampleCounts, Series, Trials};
 
 const RATE_HEIGHT: i32 = 110;
 
-fn curves(run: &Run) -> Vec<(String, Series)> {
+/// Trials follow each other, so they share their curves. A step without a number parts them.
+fn curves_of_trials(run: &Run, trials: &Trials) -> Vec<(String, Series)> {
+    let mut curves: Vec<(String, Series)> = Vec::new();
+    for (name, series) in trials.all.iter().flat_map(|trial| curves_of(&trials.cut(run, *trial))) {
+        match curves.iter_mut().find(|(known, _)| *known == name) {
+            Some((_, earlier)) => {
+                earlier.0.extend(series.first().map(|(step, _)| (step, f64::NAN)).into_iter().chain(series.0))
+            }
+            None => curves.push((name, series)),
+        }
+    }
+    curves
+}
+
+fn curves_of(run: &Run) -> Vec<(String, Series)> {
     let name = |track: &Track| track.label.as_ref().map_or("loss".into(), |optimizer| format!("loss of {optimizer}"));
-    let mut curves: Vec<_> =
-        Facts::new(run, &[]).tracks.iter().map(|track| (name(track), track.loss.clone())).collect();
+    let facts = Facts::new(run, &[]);
+    let mut curves: Vec<_> = facts.tracks.iter().map(|track| (name(track), track.loss.clone())).collect();
     curves.extend(run.components.iter().map(|(name, series)| (name.clone(), series.clone())));
     curves.extend(Evaluation::all(run).into_iter().map(|evaluation| (evaluation.name, evaluation.loss)));
     curves.retain(|(_, series)| !series.is_empty());
-    curves.truncate(PALETTE.len() + 1);
     curves
 }
 
 pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
-    let curves = curves(run);
+    let trials = Trials::of(run, &SampleCounts::new(&run.notes));
+    let mut curves = if trials.all.is_empty() { curves_of(run) } else { curves_of_trials(run, &trials) };
+    curves.truncate(PALETTE.len() + 1);
     let whole = Timeline::of(run);
     let upper = if run.rates.is_empty() { whole } else { Timeline { bottom: BOTTOM - RATE_HEIGHT - 30, ..whole } };
     let losses = Axis::fitting(curves.iter().flat_map(|(_, series)| series.values()), upper.height());

@@ -99,11 +99,12 @@ fn paint_all(sketches: Vec<Sketch>) -> Result<Vec<Picture>> {
     })
 }
 
-fn draw_discarded(abandoned: &Run, finding: &Finding, canvas: &Canvas) -> Result<()> {
-    let marks = &Marks::new(abandoned, [finding]);
+/// For a finding about only a part of what the trace holds.
+fn draw_in(part: &Run, finding: &Finding, canvas: &Canvas) -> Result<()> {
+    let marks = &Marks::new(part, [finding]);
     match finding.chart {
-        None => finding.rule.rule().plot.draw()(abandoned, marks, canvas),
-        Some(_) => chart::draw(abandoned, finding, marks, canvas),
+        None => finding.rule.rule().plot.draw()(part, marks, canvas),
+        Some(_) => chart::draw(part, finding, marks, canvas),
     }
 }
 
@@ -111,7 +112,10 @@ fn draw_discarded(abandoned: &Run, finding: &Finding, canvas: &Canvas) -> Result
 fn own_sketch<'a>(run: &'a Run, finding: &'a Finding, marks: &'a Marks) -> Option<Sketch<'a>> {
     if let Some(discarded) = &finding.discarded {
         let name = format!("{}{DISCARDED}", finding.rule);
-        return Some(Sketch::new(name, move |canvas| draw_discarded(&discarded.run, finding, canvas)));
+        return Some(Sketch::new(name, move |canvas| draw_in(&discarded.run, finding, canvas)));
+    }
+    if let Some(trial) = &finding.trial {
+        return Some(Sketch::new(finding.rule, move |canvas| draw_in(&trial.run, finding, canvas)));
     }
     finding.chart.is_some().then(|| Sketch::new(finding.rule, move |canvas| chart::draw(run, finding, marks, canvas)))
 }

@@ -24,7 +24,8 @@ pub const RULE: Rule = Rule {
         method: "Batches are compared by their fingerprints. The same batch many times in a row is an error. Repeats \
                  that come soon or at regular intervals, within one epoch, are a warning.",
         quiet: "New epochs, sampling with replacement, and several passes over a batch within a step or by several \
-                optimizers. Training on one fixed tensor is a note.",
+                optimizers. Training on one fixed tensor is a note. So is one that is built anew at each step, unless \
+                it has the size of a typical mini-batch, such as 32 or 96, or is smaller than the evaluation set.",
         remedies: &[
             "next(iter(loader)) restarts the loader each time: create the iterator once.",
             "All workers read the same stream: split an IterableDataset with get_worker_info().",
@@ -44,6 +45,8 @@ const RECENT: f64 = 0.2;
 /// A batch with more samples than this is more likely a whole data set than a mini-batch, unless
 /// it is a power of two of at most the second size.
 const MINI_BATCH: (usize, usize) = (128, 512);
+/// A table with at most this many numbers, such as that of XOR, is a whole data set.
+const TOY: u64 = 16;
 
 struct Draw<'a> {
     pass: &'a Pass,
@@ -60,9 +63,20 @@ fn draws<'a>(track: &Track<'a>) -> Vec<Draw<'a>> {
     draws.filter(|draw| in_step.insert((draw.pass.step, draw.fingerprint))).collect()
 }
 
-fn looks_like_a_data_set(facts: &Facts, samples: usize) -> bool {
+/// Only its size can tell a whole data set from a mini-batch that is drawn again and again.
+fn looks_like_a_data_set(facts: &Facts, pass: &Pass) -> bool {
     let needs_all_data = facts.run.optimizers.values().any(|optimizer| optimizer.family() == OptimizerFamily::Lbfgs);
-    needs_all_data || samples > if samples.is_power_of_two() { MINI_BATCH.1 } else { MINI_BATCH.0 }
+    let samples = pass.sample_count();
+    // Nobody holds out more samples than they train on.
+    let is_outnumbered = facts.evaluations().iter().any(|evaluation| {
+        let first = evaluation.passes.iter().take_while(|own| own.step == evaluation.passes[0].step);
+        first.map(|own| own.sample_count()).sum::<usize>() > samples
+    });
+    let is_mini_batch = match samples {
+        _ if samples.is_power_of_two() => samples <= MINI_BATCH.1,
+        _ => samples <= MINI_BATCH.0 && (is_outnumbered || (samples % 3 == 0 && (samples / 3).is_power_of_two())),
+    };
+    needs_all_data || !is_mini_batch || pass.inputs.iter().all(|tensor| tensor.point.count() <= TOY && samples > 1)
 }
 
 fn stuck(facts: &Facts, draws: &[Draw]) -> Option<Finding> {
@@ -78,10 +92,8 @@ fn stuck(facts: &Facts, draws: &[Draw]) -> Option<Finding> {
     }
     let (first, steps) = (streak[0].pass.step, facts.run.since(streak[1].pass.step));
     let batches = last.pass.detail.loader.and_then(|loader| loader.batches);
-    let is_full_batch = batches.map_or(
-        last.pass.detail.loader.is_none() && looks_like_a_data_set(facts, last.pass.sample_count()),
-        |batches| batches == 1,
-    );
+    let is_full_batch = batches
+        .map_or(last.pass.detail.loader.is_none() && looks_like_a_data_set(facts, last.pass), |batches| batches == 1);
     if is_whole_run && (last.pass.is_reused() || is_full_batch) {
         let note = RULE.finding(
             Severity::Note,

@@ -172,7 +172,7 @@ fn check(facts: &Facts) -> Verdict {
         let Sign { names, headline, line } = found.or_else(|| odd_gains(facts, track, &layers))?;
         let severity = Severity::by_outcome(track.learning.has_learned());
         Some(
-            RULE.finding(severity, run.since(0), headline)
+            RULE.finding(severity, run.since(run.origin), headline)
                 .at(names)
                 .line(line)
                 .evidence("first_loss", track.loss.first().map(|first| first.1))

@@ -2,7 +2,7 @@
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::Point;
-use crate::model::facts::{Track, Trend};
+use crate::model::facts::{Reward, Track, Trend};
 use crate::support::words::{Num, counted};
 
 pub const RULE: Rule = Rule {
@@ -18,7 +18,8 @@ pub const RULE: Rule = Rule {
         method: "It is an error only with a second sign: the loss stays at chance level (the entropy of the classes, \
                  or the variance of the targets), it is almost constant, or no weight changes.",
         quiet: "A plateau after learning, and runs that are too short to tell. Without a second sign it is a note, \
-                since adversarial, policy and diffusion losses are often flat.",
+                since adversarial, policy and diffusion losses are often flat. If a reward is logged, that is judged \
+                in place of the loss.",
         remedies: &[
             "The targets do not belong to their inputs.",
             "The inputs carry no signal: look at a batch as the model gets it.",
@@ -33,6 +34,8 @@ const LEAST_STEPS: usize = 30;
 const STEPS_AT_CHANCE: usize = 80;
 /// A loss that varies by less than this fraction of itself is almost constant.
 const CONSTANT: f64 = 1e-4;
+/// A reward that gains less than this fraction has not improved.
+const BARELY: f64 = 0.1;
 
 /// What makes a flat loss a fault, rather than the nature of the objective.
 fn second_sign(facts: &Facts, track: &Track, trend: &Trend) -> Option<String> {
@@ -106,7 +109,27 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     Some(finding)
 }
 
+fn flat_reward(facts: &Facts, reward: &Reward) -> Option<Finding> {
+    let headline = format!(
+        "{} does not improve: {} at the start and {} at the end",
+        reward.name,
+        Num(reward.start),
+        Num(reward.end)
+    );
+    let finding = RULE
+        .finding(Severity::Note, facts.run.since(facts.run.first_step()), headline)
+        .evidence("first_reward", reward.start)
+        .evidence("last_reward", reward.end)
+        .chart("Reward", [(reward.name, reward.values.clone())])
+        .hint("a policy may explore for long before it improves; otherwise check that its actions affect the reward");
+    (reward.end - reward.start <= reward.resolution.max(BARELY * reward.start.abs()) && !reward.has_fallen())
+        .then_some(finding)
+}
+
 fn check(facts: &Facts) -> Verdict {
+    if let Some(reward) = facts.reward.as_ref().filter(|_| facts.is_policy()) {
+        return Ok(flat_reward(facts, reward).into_iter().collect());
+    }
     Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
 }
 

@@ -20,7 +20,8 @@ pub const RULE: Rule = Rule {
         method: "The last steps of the loss lie above its lowest level, by more than its noise and by a fifth. It is \
                  an error only with a second sign: the loss is worse than chance level, or the loss or the weights \
                  grow without bound.",
-        quiet: "Without a second sign it is a note, since a Q-learning loss often rises.",
+        quiet: "Without a second sign it is a note, since a Q-learning loss often rises. If a reward is logged, \
+                it is not even that.",
         remedies: &["The sign of the loss or of the update is wrong.", "The optimizer has maximize=True."],
     },
 };
@@ -49,12 +50,10 @@ fn has_fixed_targets(track: &Track) -> bool {
 
 fn second_sign(track: &Track, trend: &Trend, low: f64) -> Option<String> {
     let worse = track.chances.iter().find(|chance| {
-        let room = if chance.classes.is_some() {
-            WORSE_THAN_CHANCE
-        } else if has_fixed_targets(track) {
-            WORSE_THAN_THE_MEAN
-        } else {
-            4.0 * WORSE_THAN_THE_MEAN
+        let room = match chance.classes {
+            Some(_) => WORSE_THAN_CHANCE,
+            None if has_fixed_targets(track) => WORSE_THAN_THE_MEAN,
+            None => return false,
         };
         let own = &chance.trend;
         own.end > chance.level * room
@@ -95,6 +94,9 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let climb = loss.within(low_step..).final_stretch(|loss| loss > low + 2.0 * noise);
     let since = if trend.has_fallen { climb.first().map_or(low_step, |(step, _)| step) } else { track.first_step() };
     let sign = second_sign(track, trend, low);
+    if track.is_policy && sign.is_none() {
+        return None;
+    }
     let (severity, hint) = match sign {
         Some(_) => (
             Severity::Error,

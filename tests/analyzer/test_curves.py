@@ -1,0 +1,133 @@
+"""The summary's losses, evaluations and logged scalars are the program's own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+import traintape
+from harness import alarms, analyze, fit, report
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def summary(path):
+    lines = analyze(path, "--no-plots").stdout.split("\n\n")[1].splitlines()
+    return [tuple(part.strip() for part in line.strip().split("  ", 1)) for line in lines]
+
+
+def memorize(path, evaluate):
+    """Learns 256 random labels by heart. `evaluate` gets a function that gives the mean loss of some batches."""
+    model = nn.Sequential(nn.Linear(16, 128), nn.ReLU(), nn.Linear(128, 5))
+    optimizer, own = torch.optim.Adam(model.parameters(), 5e-3), []
+
+    def mean_loss(batches):
+        with torch.no_grad():
+            return torch.stack([F.cross_entropy(model(x), y) for x, y in batches]).mean().item()
+
+    with traintape.record(model, optimizer, path, strict=True):
+        for _ in range(10):
+            fit(model, optimizer, evaluate.training(25))
+            own.append(evaluate(mean_loss))
+    return list(zip(*own, strict=True))
+
+
+class Splits:
+    def __init__(self):
+        self.data = TensorDataset(torch.randn(768, 16), torch.randint(5, (768,)))
+        self.indices = {"train": torch.arange(256), "val": torch.arange(256, 768)}
+
+    def draw(self, indices, count):
+        return [self.data[indices[torch.randint(len(indices), (64,))]] for _ in range(count)]
+
+    def training(self, steps):
+        return self.draw(self.indices["train"], steps)
+
+
+class InOneLoop(Splits):
+    names = ("train", "val")
+
+    def __call__(self, mean_loss):
+        return [mean_loss(self.draw(self.indices[split], 4)) for split in self.indices]
+
+
+class InTwoCalls(Splits):
+    names = ("evaluation 1", "evaluation 2")
+
+    def __call__(self, mean_loss):
+        return mean_loss(self.draw(self.indices["train"], 4)), mean_loss(self.draw(self.indices["val"], 4))
+
+
+class ByTwoSamplers(Splits):
+    names = ("evaluation 1", "evaluation 2")
+
+    def __call__(self, mean_loss):
+        samplers = [SubsetRandomSampler(indices.tolist()) for indices in self.indices.values()]
+        return [mean_loss(DataLoader(self.data, 64, sampler=sampler)) for sampler in samplers]
+
+
+@pytest.mark.parametrize("splits", [InOneLoop, InTwoCalls, ByTwoSamplers])
+def test_each_split_has_its_own_curve(path, splits):
+    own = memorize(path, splits())
+    found = report(path)["run"]["evaluations"]
+    assert tuple(curve["name"] for curve in found) == splits.names
+    for curve, losses in zip(found, own, strict=True):
+        expected = [losses[0], losses[-1], min(losses), len(losses)]
+        assert [curve[key] for key in ("first", "last", "lowest", "values")] == pytest.approx(expected, rel=1e-5)
+    assert [finding["rule"] for finding in alarms(path)] == ["overfitting"]
+
+
+def test_a_noisy_loss_that_does_not_fall_does_not_seem_to(path):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    losses = 4 + 0.5 * torch.randn(400)
+    losses[0], losses[-1] = 4.97, 3.1
+    with traintape.record(model, optimizer, path, strict=True):
+        for loss in losses:
+            optimizer.zero_grad()
+            output = model(torch.randn(4, 1)).sum()
+            (output - output.detach() + loss).backward()
+            optimizer.step()
+    [loss] = report(path)["run"]["losses"]
+    assert (loss["first"], loss["last"]) == pytest.approx((4.97, 3.1))
+    assert loss["smoothed"] == pytest.approx({"first": 4, "last": 4}, abs=0.25)
+    assert ("loss", f"{loss['smoothed']['first']:.3g} → {loss['smoothed']['last']:.3g}") in summary(path)
+
+
+def test_the_learning_rate_the_metrics_and_the_reward_are_shown(path):
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    with traintape.record(model, optimizer, path, strict=True) as tape:
+        for step, rate in enumerate([0.01, 0.2, 0.1, 0.05]):
+            optimizer.param_groups[0]["lr"] = rate
+            fit(model, optimizer, [(torch.randn(8, 4), torch.randint(2, (8,)))])
+            tape.log(epoch=0, seconds=step, tokens=8, memory=1, val_accuracy=0.5 + step / 10, episode_return=step)
+    assert {
+        ("reward", "0 → 3 (episode_return)"),
+        ("logged", "val_accuracy 0.5 → 0.8; 4 more"),
+        ("learning rate", "0.01 → 0.2 → 0.05"),
+    } <= set(summary(path))
+
+
+def by_hand(hidden, weight, labels):
+    return -(hidden @ weight.T).log_softmax(1).gather(1, labels[:, None]).mean()
+
+
+@pytest.mark.parametrize("loss", [F.linear_cross_entropy, by_hand])
+def test_a_fused_loss_has_its_chance_level(path, loss):
+    class Fused(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": loss(x, self.weight, labels)}
+
+    model = Fused(16, 5, bias=False)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    with traintape.record(model, optimizer, path, strict=True):
+        for x, labels in DataLoader(TensorDataset(0.5 * torch.randn(6400, 16), torch.randint(5, (6400,))), 32):
+            optimizer.zero_grad()
+            model(x, labels)["loss"].backward()
+            optimizer.step()
+    assert "which is chance level: ln(5)" in alarms(path)[0]["message"]
