@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import time
@@ -155,6 +156,8 @@ def serve(workload: str, watcher: str, path: str) -> None:
     model, next_batch = WORKLOADS[workload]()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
     with WATCHERS[watcher](model, optimizer, Path(path)):
+        # The imports leave one full collection due. It takes several steps' time, and could fall into any turn.
+        gc.collect()
         for line in sys.stdin:
             began = time.perf_counter()
             for _ in range(int(line)):
