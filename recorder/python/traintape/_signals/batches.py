@@ -140,7 +140,7 @@ class Batches(Subscriber):
         if self._are_declared:
             self._record_declared(pass_)
             return
-        if loaded is not None and any([item.measured for item in loaded.items]):
+        if loaded is not None and any(item.measured for item in loaded.items):
             if not (layout := loaded.layout).is_settled:
                 layout.see_inputs(loaded.items, inputs)
             measured, targets = loaded.part(layout.inputs), loaded.part(layout.targets) if layout.is_settled else []

@@ -74,7 +74,10 @@ fn looks_like_a_data_set(facts: &Facts, pass: &Pass) -> bool {
     });
     let is_mini_batch = match samples {
         _ if samples.is_power_of_two() => samples <= MINI_BATCH.1,
-        _ => samples <= MINI_BATCH.0 && (is_outnumbered || (samples % 3 == 0 && (samples / 3).is_power_of_two())),
+        _ => {
+            samples <= MINI_BATCH.0
+                && (is_outnumbered || (samples.is_multiple_of(3) && (samples / 3).is_power_of_two()))
+        }
     };
     needs_all_data || !is_mini_batch || pass.inputs.iter().all(|tensor| tensor.point.count() <= TOY && samples > 1)
 }

@@ -148,7 +148,8 @@ fn overlaps(facts: &Facts) -> Option<Vec<Overlap>> {
         .take_while(|pass| pass.step == passes[0].step || !facts.begins_anew(pass.step))
         .collect();
     let training = training(&first_model);
-    Some(evaluations.filter_map(|evaluation| overlap(facts, &training, evaluation)).collect())
+    let held_out = evaluations.filter(|evaluation| !matches!(evaluation.name.as_str(), "train" | "training"));
+    Some(held_out.filter_map(|evaluation| overlap(facts, &training, evaluation)).collect())
 }
 
 fn judge(facts: &Facts, overlap: Overlap) -> Option<Finding> {
