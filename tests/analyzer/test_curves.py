@@ -113,6 +113,21 @@ def test_the_learning_rate_the_metrics_and_the_reward_are_shown(path):
     } <= set(summary(path))
 
 
+def test_a_policy_is_judged_by_a_few_running_means_and_not_by_a_bonus_that_is_switched_off(path):
+    model, means = nn.Linear(4, 2), [25.7, 19.8, 15.1, 12.4, 10.9, 9.9, 9.6]
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with traintape.record(model, optimizer, path, strict=True) as tape:
+        for mean in means:
+            for states in torch.randn(10, 16, 4):
+                policy = torch.distributions.Categorical(logits=model(states))
+                gain, entropy = (policy.log_prob(policy.sample()) * states[:, 0]).mean(), policy.entropy().mean()
+                optimizer.zero_grad()
+                (gain + 0.0 * entropy).backward()
+                optimizer.step()
+            tape.log(ep_rew_mean=mean)
+    assert [own["message"] for own in alarms(path)] == ["ep_rew_mean falls from 25.7 to 9.6, from step 0 on"]
+
+
 def by_hand(hidden, weight, labels):
     return -(hidden @ weight.T).log_softmax(1).gather(1, labels[:, None]).mean()
 

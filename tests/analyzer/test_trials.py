@@ -62,6 +62,26 @@ def test_a_model_that_is_drawn_anew_for_a_new_optimizer_is_a_new_trial(path):
     assert causes(path) == [("flat-loss", 2)]
 
 
+@pytest.mark.parametrize("client", ["copy.deepcopy(shared)", "local"])
+def test_federated_averaging_is_one_healthy_run(client):
+    found = launch(f"""
+        import copy
+        shared, local = nn.Linear(8, 4), nn.Linear(8, 4)
+        for round in range(5):
+            states = []
+            for _ in range(3):
+                (model := {client}).load_state_dict(shared.state_dict())
+                optimizer = torch.optim.Adam(model.parameters(), 3e-2)
+                for x in torch.randn(20, 32, 8):
+                    optimizer.zero_grad()
+                    nn.functional.cross_entropy(model(x), x[:, :4].argmax(1)).backward()
+                    optimizer.step()
+                states.append(copy.deepcopy(model.state_dict()))
+            shared.load_state_dict({{key: sum(state[key] for state in states) / 3 for key in states[0]}})
+    """)
+    assert "trials" not in found["run"] and causes("trace.parquet") == []
+
+
 def test_a_new_optimizer_alone_begins_no_trial(path):
     with traintape.record(model := mlp(), None, path, strict=True):
         for rate in (3e-3, 1e-3):

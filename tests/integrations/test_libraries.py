@@ -36,7 +36,8 @@ def test_lightning(record):
     assert trace.of("update", "net.0.weight")["step"].to_list() == list(range(8))
     assert trace.values("train_loss") == trace.values("loss")
     assert trace.of("criterion", phase="eval")["step"].to_list()[-4:] == [3, 3, 7, 7]
-    assert trace.values("val_loss") == trace.values("cross_entropy", "criterion", phase="eval")
+    of_batches = trace.values("cross_entropy", "criterion", phase="eval")[-4:]
+    assert trace.values("val_loss") == pytest.approx([sum(of_batches[:2]) / 2, sum(of_batches[2:]) / 2])
     assert [result["passed"] for result in trace.probed()] == [True] * 3
     assert alarms(trace.path) == []
 
@@ -53,6 +54,8 @@ def test_the_trainer(record):
         == sorted(set(trace.of("criterion", phase="eval")["step"]))
         == [1, 3]
     )
+    [evaluation] = report(trace.path)["run"]["evaluations"]
+    assert [evaluation["first"], evaluation["last"]] == trace.values("eval_loss")
     assert trace.of("batch", "targets", phase="train")["fingerprint"].n_unique() == 8
     assert len(trace.of("grad_output", "transformer.h.0.attn.c_attn")) == 8
     assert [result["passed"] for result in trace.probed()] == [True] * 3
@@ -83,6 +86,7 @@ def test_under_the_launcher_a_resumed_trainer_continues_its_run(program):
         launch("job")
     run = report("trace.parquet", "trace.1.parquet")["run"]
     assert (run["first_step"], run["steps"], run["skipped"]) == (0, 8, [])
+    assert len(run["evaluations"]) == 1
     assert Trace("trace.parquet").of("signal", "grad_after")["step"].unique().sort().to_list() == [4, 5, 6, 7]
     assert {"with_trainer": "transformers", "with_lightning": "lightning"}[program] in run["versions"]
 

@@ -159,14 +159,13 @@ fn takes_no_part(facts: &Facts, parameter: &Parameter) -> bool {
     is_untrained && (!parameter.is_always_frozen() || facts.is_never_called(parameter))
 }
 
-fn changes(run: &Run) -> (Option<Named>, Option<f64>) {
-    let updates = run
-        .parameters
+fn changes(parameters: &[&Parameter]) -> (Option<Named>, Option<f64>) {
+    let updates = parameters
         .iter()
         .flat_map(|parameter| parameter.updates.iter().map(move |update| (parameter, update.max.max(-update.min))));
     let largest = updates.filter(|(_, change)| change.is_finite()).max_by(|left, right| left.1.total_cmp(&right.1));
     let (mut total, mut elements) = (0.0, 0.0);
-    for parameter in &run.parameters {
+    for parameter in parameters {
         let size = parameter.updates.first().map_or(0, Point::count) as f64;
         total += size * parameter.mean_changes.iter().map(|(_, change)| change).sum::<f64>();
         elements += size * parameter.mean_changes.len() as f64;
@@ -203,7 +202,7 @@ impl Summary {
             run.parameters.iter().filter(|own| !(any_has_steps && own.grads.is_empty() && own.weights.is_empty()));
         let (aside, involved): (Vec<_>, Vec<_>) = present.partition(|own| takes_no_part(&facts, own));
         let count = |has: &dyn Fn(&Parameter) -> bool| involved.iter().filter(|parameter| has(parameter)).count();
-        let (largest_change, mean_change) = changes(run);
+        let (largest_change, mean_change) = changes(&involved);
         let (trials, mut curves) = (Trials::of(run, &facts.sample_counts), Curves::default());
         match &trials.all[..] {
             [] => curves.add(&facts, None),

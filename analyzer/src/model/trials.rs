@@ -12,8 +12,12 @@ use super::{Parameter, Pass, Point, Run, SampleCounts, Series, Site, median, par
 /// A step that changes the layers by this fraction of their size, and by ten times the usual, has drawn
 /// or loaded them anew.
 pub const REDRAWN: f64 = 0.3;
-/// Models that take turns faster than this are parts of one algorithm, such as the clients of federated learning.
+/// Models that take turns faster than this are parts of one algorithm, such as the inner loops of meta-learning.
 const LEAST_USUAL_STEPS: f64 = 8.0;
+/// A model that begins with less than this fraction of the first one's loss has been trained before.
+const HEAD_START: f64 = 0.6;
+/// With fewer turns, such a model may be of another task, or in a later phase of its own trial.
+const LEAST_TURNS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Trial {
@@ -75,11 +79,16 @@ fn changes_of_model(run: &Run) -> Vec<u64> {
     handovers(calls.into_values().chain(active.iter().map(|(_, span)| *span)).collect())
 }
 
+/// The later steps at which an optimizer begins without state.
+fn new_optimizers(run: &Run) -> Vec<u64> {
+    let counts = run.optimizer_steps.values().flat_map(Series::iter);
+    counts.filter(|&(step, count)| count <= 1.0 && step > run.first_step()).map(|(step, _)| step).collect()
+}
+
 /// The steps at which the same model begins with other weights and with a new optimizer.
 fn restarts(run: &Run) -> Vec<u64> {
     const LATER_STEPS: u64 = 5;
-    let counts = run.optimizer_steps.values().flat_map(Series::iter);
-    let fresh: Vec<_> = counts.filter(|&(step, count)| count <= 1.0 && step > run.first_step()).collect();
+    let fresh = new_optimizers(run);
     if fresh.is_empty() {
         return Vec::new();
     }
@@ -90,7 +99,17 @@ fn restarts(run: &Run) -> Vec<u64> {
         let usual = ratios.within(step + 1..=step + LATER_STEPS).median();
         ratios.at(*step).zip(usual).is_some_and(|(own, usual)| own > REDRAWN.max(10.0 * usual))
     };
-    fresh.into_iter().map(|(step, _)| step).filter(is_redrawn).collect()
+    fresh.into_iter().filter(is_redrawn).collect()
+}
+
+/// Whether the later ones begin with what the earlier ones have learned, as the rounds of federated learning do.
+fn builds_on_each_other(run: &Run, starts: &[u64]) -> bool {
+    let opening = |start: &u64| run.loss.within(*start..=start + 2).finite().median();
+    let turns = Vec::from_iter(starts.iter().copied().chain(new_optimizers(run)).collect::<BTreeSet<_>>());
+    let (early, late) = turns.split_at(turns.len() / 2);
+    let (first, later) = (early.iter().find_map(opening), late.iter().filter_map(opening).reduce(f64::max));
+    turns.len() >= LEAST_TURNS
+        && first.zip(later).is_some_and(|(first, later)| first > 0.0 && later < HEAD_START * first)
 }
 
 impl<'a> Trials<'a> {
@@ -106,7 +125,7 @@ impl<'a> Trials<'a> {
         let trial = |((&first_step, last_step), number)| Trial { number, first_step, last_step };
         let mut all: Vec<_> = starts.iter().zip(ends).zip(1..).map(trial).collect();
         let usual_steps = median(all.iter().map(|trial| (trial.last_step - trial.first_step + 1) as f64));
-        if all.len() < 2 || usual_steps < Some(LEAST_USUAL_STEPS) {
+        if all.len() < 2 || usual_steps < Some(LEAST_USUAL_STEPS) || builds_on_each_other(run, &starts) {
             all.clear();
             return Self { all, owners: HashMap::new() };
         }

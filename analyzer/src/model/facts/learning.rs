@@ -77,11 +77,11 @@ impl Learning {
     }
 
     /// For a policy, whose loss counts only if it ends as NaN or Inf.
-    pub fn by_reward(self, reward: &Reward) -> Self {
+    pub fn by_reward(self, reward: Option<&Reward>) -> Self {
         let (state, degree) = match self.state {
             State::Diverged => (State::Diverged, Degree::Somewhat),
-            _ if reward.has_risen() => (State::Learning, Degree::Well),
-            _ if reward.has_fallen() => (State::Worse, Degree::Somewhat),
+            _ if reward.is_some_and(Reward::has_risen) => (State::Learning, Degree::Well),
+            _ if reward.is_some_and(Reward::has_fallen) => (State::Worse, Degree::Somewhat),
             _ => (State::Unknown, Degree::Somewhat),
         };
         Self { state, degree, has_moved: state == State::Learning }

@@ -5,7 +5,9 @@ use traintape_schemas::roles::NameRole;
 use super::Trend;
 use crate::model::{Run, Series, quantile};
 
-const LEAST_VALUES: usize = 8;
+const LEAST_VALUES: usize = 5;
+/// Values are smoothed until their noise is this fraction of their range. A library's running mean needs none.
+const SMOOTH: f64 = 0.03;
 /// A running mean over episodes wanders with little noise, so a change must also be this fraction of the level.
 const LEAST_CHANGE: f64 = 0.2;
 /// A reward that was learned has fallen once this fraction of the gain is lost.
@@ -21,7 +23,7 @@ pub struct Reward<'a> {
     pub best: (u64, f64),
     /// The least change that is more than noise.
     pub resolution: f64,
-    /// Three in four of its last values are no higher than this.
+    /// Three in four of its last values are no higher than this, and neither is its end.
     late_high: f64,
 }
 
@@ -36,15 +38,16 @@ impl<'a> Reward<'a> {
         let name = Self::name_in(run)?;
         let values = Series::averaging(run.logged[name].finite().iter());
         let trend = Trend::of(&values).filter(|_| values.len() >= LEAST_VALUES)?;
-        let width = trend.width.max(3);
+        let range = values.peak()?.1 - values.trough()?.1;
+        let width = ((trend.noise / (SMOOTH * range)).powi(2) as usize).clamp(1, (values.len() / 10).max(1));
         let (start, end) = (values.head(width).median()?, values.tail(width).median()?);
         Some(Self {
             name,
             start,
             end,
-            best: values.blocks(width, Series::median).peak()?,
-            resolution: Trend { width, ..trend }.resolution(),
-            late_high: quantile(values.tail(width.max(values.len() / 5)).values(), 0.75)?,
+            best: values.blocks(width.max(3), Series::median).peak()?,
+            resolution: trend.resolution(),
+            late_high: quantile(values.tail(width.max(values.len() / 5)).values(), 0.75)?.max(end),
             values,
         })
     }

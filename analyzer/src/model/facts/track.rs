@@ -86,17 +86,15 @@ impl<'a> Track<'a> {
         let are_several = tracks.len() > 1;
         let tracks =
             tracks.into_iter().map(|(label, steps)| Self::new(run, counts, are_several.then_some(label), steps));
-        tracks.map(|track| track.judged_by(reward)).collect()
+        tracks.map(|track| track.judged_by(run, reward)).collect()
     }
 
-    fn judged_by(self, reward: Option<&Reward>) -> Self {
-        match reward.filter(|_| self.chance().is_none_or(|chance| chance.classes.is_none())) {
-            // A critic's targets move, so their variance is no level to beat.
-            Some(reward) => {
-                Self { learning: self.learning.by_reward(reward), is_policy: true, chances: Vec::new(), ..self }
-            }
-            None => self,
+    fn judged_by(self, run: &Run, reward: Option<&Reward>) -> Self {
+        if Reward::name_in(run).is_none() || self.chance().is_some_and(|chance| chance.classes.is_some()) {
+            return self;
         }
+        // A critic's targets move, so their variance is no level to beat.
+        Self { learning: self.learning.by_reward(reward), is_policy: true, chances: Vec::new(), ..self }
     }
 
     fn new(run: &'a Run, counts: &SampleCounts, label: Option<String>, steps: BTreeSet<u64>) -> Self {

@@ -35,6 +35,20 @@ fn curves_of(run: &Run) -> Vec<(String, Series)> {
     curves
 }
 
+fn mark_trials(canvas: &Canvas, timeline: &Timeline, trials: &Trials) -> Result<()> {
+    let mut taken = 0;
+    for trial in &trials.all {
+        let (x, label) = (timeline.steps.pixel(trial.first_step as f64), format!("trial {}", trial.number));
+        canvas::line(canvas, vec![(x, timeline.top), (x, timeline.bottom)], MUTED, 1)?;
+        let end = x + LABEL.width(&label) + 12;
+        if x >= taken && end <= timeline.steps.to {
+            LABEL.coloured(MUTED).write(canvas, &label, (x + 6, timeline.bottom - 12))?;
+            taken = end;
+        }
+    }
+    Ok(())
+}
+
 pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     let trials = Trials::of(run, &SampleCounts::new(&run.notes));
     let mut curves = if trials.all.is_empty() { curves_of(run) } else { curves_of_trials(run, &trials) };
@@ -55,6 +69,7 @@ pub fn draw(run: &Run, marks: &Marks, canvas: &Canvas) -> Result<()> {
     )?;
     marks.shade(canvas, &upper)?;
     upper.grid(canvas, &losses)?;
+    mark_trials(canvas, &upper, &trials)?;
     // The total goes first and is wider, so that a term that makes up all of it still shows.
     for ((_, series), colour) in &coloured {
         let is_wide = if run.components.is_empty() { series.len() < 150 } else { *colour == INK };

@@ -5,9 +5,11 @@ from typing import Any
 from traintape._inspect.objects import is_tensor, stored
 from traintape._integrations import Integration, LogMethod, TrainerStart, register
 from traintape._integrations._callback import Callback
+from traintape._runtime.context import Context
 from traintape._runtime.events import ScalarLogged
 from traintape._runtime.observers import Subscriber
-from traintape._runtime.patches import Undo, Wrapper, wrap_once_imported
+from traintape._runtime.patches import CallsByThread, Undo, Wrapper, wrap_once_imported
+from traintape._runtime.threads import current_thread_with_parent
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -55,48 +57,56 @@ class LightningCallback(Callback):
         self._stop(exception)
 
 
-class MetricObjects(Subscriber):
-    """Copies the values of logged `torchmetrics` objects as Lightning computes them, and never computes one itself."""
+class LoggedValues(Subscriber):
+    """Copies what a module logs as Lightning itself gives it: for each step, or reduced over the epoch."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._sanity_checks = CallsByThread()
 
     def install(self) -> list[Undo]:
-        result = "trainer.connectors.logger_connector.result:_ResultMetric"
-        wrappers = {f"{result}.update": self._update, f"{result}.compute": self._compute}
+        result = "trainer.connectors.logger_connector.result"
+        wrappers = {
+            f"{result}:_ResultMetric.update": self._update,
+            f"{result}:_ResultCollection.metrics": self._reduce,
+            "trainer.trainer:Trainer._run_sanity_check": self._sanity_checks.noting,
+        }
         return [undo for package in _PACKAGES for undo in wrap_once_imported(package, wrappers)]
 
     def _update(self, update: Wrapper, result: Any, /, *args: Any, **kwargs: Any) -> Any:
         returned = update(result, *args, **kwargs)
-        if self.threads.has_current():
-            self.guard.run(self._copy, result, stored(result, "_forward_cache"), True)
+        self.guard.run(self._copy, result, stored(result, "_forward_cache"), True)
         return returned
 
-    def _compute(self, compute: Wrapper, result: Any, /, *args: Any, **kwargs: Any) -> Any:
-        value = compute(result, *args, **kwargs)
-        if self.threads.has_current():
-            self.guard.run(self._copy, result, value, False)
-        return value
+    def _reduce(self, metrics: Wrapper, results: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Lightning asks for an epoch's values several times, and computes them once."""
+        waiting = [result for result in dict.values(results) if stored(result, "_computed") is None]
+        returned = metrics(results, *args, **kwargs)
+        for result in waiting:
+            self.guard.run(self._copy, result, stored(result, "_computed"), False)
+        return returned
 
     def _copy(self, result: Any, value: Any, is_of_step: bool) -> None:
-        is_wanted = not result.is_tensor and (result.meta.on_step or not is_of_step)
+        if self._sanity_checks.current() is not None or not self.threads.may_be_helped_by(current_thread_with_parent()):
+            return
+        meta = result.meta
+        is_wanted = meta.on_step if is_of_step else meta.on_epoch
         if is_wanted and is_tensor(value) and value.numel() == 1 and (reading := self.meter.number(value)):
-            self.emit(ScalarLogged, result.meta.forked_name(is_of_step), value, reading)
+            name = meta.name if is_of_step else meta.forked_name(False)
+            is_one_of_several = meta.add_dataloader_idx and meta.dataloader_idx is not None
+            self.emit(ScalarLogged, name + f"/dataloader_idx_{meta.dataloader_idx}" * is_one_of_several, value, reading)
 
 
 def _global_step(loop: Any) -> int:
     return int(loop.trainer.global_step)
 
 
-def _log_methods(package: str) -> list[LogMethod]:
-    connector = f"{package}.trainer.connectors.logger_connector.logger_connector"
-    return [
-        LogMethod(f"{package}.core.module", "LightningModule.log", ("name", "value")),
-        LogMethod(connector, "_LoggerConnector.log_metrics", None),
-    ]
-
+_CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
 
 register(
     Integration(
         callbacks=[LightningCallback],
-        log_methods=[method for package in _PACKAGES for method in _log_methods(package)],
+        log_methods=[LogMethod(f"{name}.{_CONNECTOR}", "_LoggerConnector.log_metrics", None) for name in _PACKAGES],
         trainer_starts=[TrainerStart(name, "loops.fit_loop:_FitLoop.on_run_start", _global_step) for name in _PACKAGES],
         optimizer_wrappers={"*lightning*.LightningOptimizer": "_optimizer"},
         exit_signals={"*lightning*.SIGTERMException": "SIGTERM"},

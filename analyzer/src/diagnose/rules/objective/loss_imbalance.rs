@@ -121,6 +121,8 @@ fn check(facts: &Facts) -> Verdict {
     Ok(facts
         .tracks
         .iter()
+        // A critic's loss dwarfs the policy's, and the entropy bonus is often switched off.
+        .filter(|track| !track.is_policy)
         .flat_map(|track| {
             let is_untrained = track.learning.state == State::AtChance
                 && track.chance().is_some_and(|chance| chance.classes.is_some())

@@ -71,6 +71,9 @@ fn harm(track: &Track, onset: u64, until: u64, ratio: f64) -> Option<String> {
         let at_once = ratio > 1.0 && step <= until;
         return (has_jumped || at_once).then(|| format!("{jump}, and is no longer finite at step {step}"));
     }
+    if track.is_policy && track.learning.state != State::Worse {
+        return None;
+    }
     let end = track.trend.as_ref()?.end;
     if has_jumped && !track.learning.has_reached(Degree::Well) && (onset == track.first_step() || end > level) {
         return Some(format!("{jump}, and ends at {}", Num(end)));

@@ -2,8 +2,10 @@
 
 use traintape_schemas::column;
 
+use traintape_schemas::roles::OptimizerFamily;
+
 use crate::diagnose::rule::prelude::*;
-use crate::model::{Series, median};
+use crate::model::{Run, Series, median, within};
 use crate::support::words::counted;
 
 pub const RULE: Rule = Rule {
@@ -17,7 +19,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "An optimizer's state is reset again and again.",
         method: "The step count in the optimizer's state returns to 1 three times or more.",
-        quiet: "A change of optimizer between phases, a resumed run, a new model for each fold, and optimizers \
+        quiet: "A change of optimizer between phases, a resumed run, other weights for each fold or client, and optimizers \
                 without state.",
         remedies: &[
             "The optimizer is created inside the loop: create it once.",
@@ -29,10 +31,24 @@ pub const RULE: Rule = Rule {
 /// Fewer are changes between phases.
 const LEAST_RESETS: usize = 3;
 
+/// Whether a step begins with new tensors or with loaded weights, as each client's turn does in federated learning.
+fn has_other_weights(run: &Run, step: u64) -> bool {
+    run.parameters.iter().filter(|own| own.is_held()).any(|parameter| {
+        // Adam's first step moves no element by more than the learning rate, and weight decay adds little.
+        let is_adam = run.family_of(parameter) == Some(OptimizerFamily::Adam);
+        let most = run.rate_of(parameter).and_then(|rates| rates.at(step)).filter(|_| is_adam).map(|rate| 2.0 * rate);
+        let update = within(&parameter.updates, step..=step, |own| own.step).first();
+        let was_loaded = update.zip(most).is_some_and(|(update, most)| update.max.max(-update.min) > most);
+        was_loaded || parameter.grads.first().is_some_and(|first| first.step == step)
+    })
+}
+
 fn judge(facts: &Facts, optimizer: &str, ages: &Series) -> Option<Finding> {
     let run = facts.run;
     let ages = ages.filter(|step, _| !run.is_skipped(step));
-    let is_reset = |pair: &&[(u64, f64)]| pair[1].1 <= pair[0].1.min(1.0) && !facts.begins_anew(pair[1].0);
+    let is_reset = |pair: &&[(u64, f64)]| {
+        pair[1].1 <= pair[0].1.min(1.0) && !facts.begins_anew(pair[1].0) && !has_other_weights(run, pair[1].0)
+    };
     let resets: Vec<u64> = ages.0.windows(2).filter(is_reset).map(|pair| pair[1].0).collect();
     let (&since, &until) = (resets.first()?, resets.last().filter(|_| resets.len() >= LEAST_RESETS)?);
     let period = median(resets.windows(2).map(|pair| (pair[1] - pair[0]) as f64))? as usize;

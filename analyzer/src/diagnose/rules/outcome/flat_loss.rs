@@ -127,7 +127,8 @@ fn flat_reward(facts: &Facts, reward: &Reward) -> Option<Finding> {
 }
 
 fn check(facts: &Facts) -> Verdict {
-    if let Some(reward) = facts.reward.as_ref().filter(|_| facts.is_policy()) {
+    if facts.is_policy() {
+        let reward = facts.reward.as_ref().ok_or_else(|| Need::Reward.lacking(facts))?;
         return Ok(flat_reward(facts, reward).into_iter().collect());
     }
     Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())

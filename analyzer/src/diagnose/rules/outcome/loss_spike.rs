@@ -188,7 +188,8 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
 }
 
 fn check(facts: &Facts) -> Verdict {
-    Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
+    // A policy's loss jumps with each rollout.
+    Ok(facts.tracks.iter().filter(|track| !track.is_policy).filter_map(|track| judge(facts, track)).collect())
 }
 
 #[cfg(test)]
