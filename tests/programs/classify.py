@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import time
 import threading
 
 import torch
@@ -113,6 +114,8 @@ def one_rank(rank, store, last_act):
     if rank == 0:
         print(digest(model.parameters()), flush=True)
     torch.distributed.destroy_process_group()
+    # A gloo thread that still frees a collective's tensors while Python finalizes aborts the process.
+    time.sleep(0.5)
 
 
 def children(method, last_act=None):
