@@ -86,6 +86,19 @@ def test_an_output_that_nobody_uses_is_a_note_and_a_detached_loss_is_not(path, i
     assert finding["severity"] == severity and "side" in finding["message"]
 
 
+def test_a_generator_behind_a_detach_is_cut_off_and_has_nothing_thrown_away(path):
+    models = {"generator": nn.Linear(4, 8), "critic": nn.Linear(8, 1)}
+    optimizers = {name: torch.optim.Adam(model.parameters()) for name, model in models.items()}
+    with traintape.record(models, optimizers, path, strict=True):
+        for _ in range(30):
+            for name, target in (("critic", 0.0), ("generator", 1.0)):
+                scores = models["critic"](models["generator"](torch.randn(16, 4)).detach())
+                optimizers[name].zero_grad()
+                F.binary_cross_entropy_with_logits(scores, torch.full_like(scores, target)).backward()
+                optimizers[name].step()
+    assert rules(path)[0] == "missing-gradient" and "discarded-gradient" not in rules(path)
+
+
 def test_a_loss_that_does_not_fall_gets_no_clean_bill_of_health(path):
     train(
         path,

@@ -20,7 +20,7 @@ pub const RULE: Rule = Rule {
                   constant.",
         method: "After weighting, one term is 100 times as large as another that does not improve, or 1,000 times as \
                  large as one that does. Or one term never changes while the others do.",
-        quiet: "A small regulariser.",
+        quiet: "A small regulariser, and the terms of a policy whose reward is logged.",
         remedies: &[
             "One term is summed and the others are averaged: use the same reduction for all.",
             "The targets of one term are in large units: standardise them.",

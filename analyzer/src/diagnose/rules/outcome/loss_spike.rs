@@ -23,7 +23,8 @@ pub const RULE: Rule = Rule {
         method: "The loss rises by 8 standard deviations and by twice its recent range, and undoes 40% of the run's \
                  progress. The finding says what was unusual in that batch, and which layers moved. It is a warning \
                  if the loss never recovers.",
-        quiet: "Noise from small batches, and rounding errors. A spike from which the loss recovers is a note.",
+        quiet: "Noise from small batches, rounding errors, and the loss of a policy whose reward is logged. A spike \
+                from which the loss recovers is a note.",
         remedies: &[
             "One batch has outliers, or a placeholder for missing values such as -9999.",
             "Old weights or a new optimizer are loaded in the middle of the run.",

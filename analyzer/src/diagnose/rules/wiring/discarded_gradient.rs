@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use traintape_schemas::{Kind, Phase, column};
 
 use crate::diagnose::rule::prelude::*;
-use crate::model::{Pass, Run, Series};
+use crate::model::{Backward, Pass, Run, Series};
 use crate::support::words::{counted, some_of};
 
 pub const RULE: Rule = Rule {
@@ -63,7 +63,7 @@ fn fates(run: &Run) -> Vec<(u64, Fate)> {
     let mut settle = |passes: Vec<usize>, fate| {
         passes.into_iter().for_each(|at| fates[at] = fates[at].filter(|&known| known == Fate::Consumed).or(Some(fate)))
     };
-    let mut at = 0;
+    let (mut at, take_turns) = (0, run.stepping().len() > 1);
     for backwards in run.backwards.chunk_by(|left, right| left.step == right.step) {
         let step = backwards[0].step;
         for backward in backwards {
@@ -82,6 +82,12 @@ fn fates(run: &Run) -> Vec<(u64, Fate)> {
             // An optimizer that is built for each step is unknown during the backward pass.
             if backwards.iter().all(|backward| !backward.norms.contains_key(&part.optimizer)) {
                 waiting.drain().for_each(|(_, passes)| settle(passes, Fate::Consumed));
+            }
+            // Where optimizers take turns, a pass that misses the one it was meant for has a cut in its graph.
+            let misses_it =
+                |backward: &Backward| backward.norms.get(&part.optimizer).is_some_and(|own| own.after == Some(0.0));
+            if take_turns && run.step(step).len() == 1 && backwards.iter().all(misses_it) {
+                settle((at - backwards.len()..at).collect(), Fate::Consumed);
             }
             let is_lost = !part.is_skipped
                 && found_nothing(run, &part.optimizer, step) == Some(true)
