@@ -3,8 +3,8 @@
 import hashlib
 import os
 import sys
-import time
 import threading
+import time
 
 import torch
 import torch.nn.functional as F
