@@ -9,6 +9,9 @@ use crate::Moments;
 
 const BLOCK_ELEMENTS: usize = 512;
 const BRANCHES: usize = 8;
+/// Changed blocks lie far apart and in no cache. So many are touched at once, so that the waits for memory overlap.
+const FETCHED_TOGETHER: usize = 16;
+const CACHE_LINE: usize = 64;
 /// The blocks of each kind that [`Table::seems_unchanged`] reads.
 const SPOT_CHECKS: usize = 16;
 
@@ -22,8 +25,29 @@ pub struct Table {
     next_in_turn: usize,
 }
 
+/// Merging in pairs takes five square roots for each part, so that is left to unusual numbers.
 fn merged(parts: &[Moments]) -> Moments {
-    parts.iter().copied().fold(Moments::default(), Moments::merge)
+    let finite: u64 = parts.iter().map(|part| part.finite).sum();
+    let share = 1.0 / finite as f64;
+    let average = |value: &dyn Fn(&Moments) -> f64| -> f64 {
+        parts.iter().map(|part| part.finite as f64 * share * value(part)).sum()
+    };
+    let mean = average(&|part| part.mean);
+    let variance = average(&|part| part.std.powi(2) + (part.mean - mean).powi(2));
+    let is_finite = |part: &Moments| part.finite > 0 && part.nans + part.positive_infs + part.negative_infs == 0;
+    if !(parts.iter().all(is_finite) && (1e-280..1e280).contains(&variance)) {
+        return parts.iter().copied().fold(Moments::default(), Moments::merge);
+    }
+    Moments {
+        finite,
+        zeros: parts.iter().map(|part| part.zeros).sum(),
+        mean,
+        std: variance.sqrt(),
+        mean_abs: average(&|part| part.mean_abs),
+        min: parts.iter().map(|part| part.min).fold(f64::INFINITY, f64::min),
+        max: parts.iter().map(|part| part.max).fold(f64::NEG_INFINITY, f64::max),
+        ..Moments::default()
+    }
 }
 
 fn blocks<'a>(table: &HostTensor<'a>) -> Option<(&'a [u8], impl Fn(usize) -> Moments + use<'a>)> {
@@ -44,7 +68,7 @@ impl Table {
 
     /// Reads these rows again, and gives the moments of the whole table. `None` if it has another layout by now.
     pub fn refresh(&mut self, table: &HostTensor, rows: &HostTensor) -> Option<Moments> {
-        let (_, read) = blocks(table).filter(|(bytes, _)| bytes.len() == self.bytes)?;
+        let (bytes, read) = blocks(table).filter(|(bytes, _)| bytes.len() == self.bytes)?;
         let count = table.shape().next()?;
         let width = table.numel() / count;
         let rows = rows.contiguous::<i64>()?.iter().filter_map(|row| usize::try_from(*row).ok());
@@ -53,7 +77,13 @@ impl Table {
         changed.sort_unstable();
         changed.dedup();
         self.lately_changed = changed.iter().copied().step_by(1 + changed.len() / SPOT_CHECKS).collect();
-        changed.iter().for_each(|at| self.levels[0][*at] = read(*at));
+        let block_bytes = BLOCK_ELEMENTS * table.dtype().size();
+        for group in changed.chunks(FETCHED_TOGETHER) {
+            let lines = (0..block_bytes).step_by(CACHE_LINE);
+            let places = lines.flat_map(|line| group.iter().map(move |at| at * block_bytes + line));
+            std::hint::black_box(places.filter_map(|place| bytes.get(place)).fold(0, |all, byte| all ^ byte));
+            group.iter().for_each(|at| self.levels[0][*at] = read(*at));
+        }
         for level in 1..self.levels.len() {
             changed.iter_mut().for_each(|at| *at /= BRANCHES);
             changed.dedup();
