@@ -41,9 +41,7 @@ def _coordinates(tensor: Tensor) -> tuple[list[Tensor], Tensor]:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.sparse_coo:
-        return tensor.values()
-    return tensor.coalesce().values() if tensor.is_cpu else _coordinates(tensor)[1]
+    return _coordinates(tensor)[1] if tensor.layout == torch.sparse_coo else tensor.values()
 
 
 def _compressed_coordinates(tensor: Tensor) -> tuple[list[Tensor], Tensor]:
