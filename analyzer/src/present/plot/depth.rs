@@ -1,11 +1,14 @@
 //! Sizes by depth: a row for each layer, and a line for the start, the middle and the end of the run.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use plotters::prelude::*;
 use traintape_schemas::Kind;
 
 use super::axis::Axis;
 use super::canvas::{self, ALARM, Canvas, GRID, INK, LABEL, MARGIN, MUTED, PALETTE, TOP, WIDTH, short_name};
+use super::like_layers;
 use super::marks::Marks;
 use super::timeline::BOTTOM;
 use crate::model::facts::Flow;
@@ -102,16 +105,26 @@ pub fn levels(
     quantity: &str,
     absent: &str,
 ) -> Result<()> {
-    let (labels, lines): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
-    let rows = Rows::draw(canvas, marks, layers)?;
+    let groups = like_layers::groups(layers);
+    let order = groups.concat();
+    let in_order = |(label, line): (String, Vec<Option<f64>>)| (label, order.iter().map(|at| line[*at]).collect());
+    let (labels, lines): (Vec<_>, Vec<Vec<_>>) = lines.into_iter().map(in_order).unzip();
+    let rows = Rows::draw(canvas, marks, &Vec::from_iter(order.iter().map(|at| layers[*at])))?;
     let axis = Axis::log(lines.iter().flatten().flatten().copied(), (rows.left, WIDTH - MARGIN));
     for (x, label) in axis.ticks(90) {
         canvas::line(canvas, vec![(x, TOP), (x, BOTTOM)], GRID, 1)?;
         LABEL.centred().write(canvas, &label, (x, BOTTOM + 16))?;
     }
+    let mut spans: Vec<Range<usize>> = Vec::new();
+    for group in &groups {
+        let first = spans.last().map_or(0, |span| span.end);
+        canvas::line(canvas, vec![(axis.from, rows.edges(first).0), (axis.to, rows.edges(first).0)], GRID, 1)?;
+        spans.push(first..first + group.len());
+    }
+    let grouping = if groups.len() > 1 { "; like layers are grouped" } else { "" };
     LABEL.coloured(MUTED).centred().write(
         canvas,
-        &format!("{quantity}, on a log scale"),
+        &format!("{quantity}, on a log scale{grouping}"),
         ((axis.from + axis.to) / 2, BOTTOM + 38),
     )?;
     canvas.draw(&Rectangle::new([(axis.from, TOP), (axis.to, BOTTOM)], MUTED))?;
@@ -124,7 +137,8 @@ pub fn levels(
             .map(|(row, level)| level.map(|level| (axis.pixel(level), rows.centre(row))))
             .collect();
         // With hundreds of layers of several kinds, a line is all zigzag; dots show the bands.
-        for stretch in points.split(Option::is_none).filter(|_| layers.len() <= 100) {
+        let stretches = spans.iter().flat_map(|span| points[span.clone()].split(Option::is_none));
+        for stretch in stretches.filter(|_| layers.len() <= 100 || groups.len() > 1) {
             canvas::line(canvas, stretch.iter().flatten().copied().collect(), colour, if is_roomy { 2 } else { 1 })?;
         }
         points

@@ -6,6 +6,7 @@ mod canvas;
 mod chart;
 mod depth;
 mod heat_map;
+mod like_layers;
 mod loss;
 mod marks;
 mod overlay;
