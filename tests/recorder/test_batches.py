@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import traintape
 from harness import PROGRAMS, Trace, python
@@ -113,3 +114,17 @@ def test_a_carried_state_is_no_part_of_the_batch(path):
             outputs.square().mean().backward()
             optimizer.step()
     assert Trace(path).of("batch", "inputs")["role"].to_list() == [None, None, None, "computed", None, "computed"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_has_its_epochs(path, workers):
+    model, data = nn.Linear(3, 1), torch.utils.data.TensorDataset(torch.randn(12, 3), torch.randn(12, 1))
+    loader = StatefulDataLoader(data, 4, shuffle=True, num_workers=workers, persistent_workers=bool(workers))
+    with traintape.record(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), path, strict=True):
+        for _ in range(3):
+            for inputs, targets in loader:
+                F.mse_loss(model(inputs), targets).backward()
+                optimizer.step()
+    loaders = [json.loads(detail)["loader"] for detail in Trace(path).of("pass")["detail"]]
+    assert [(own["id"], own["epoch"]) for own in loaders] == [(0, step // 3) for step in range(9)]
+    assert loaders[-1]["batches"] == 3

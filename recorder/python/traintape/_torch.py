@@ -126,7 +126,9 @@ _INNER_CLIP = (nn.utils.clip_grad, "_clip_grads_with_norm_")
 CLIP_FUNCTION = _INNER_CLIP if hasattr(*_INNER_CLIP) else (nn.utils, "clip_grad_norm_")
 
 #: Attributes that are read with `stored`, which gives None for a missing one.
-SCALER_SCALE, SCALER_IS_ENABLED, ITERATOR_SAMPLER = "_scale", "_enabled", "_index_sampler"
+SCALER_SCALE, SCALER_IS_ENABLED = "_scale", "_enabled"
+ITERATOR_SAMPLER, ITERATOR_DATA_SET = "_index_sampler", "_dataset"
+ITERATOR_COLLATE, ITERATOR_YIELDED = "_collate_fn", "_num_yielded"
 #: The functions that run a module's hooks and an optimizer's, for `is_reentered`.
 MODULE_CALL, OPTIMIZER_STEP = "_call_impl", "wrapper"
 

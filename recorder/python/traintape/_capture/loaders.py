@@ -37,9 +37,10 @@ def _is_whole_number(kind: type) -> bool:
     return kind is int or (kind.__module__ == "numpy" and issubclass(kind, numbers.Integral))
 
 
-def _subset(data_loader: DataLoader[Any]) -> tuple[int, int] | None:
-    """The number and the sum of the indices that its sampler draws from, if that keeps a list of them."""
-    sampler = stored(stored(data_loader, "batch_sampler"), "sampler", stored(data_loader, "sampler"))
+def _subset(iterator: Any) -> tuple[int, int] | None:
+    """The number of the indices that its sampler draws from and their hash in any order, if it keeps a list of them."""
+    outer = stored(iterator, _torch.ITERATOR_SAMPLER)
+    sampler = stored(outer, "sampler", outer)
     indices = stored(sampler, "indices", sampler)
     if (type(indices) is torch.Tensor and indices.is_cpu) or type(indices).__module__ == "numpy":
         with _torch.unobserved():
@@ -47,7 +48,7 @@ def _subset(data_loader: DataLoader[Any]) -> tuple[int, int] | None:
     if type(indices) not in (list, tuple, range):
         return None
     are_numbers = all(map(_is_whole_number, set(map(type, indices))))
-    return (len(indices), sum(map(int, indices))) if are_numbers else None
+    return (len(indices), sum(map(hash, zip(indices)))) if are_numbers else None
 
 
 class Loaders(Observer):
@@ -55,7 +56,7 @@ class Loaders(Observer):
         super().__init__(context)
         self._lengths = Lengths()
         self._by_data_set: WeakIdentityMap[dict[tuple[int, int] | None, Loader]] = WeakIdentityMap()
-        self._by_iterator: WeakIdentityMap[Loader] = WeakIdentityMap()
+        self._by_iterator: WeakIdentityMap[Loader | None] = WeakIdentityMap()
 
     def install(self) -> list[Undo]:
         if _torch.LOADER_ITERATOR is None:
@@ -73,28 +74,29 @@ class Loaders(Observer):
 
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)
-        if self.threads.may_be_helped_by(current_thread_with_parent()):
-            self.guard.run(self._begin_epoch, loader, iterator)
+        is_known = issubclass(type(iterator), _torch.LOADER_ITERATOR)
+        if is_known and self.threads.may_be_helped_by(current_thread_with_parent()):
+            self.guard.run(self._begin_epoch, iterator, loader)
         return iterator
 
-    def _begin_epoch(self, data_loader: DataLoader[Any], iterator: Any) -> None:
-        if not issubclass(type(iterator), _torch.LOADER_ITERATOR):
-            return
+    def _begin_epoch(self, iterator: Any, owner: object) -> Loader:
+        """The `owner` stands in for a data set that cannot be held weakly, such as a list."""
         # Loaders that are built anew for each epoch have their data set in common.
-        key = stored(data_loader, "dataset")
+        key = stored(iterator, _torch.ITERATOR_DATA_SET)
         if is_tensor(key):
             key = key.untyped_storage() if key.layout == torch.strided and key._base is None else None
-        by_subset = self._by_data_set.get(key) or self._by_data_set.get(data_loader) or {}
+        by_subset = self._by_data_set.get(key) or self._by_data_set.get(owner) or {}
         try:
             self._by_data_set[key] = by_subset
-        except TypeError:  # A list, which cannot be held weakly.
-            self._by_data_set[data_loader] = by_subset
-        loader = by_subset.setdefault(_subset(data_loader), Loader())
+        except TypeError:
+            self._by_data_set[owner] = by_subset
+        loader = by_subset.setdefault(_subset(iterator), Loader())
         loader.epoch += 1
-        loader.has_own_collate_function = stored(data_loader, "collate_fn") is not default_collate
+        loader.has_own_collate_function = stored(iterator, _torch.ITERATOR_COLLATE) is not default_collate
         loader.batches, loader.yielded, loader.batch_size = None, 0, batch_size(iterator)
         self._by_iterator[iterator] = loader
         self.emit(EpochBegan, loader)
+        return loader
 
     def _next(self, fetch: Callable[..., Any], iterator: Any) -> Any:
         try:
@@ -102,14 +104,17 @@ class Loaders(Observer):
         except StopIteration:
             if loader := self._by_iterator.get(iterator):
                 loader.counted = loader.yielded or loader.counted
+                self._by_iterator[iterator] = None  # One with persistent workers serves the next epoch too.
             raise
         if self.threads.may_be_helped_by(current_thread_with_parent()):
             self.guard.run(self._yielded, iterator, batch)
         return batch
 
     def _yielded(self, iterator: Any, batch: Any) -> None:
-        if (loader := self._by_iterator.get(iterator)) is None:  # It was started before the recording.
-            self._by_iterator[iterator] = loader = Loader(epoch=0, batch_size=batch_size(iterator))
+        # It was started before the recording, or by a subclass with an `__iter__` of its own.
+        if (loader := self._by_iterator.get(iterator)) is None:
+            loader = self._begin_epoch(iterator, iterator)
+            loader.yielded = 0 if stored(iterator, _torch.ITERATOR_YIELDED) == 1 else None
         if loader.batches is None:
             loader.batches = self._lengths.of(iterator) or loader.counted
         if loader.yielded is not None:
