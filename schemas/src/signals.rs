@@ -117,6 +117,9 @@ signals! {
     GENERATOR = "generator", Pass, Always;
     /// N, if the first loss subtracts N predictions and N targets by broadcasting them to an N × N matrix.
     BROADCAST = "broadcast", Pass, Always;
+    /// In the first training pass, if no loader is used: the most samples of its first input's shape that one of the
+    /// program's variables holds.
+    SAMPLES_AT_HAND = "samples_at_hand", Pass, Always;
     /// The number of the pipeline stage that runs the pass.
     PIPELINE_STAGE = "pipeline_stage", Pass, Always;
     /// A scalar with a graph that the program held when it ended, before the backward pass of that scalar.

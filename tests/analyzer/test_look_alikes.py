@@ -123,3 +123,11 @@ def test_the_summary_has_the_programs_norm_before_clipping_and_names_blocks(path
     assert run["clipping"]["norm_before"] == pytest.approx({"first": norms[0].item(), "last": norms[-1].item()}, 1e-4)
     assert 0 < cut < 40 and f"which cut it to 1 in {cut} of 40 steps" in analyze(path, "--no-plots").stdout
     assert {own["name"] for own in run["largest_gradients"]} == {"wrapper.blocks.0", "wrapper.blocks.1"}
+
+
+@pytest.mark.parametrize(("samples", "expected"), [(64, []), (80, []), (1000, ["duplicate-batch"])])
+@pytest.mark.parametrize("index", [slice(64), torch.arange(64)])
+def test_one_batch_is_stuck_only_if_the_program_has_many_more_samples(path, samples, expected, index):
+    inputs, model = torch.randn(samples, 8), nn.Linear(8, 4)
+    train(path, model, (F.cross_entropy(model(inputs[index]), inputs[index, :4].argmax(1)) for _ in range(60)))
+    assert rules(path) == expected

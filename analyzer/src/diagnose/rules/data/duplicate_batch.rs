@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use traintape_schemas::roles::OptimizerFamily;
+use traintape_schemas::signals;
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::facts::Track;
@@ -25,7 +26,7 @@ pub const RULE: Rule = Rule {
                  that come soon or at regular intervals, within one epoch, are a warning.",
         quiet: "New epochs, sampling with replacement, and several passes over a batch within a step or by several \
                 optimizers. Training on one fixed tensor is a note. So is one that is built anew at each step, unless \
-                it has the size of a typical mini-batch, such as 32 or 96, or is smaller than the evaluation set.",
+                it has the size of a mini-batch and the program holds or evaluates many more samples.",
         remedies: &[
             "next(iter(loader)) restarts the loader each time: create the iterator once.",
             "All workers read the same stream: split an IterableDataset with get_worker_info().",
@@ -47,6 +48,8 @@ const RECENT: f64 = 0.2;
 const MINI_BATCH: (usize, usize) = (128, 512);
 /// A table with at most this many numbers, such as that of XOR, is a whole data set.
 const TOY: u64 = 16;
+/// A training split is more than this fraction of all the data.
+const LEAST_SPLIT: f64 = 0.3;
 
 struct Draw<'a> {
     pass: &'a Pass,
@@ -63,7 +66,7 @@ fn draws<'a>(track: &Track<'a>) -> Vec<Draw<'a>> {
     draws.filter(|draw| in_step.insert((draw.pass.step, draw.fingerprint))).collect()
 }
 
-/// Only its size can tell a whole data set from a mini-batch that is drawn again and again.
+/// Only sizes can tell a whole data set from a mini-batch that is drawn again and again.
 fn looks_like_a_data_set(facts: &Facts, pass: &Pass) -> bool {
     let needs_all_data = facts.run.optimizers.values().any(|optimizer| optimizer.family() == OptimizerFamily::Lbfgs);
     let samples = pass.sample_count();
@@ -72,13 +75,11 @@ fn looks_like_a_data_set(facts: &Facts, pass: &Pass) -> bool {
         let first = evaluation.passes.iter().take_while(|own| own.step == evaluation.passes[0].step);
         first.map(|own| own.sample_count()).sum::<usize>() > samples
     });
-    let is_mini_batch = match samples {
-        _ if samples.is_power_of_two() => samples <= MINI_BATCH.1,
-        _ => {
-            samples <= MINI_BATCH.0
-                && (is_outnumbered || (samples.is_multiple_of(3) && (samples / 3).is_power_of_two()))
-        }
-    };
+    let is_small = samples <= if samples.is_power_of_two() { MINI_BATCH.1 } else { MINI_BATCH.0 };
+    let is_round = samples.is_power_of_two() || (samples.is_multiple_of(3) && (samples / 3).is_power_of_two());
+    let at_hand = facts.run.signals.of(signals::SAMPLES_AT_HAND).first().and_then(|own| own.value);
+    let is_a_part = at_hand.map_or(is_round, |at_hand| (samples as f64) < LEAST_SPLIT * at_hand);
+    let is_mini_batch = is_small && (is_outnumbered || is_a_part);
     needs_all_data || !is_mini_batch || pass.inputs.iter().all(|tensor| tensor.point.count() <= TOY && samples > 1)
 }
 
