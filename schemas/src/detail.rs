@@ -227,6 +227,18 @@ pub struct Pass {
     pub split: Option<String>,
     /// Whether gradients were enabled.
     pub differentiable: bool,
+    /// As in [`Step`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thread: Option<u32>,
+}
+
+/// The end of a step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Step {
+    /// Threads with models of their own are numbered. The first has no number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thread: Option<u32>,
 }
 
 /// The layers of a `mode` row.

@@ -1,7 +1,9 @@
 """Several models in one trace: trials are judged by themselves, and copies are not counted."""
 
 import copy
+import json
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,6 +122,54 @@ def test_the_launcher_finds_any_number_of_trials():
     assert [own["first_step"] for own in found["run"]["trials"]] == list(range(0, 480, 12))
     assert causes("trace.parquet") == [("non-finite", 38)]
     assert "in the batch's inputs" in found["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("every", ["1", "5"])
+def test_trials_in_threads_have_their_own_numbers_and_verdicts(every):
+    found = launch(
+        """
+        import json, sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        from torch.utils.data import DataLoader, TensorDataset
+        sys.setswitchinterval(1e-5)
+        all_three = threading.Barrier(3)
+
+        def trial(number):
+            x = torch.randn(1100 + 32 * number, 16)
+            y = torch.randint(4, (len(x),)) if number == 1 else x[:, :4].argmax(1)
+            model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
+            optimizer, losses, evaluations = torch.optim.Adam(model.parameters(), 3e-3), [], []
+            loader = DataLoader(TensorDataset(x[100:], y[100:]), 32, shuffle=True, drop_last=True)
+            for epoch in range(3):
+                for inputs, targets in loader:
+                    if number < 3 and len(losses) < 80:
+                        all_three.wait(60)
+                    if number != 4:
+                        optimizer.zero_grad()
+                    (loss := nn.functional.cross_entropy(model(inputs), targets)).backward()
+                    nn.utils.clip_grad_norm_(model.parameters(), 10.0 + number)
+                    optimizer.step()
+                    losses.append(loss.item())
+                with torch.no_grad():
+                    evaluations.append(nn.functional.cross_entropy(model(x[:100]), y[:100]).item())
+            return [losses[0], losses[-1], evaluations[0], evaluations[-1], len(losses)]
+
+        with open("logs.json", "w") as file:
+            json.dump(list(ThreadPoolExecutor(3).map(trial, range(5))), file)
+        """,
+        "--every",
+        every,
+    )
+    run, logs = found["run"], json.loads(Path("logs.json").read_text())
+    assert len(run["trials"]) == 5 and run["steps"] == sum(own[-1] for own in logs)
+    ours = [
+        [loss["first"], loss["last"], evaluation["first"], evaluation["last"], rate["values"]]
+        for loss, evaluation, rate in zip(run["losses"], run["evaluations"], run["learning_rates"], strict=True)
+    ]
+    numbers = [ours.index(pytest.approx(own)) + 1 for own in logs]
+    analyze("share", "trace.parquet", "--anonymize", "-o", "report.zip", status=0)
+    expected = [("flat-loss", numbers[1]), ("stale-gradient", numbers[4])]
+    assert causes("trace.parquet") == causes("report.zip") == expected
 
 
 def test_a_reloaded_model_is_not_counted():

@@ -198,7 +198,7 @@ impl Need {
                 Self::BackwardNorms.is_met(facts) || !run.signals.of(signals::UNCLIPPED_NORM).is_empty()
             }
             Self::Updates => parameters.iter().any(|parameter| !parameter.updates.is_empty()),
-            Self::Generator => !run.generator.is_empty(),
+            Self::Generator => !run.generator.is_empty() && run.why_unseen("threads").is_none(),
             Self::Probe => run.probes.iter().any(|(_, check, _)| check == name::BATCH_INDEPENDENCE),
             Self::Signal(signal) => !run.signals.of(signal).is_empty(),
             Self::Ranks => facts.ranks.len() > 1,
@@ -273,6 +273,9 @@ impl Need {
             Self::Updates => {
                 let reason = run.why_unseen("updates").or(run.why_unseen("parameters"));
                 reason.unwrap_or("the trace has no weight updates").into()
+            }
+            Self::Generator if run.why_unseen("threads").is_some() => {
+                "several threads train, and all draw from the same random generator".into()
             }
             Self::Generator => {
                 by_front_end("the trace has no generator states", "tch does not show its generator's state").into()

@@ -38,6 +38,9 @@ pub struct Loss {
     #[serde(flatten)]
     pub ends: Ends,
     pub smoothed: Ends,
+    /// Whether its steps alternate with those of another loss, as in a GAN.
+    #[serde(skip)]
+    pub takes_turns: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -87,8 +90,13 @@ impl Curves {
         for track in &facts.tracks {
             let (loss, optimizer) = (loss_of(run, track), track.label.clone());
             self.learning_rates.extend(Curve::of(optimizer.as_deref().unwrap_or_default(), &track.rate, trial));
+            let begins_within = |own: &Track, other: &Track| {
+                other.first_step() < own.first_step() && Some(&own.first_step()) < other.steps.last()
+            };
+            let takes_turns =
+                facts.tracks.iter().any(|other| begins_within(track, other) || begins_within(other, track));
             let ends = Ends::of(loss).zip(Ends::smoothed(loss));
-            self.losses.extend(ends.map(|(ends, smoothed)| Loss { optimizer, trial, ends, smoothed }));
+            self.losses.extend(ends.map(|(ends, smoothed)| Loss { optimizer, trial, ends, smoothed, takes_turns }));
         }
         let evaluations = facts.evaluations();
         self.evaluations.extend(evaluations.iter().filter_map(|own| Curve::of(&own.name, &own.loss, trial)));

@@ -17,6 +17,7 @@ pub struct Step {
     /// Empty for a loop that updates by hand.
     pub optimizer: String,
     pub is_skipped: bool,
+    pub thread: u32,
 }
 
 /// The norm of an optimizer's gradients around a backward pass. It is NaN if any is not finite.

@@ -1,7 +1,6 @@
 //! A run's [signals](traintape_schemas::signals), each measurement with the place where it was taken.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
 use traintape_schemas::signals::Signal;
 use traintape_schemas::{Phase, Role, Text};
@@ -45,8 +44,9 @@ impl Signals {
         self.0.values_mut().for_each(|measurements| measurements.sort_by_key(|own| (own.step, own.order)));
     }
 
-    pub(super) fn within(&self, steps: RangeInclusive<u64>) -> Self {
-        let cut = self.0.iter().map(|(name, all)| (name.clone(), within(all, steps.clone(), |own| own.step).to_vec()));
+    /// What `cut` leaves of each signal's measurements.
+    pub(super) fn cut(&self, cut: impl Fn(&[Measurement]) -> Vec<Measurement>) -> Self {
+        let cut = self.0.iter().map(|(name, all)| (name.clone(), cut(all)));
         Self(cut.filter(|(_, measurements)| !measurements.is_empty()).collect())
     }
 

@@ -104,8 +104,7 @@ fn opening(comparison: &Comparison) -> Vec<String> {
 }
 
 fn run_line(run: &Summary) -> String {
-    let losses =
-        run.curves.losses.iter().map(|loss| format!("; loss {} → {}", Num(loss.ends.first), Num(loss.ends.last)));
+    let losses = run.curves.losses.iter().map(|loss| format!("; loss {}", super::curves::ends(&loss.smoothed)));
     let steps = if run.first_step > 0 {
         span(run.first_step, run.steps.saturating_sub(1))
     } else {

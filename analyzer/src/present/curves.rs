@@ -74,7 +74,8 @@ pub fn lines(run: &Summary) -> Vec<(&'static str, String)> {
     for trial in run.trials.iter().take(MOST_TRIALS) {
         let own = labelled(run, Some(trial.number));
         let parts: String = own.iter().map(|(label, text)| format!("; {label} {text}")).collect();
-        lines.push(("trial", format!("{}, {}{parts}", trial.number, span(trial.first_step, trial.last_step))));
+        let among = if trial.thread.is_some() { "among " } else { "" };
+        lines.push(("trial", format!("{}, {among}{}{parts}", trial.number, span(trial.first_step, trial.last_step))));
     }
     let more = run.trials.len().saturating_sub(MOST_TRIALS);
     lines.extend((more > 0).then(|| ("trial", format!("and {} more", Count(more as u64)))));

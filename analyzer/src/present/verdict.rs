@@ -49,14 +49,12 @@ fn hole(run: &Summary) -> Option<String> {
 /// With no fault to blame, a loss that does not fall is only a note. The reader must not take the run for healthy.
 fn stagnation(report: &Report) -> Option<String> {
     // Losses that take turns, as a GAN's do, are not meant to fall.
-    let has_adversaries = report.run.curves.losses.iter().any(|loss| loss.optimizer.is_some());
+    let has_adversaries = report.run.curves.losses.iter().any(|loss| loss.takes_turns);
     report.findings.iter().find_map(|finding| {
         let what = match finding.rule {
-            RuleId::FlatLoss | RuleId::RisingLoss if has_adversaries && report.run.curves.rewards.is_empty() => {
-                return None;
-            }
-            RuleId::FlatLoss if report.run.curves.rewards.is_empty() => "the loss does not improve",
-            RuleId::FlatLoss => "the reward does not improve",
+            RuleId::FlatLoss if finding.evidence.contains_key("last_reward") => "the reward does not improve",
+            RuleId::FlatLoss | RuleId::RisingLoss if has_adversaries => return None,
+            RuleId::FlatLoss => "the loss does not improve",
             RuleId::RisingLoss => "the loss rises",
             RuleId::FallingReward => "the reward falls",
             _ => return None,

@@ -184,6 +184,7 @@ pub(crate) enum Event {
     /// The terms of the loss whose backward pass came last.
     Components(Vec<Component>),
     Step {
+        thread: u32,
         optimizer: Option<Text>,
         ending: Ending,
         observations: Vec<Observation>,

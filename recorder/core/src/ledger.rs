@@ -3,12 +3,14 @@
 //! None of them is known when a row is observed: a forward pass opens the next step only if a
 //! backward follows, and which optimizer will step shows last. So rows are held until the step
 //! ends. Rows held for too long go out on a best guess, since a hung run may be killed at any time.
+//!
+//! Threads that train at once each fill a step of their own, and take its number from one count.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use traintape_schemas::signals::{Scope, Signal};
-use traintape_schemas::{Kind, Phase, Role, Row, Text, name};
+use traintape_schemas::{Kind, Phase, Role, Row, Text, detail, name};
 
 use crate::event::{Ending, Event, Observation, with_value};
 use crate::losses::Losses;
@@ -27,20 +29,31 @@ struct Held {
     since: Instant,
 }
 
-pub(crate) struct Ledger {
-    began: Instant,
-    /// Events in order, from the first whose numbers are still on a device.
-    waiting: VecDeque<(Event, Instant)>,
+/// The step that one trainer is in.
+#[derive(Default)]
+struct Current {
+    /// `None` until a later trainer's first training row.
+    step: Option<u64>,
     held: VecDeque<Held>,
-    finished: Vec<Row>,
-    order: u64,
-    step: u64,
-    /// Whether the current step has anything in it but descriptions.
-    step_is_used: bool,
-    /// The optimizers that have ended the current step.
+    /// The optimizers that have ended the step.
     stepped: HashSet<Option<Text>>,
     losses: Losses,
     logged: HashMap<Text, u32>,
+}
+
+pub(crate) struct Ledger {
+    began: Instant,
+    /// Events in order, each with its trainer, from the first whose numbers are still on a device.
+    waiting: VecDeque<(Event, usize, Instant)>,
+    /// The one of the trainer at `place`, which has left an empty one among the `others`.
+    current: Current,
+    place: usize,
+    others: Vec<Current>,
+    finished: Vec<Row>,
+    order: u64,
+    last_step: u64,
+    /// Whether the last step has anything in it but descriptions.
+    step_is_used: bool,
     training_loaders: HashSet<u32>,
     ages: Ages,
     pub outcomes: Outcomes,
@@ -52,14 +65,13 @@ impl Ledger {
         Self {
             began: Instant::now(),
             waiting: VecDeque::new(),
-            held: VecDeque::new(),
+            current: Current { step: Some(start_step), ..Current::default() },
+            place: 0,
+            others: vec![Current::default()],
             finished: Vec::new(),
             order: 0,
-            step: start_step,
+            last_step: start_step,
             step_is_used: false,
-            stepped: HashSet::default(),
-            losses: Losses::default(),
-            logged: HashMap::default(),
             training_loaders: HashSet::default(),
             ages: Ages::default(),
             outcomes: Outcomes::default(),
@@ -69,24 +81,44 @@ impl Ledger {
 
     /// The last step's number plus one.
     pub fn steps(&self) -> u64 {
-        self.step + u64::from(self.step_is_used)
+        self.last_step + u64::from(self.step_is_used)
     }
 
-    pub fn push(&mut self, event: Event) {
+    fn step(&self) -> u64 {
+        self.current.step.unwrap_or(self.last_step)
+    }
+
+    fn turn_to(&mut self, trainer: usize) {
+        if trainer != self.place {
+            self.others.resize_with(self.others.len().max(trainer + 1), Current::default);
+            let next = std::mem::take(&mut self.others[trainer]);
+            self.others[self.place] = std::mem::replace(&mut self.current, next);
+            self.place = trainer;
+        }
+    }
+
+    fn for_each_trainer(&mut self, work: impl Fn(&mut Self)) {
+        for trainer in 0..self.others.len() {
+            self.turn_to(trainer);
+            work(self);
+        }
+    }
+
+    pub fn push(&mut self, event: Event, trainer: usize) {
         if self.waiting.is_empty() && event.is_settled() {
-            self.apply(event, Instant::now());
+            self.apply(event, trainer, Instant::now());
         } else {
-            self.waiting.push_back((event, Instant::now()));
+            self.waiting.push_back((event, trainer, Instant::now()));
         }
         self.advance();
     }
 
     /// Takes in the events whose numbers have arrived.
     fn advance(&mut self) {
-        while let Some((event, at)) = self.waiting.pop_front_if(|(event, _)| event.is_settled()) {
-            self.apply(event, at);
+        while let Some((event, trainer, at)) = self.waiting.pop_front_if(|(event, ..)| event.is_settled()) {
+            self.apply(event, trainer, at);
         }
-        if self.held.len() > MOST_HELD {
+        if self.current.held.len() > MOST_HELD {
             self.release(MOST_HELD / 2, None, true);
         }
     }
@@ -94,8 +126,10 @@ impl Ledger {
     /// The rows that are ready for the file, with those that have been held for too long.
     pub fn take_rows(&mut self) -> Vec<Row> {
         self.advance();
-        let stale = self.held.partition_point(|held| held.since.elapsed() > LONGEST_HOLD);
-        self.release(stale, None, true);
+        self.for_each_trainer(|ledger| {
+            let stale = ledger.current.held.partition_point(|held| held.since.elapsed() > LONGEST_HOLD);
+            ledger.release(stale, None, true);
+        });
         // As many are likely to follow, and growing to that size would copy them over and over.
         let room = Vec::with_capacity(self.finished.len() + self.finished.len() / 8);
         std::mem::replace(&mut self.finished, room)
@@ -104,7 +138,7 @@ impl Ledger {
     /// Holds nothing back any longer.
     pub fn release_all(&mut self) {
         self.advance();
-        self.release(self.held.len(), None, true);
+        self.for_each_trainer(|ledger| ledger.release(ledger.current.held.len(), None, true));
     }
 
     pub fn rows_ready(&self) -> usize {
@@ -113,35 +147,42 @@ impl Ledger {
 
     /// Lets go of everything, numbers that never arrived counting as lost.
     pub fn drain(&mut self) {
-        while let Some((event, at)) = self.waiting.pop_front() {
-            self.apply(event, at);
+        while let Some((event, trainer, at)) = self.waiting.pop_front() {
+            self.apply(event, trainer, at);
         }
-        self.end_step(None, &Ending::Unfinished, Vec::new(), Instant::now());
+        self.for_each_trainer(|ledger| ledger.end_step(0, None, &Ending::Unfinished, Vec::new(), Instant::now()));
+    }
+
+    /// Adds a row to the last step, after [`drain`](Self::drain).
+    pub fn add_last(&mut self, row: Row) {
+        self.current.step = None;
+        self.finish(row);
     }
 
     pub fn seconds(&self, at: Instant) -> f64 {
         at.duration_since(self.began).as_secs_f64()
     }
 
-    fn apply(&mut self, event: Event, at: Instant) {
+    fn apply(&mut self, event: Event, trainer: usize, at: Instant) {
+        self.turn_to(trainer);
         match event {
             Event::Observed(observation) => self.observe(observation, at),
             Event::Backward(backward) => {
                 let row = Row {
-                    backward: Some(self.losses.backwards),
+                    backward: Some(self.current.losses.backwards),
                     role: backward.is_repeat.then_some(Role::Repeat),
                     ..Row::new(Kind::Backward, name::LOSS)
                 };
-                let row = match self.losses.add(&backward) {
+                let row = match self.current.losses.add(&backward) {
                     Some(root) => with_value(row, root),
                     None => row,
                 };
                 self.hold(row, None, at);
             }
             Event::Components(terms) => {
-                self.losses.add_components(terms);
+                self.current.losses.add_components(terms);
             }
-            Event::Step { optimizer, ending, mut observations, checks } => {
+            Event::Step { thread, optimizer, ending, mut observations, checks } => {
                 let missing = observations.iter().chain(&checks).filter(|own| own.is_missing_gradient()).count();
                 self.outcomes.count_missing_gradients(optimizer.as_ref(), checks.is_empty(), missing);
                 if self.outcomes.first_harm.is_none()
@@ -151,7 +192,7 @@ impl Ledger {
                     observations.extend(checks);
                 }
                 if ending.happened() != Some(false) {
-                    self.end_step(optimizer, &ending, observations, at);
+                    self.end_step(thread, optimizer, &ending, observations, at);
                 }
             }
         }
@@ -163,9 +204,9 @@ impl Ledger {
             return;
         };
         match row.kind {
-            Kind::GradInput | Kind::GradOutput => row.backward = self.losses.backwards.checked_sub(1),
+            Kind::GradInput | Kind::GradOutput => row.backward = self.current.losses.backwards.checked_sub(1),
             Kind::Signal if Signal::of_row(&row.name).is_some_and(|signal| signal.scope == Scope::Backward) => {
-                row.backward = self.losses.backwards.checked_sub(1)
+                row.backward = self.current.losses.backwards.checked_sub(1)
             }
             Kind::Pass => row.value = Some(self.seconds(at)),
             _ => {}
@@ -174,16 +215,23 @@ impl Ledger {
     }
 
     fn hold(&mut self, row: Row, pass: Option<Pass>, since: Instant) {
-        self.held.push_back(Held { row, pass, since });
+        self.current.held.push_back(Held { row, pass, since });
     }
 
-    fn end_step(&mut self, optimizer: Option<Text>, ending: &Ending, observations: Vec<Observation>, at: Instant) {
+    fn end_step(
+        &mut self,
+        thread: u32,
+        optimizer: Option<Text>,
+        ending: &Ending,
+        observations: Vec<Observation>,
+        at: Instant,
+    ) {
         let unfinished = matches!(ending, Ending::Unfinished);
-        self.release(self.held.len(), optimizer.as_ref(), unfinished);
-        if !unfinished && self.stepped.contains(&optimizer) {
+        self.release(self.current.held.len(), optimizer.as_ref(), unfinished);
+        if !unfinished && (self.current.stepped.contains(&optimizer) || self.current.step.is_none()) {
             self.open_step();
         }
-        for row in std::mem::take(&mut self.losses).into_rows() {
+        for row in std::mem::take(&mut self.current.losses).into_rows() {
             self.hold(row, None, at);
         }
         for observation in observations {
@@ -191,30 +239,32 @@ impl Ledger {
         }
         if !unfinished {
             let row = Row::new(Kind::Step, optimizer.clone().unwrap_or_default());
+            let row = if thread > 0 { row.with_detail(&detail::Step { thread: Some(thread) }) } else { row };
             self.hold(
                 Row { role: ending.is_skipped().then_some(Role::Skipped), value: Some(self.seconds(at)), ..row },
                 None,
                 at,
             );
         }
-        self.release(self.held.len(), optimizer.as_ref(), false);
+        self.release(self.current.held.len(), optimizer.as_ref(), false);
         if !unfinished {
-            self.stepped.insert(optimizer);
-            self.outcomes.end(self.step, ending.is_skipped());
+            self.current.stepped.insert(optimizer);
+            self.outcomes.end(self.step(), ending.is_skipped());
         }
     }
 
     fn open_step(&mut self) {
-        self.step += 1;
+        self.last_step += 1;
+        self.current.step = Some(self.last_step);
         self.step_is_used = false;
-        self.stepped.clear();
-        self.logged.clear();
+        self.current.stepped.clear();
+        self.current.logged.clear();
     }
 
     /// Finishes the oldest held rows. The first that is training opens the next step.
     fn release(&mut self, count: usize, optimizer: Option<&Text>, backward_may_come: bool) {
         for _ in 0..count {
-            let Some(Held { mut row, pass, .. }) = self.held.pop_front() else { return };
+            let Some(Held { mut row, pass, .. }) = self.current.held.pop_front() else { return };
             if let Some(pass) = &pass {
                 row.pass = Some(pass.id());
                 row.phase = Some(pass.phase(&mut self.training_loaders, backward_may_come));
@@ -223,14 +273,15 @@ impl Ledger {
                 }
             }
             let is_training = row.phase == Some(Phase::Train) || row.kind == Kind::Backward;
+            let is_over = !self.current.stepped.is_empty() || self.current.step.is_none();
             // An optimizer may step within the backward pass, whose further gradients still belong to that step.
-            if is_training && !matches!(row.kind, Kind::GradInput | Kind::GradOutput) && !self.stepped.is_empty() {
+            if is_training && !matches!(row.kind, Kind::GradInput | Kind::GradOutput) && is_over {
                 self.open_step();
             }
             let is_description = row.kind.is_description();
             self.step_is_used |= !is_description;
             if row.role == Some(Role::Logged) {
-                let times = self.logged.entry(row.name.clone()).or_default();
+                let times = self.current.logged.entry(row.name.clone()).or_default();
                 row.call = Some(std::mem::replace(times, *times + 1));
             } else if !is_description && (is_training || pass.is_none()) {
                 row.optimizer = row.optimizer.or_else(|| optimizer.cloned());
@@ -243,7 +294,7 @@ impl Ledger {
     }
 
     fn finish(&mut self, mut row: Row) {
-        (row.step, row.order) = (self.step, self.order);
+        (row.step, row.order) = (self.step(), self.order);
         self.order += 1;
         self.outcomes.read(&row);
         self.finished.push(row);

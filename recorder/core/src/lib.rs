@@ -32,6 +32,7 @@ mod spikes;
 mod state;
 mod step;
 mod summary;
+mod threads;
 mod units;
 mod writer;
 

@@ -12,7 +12,6 @@ use traintape_schemas::privacy::Key;
 use traintape_schemas::privacy::file::Header;
 use traintape_schemas::{FORMAT_VERSION, Kind, Row, name};
 
-use crate::event::{Event, Observation, Source};
 use crate::state::{Sink, State};
 use crate::writer::{self, LONGEST_CLOSE, Turn, Writer};
 use crate::{Error, Options, Summary, exit, lock};
@@ -199,10 +198,9 @@ impl Closer {
         let Sink::Writing(writer) = std::mem::replace(&mut state.sink, Sink::Ended) else { return None };
         state.ledger.drain();
         end.dropped_rows = state.ledger.lost_rows;
-        state.ledger.push(Event::Observed(Observation::new(Row::new(Kind::Run, name::END), Source::Nothing)));
-        state.ledger.drain();
+        state.ledger.add_last(Row::new(Kind::Run, name::END));
         let (rows, steps) = (state.ledger.take_rows(), state.ledger.steps() - self.start_step);
-        let avoidable_cost = state.schedule.avoidable_cost();
+        let avoidable_cost = state.threads.trainer(None).schedule.avoidable_cost();
         // The writer takes this lock when it comes for rows.
         drop(state);
         let closed = writer.finish(rows, end);

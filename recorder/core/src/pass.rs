@@ -37,6 +37,7 @@ pub(crate) struct Facts {
 #[derive(Debug)]
 struct Shared {
     id: u64,
+    thread: u32,
     entry: Entry,
     evaluation: Option<String>,
     detailed: bool,
@@ -66,6 +67,10 @@ impl Pass {
     /// The pass's number in the run.
     pub fn id(&self) -> u64 {
         self.0.id
+    }
+
+    pub(crate) fn thread(&self) -> u32 {
+        self.0.thread
     }
 
     /// Whether tensor statistics are due in this pass.
@@ -137,6 +142,7 @@ impl Pass {
             place,
             split: split.flatten(),
             differentiable: self.0.entry.differentiable,
+            thread: Some(self.0.thread).filter(|thread| *thread > 0),
         }
     }
 
@@ -163,12 +169,11 @@ impl Pass {
     }
 }
 
-/// Groups outermost calls into passes. A pass lasts until a loss, a backward, a step or a new
+/// Groups one thread's outermost calls into passes. A pass lasts until a loss, a backward, a step or a new
 /// batch. Calls with and without gradients go to separate passes, which may interleave, as a
 /// student's and a teacher's do.
 #[derive(Debug, Default)]
 pub(crate) struct Passes {
-    count: u64,
     differentiable: Option<Pass>,
     without_gradients: Option<Pass>,
     latest: Option<Pass>,
@@ -178,16 +183,15 @@ pub(crate) struct Passes {
 }
 
 impl Passes {
-    /// The pass that a call belongs to, and whether the call begins it.
-    pub fn enter(&mut self, entry: Entry, detailed: bool) -> (Pass, bool) {
+    /// The pass that a call belongs to, and whether the call begins it. A new one gets this `id`.
+    pub fn enter(&mut self, id: u64, thread: u32, entry: Entry, detailed: bool) -> (Pass, bool) {
         let slot = if entry.differentiable { &mut self.differentiable } else { &mut self.without_gradients };
         let open = slot.clone().filter(|pass| entry.chained || !pass.facts().has_loss);
         let begins = open.is_none();
         let pass = open.unwrap_or_else(|| {
             let evaluation = self.evaluation.clone();
-            Pass(Arc::new(Shared { id: self.count, entry, evaluation, detailed, facts: Mutex::default() }))
+            Pass(Arc::new(Shared { id, thread, entry, evaluation, detailed, facts: Mutex::default() }))
         });
-        self.count += u64::from(begins);
         *slot = Some(pass.clone());
         self.latest = Some(pass.clone());
         if begins

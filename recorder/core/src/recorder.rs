@@ -72,12 +72,16 @@ impl Recorder {
         state.observe(row, None, Source::Tensor { reading, scale: None });
     }
 
+    /// From now on, what the calling thread reports is of the passes and steps of this number. All threads begin
+    /// with 0. Those that train different models need different numbers.
+    pub fn assign_thread(&self, number: u32) {
+        self.state().threads.assign(number);
+    }
+
     /// An outermost call of `module`. Returns its pass, and whether the call begins it.
     pub fn enter(&self, module: &Text, entry: Entry) -> (Pass, bool) {
         let mut state = self.state();
-        let in_next_step = entry.differentiable || state.passes.step_has_begun();
-        let detailed = if in_next_step { state.schedule.next_is_due() } else { state.schedule.last_was_due() };
-        let (pass, begins) = state.passes.enter(entry, detailed);
+        let (pass, begins) = state.threads.enter(entry, &self.options);
         if begins {
             state.observe(Row::new(Kind::Pass, module.clone()), Some(&pass), Source::Nothing);
         }
@@ -86,28 +90,28 @@ impl Recorder {
 
     /// Whether a training pass that began now would be detailed.
     pub fn next_is_detailed(&self) -> bool {
-        self.state().schedule.next_is_due()
+        self.state().threads.trainer(None).schedule.next_is_due()
     }
 
     /// Makes the next call begin a new pass, because there is a new batch.
     pub fn end_pass(&self) {
-        self.state().passes.close();
+        self.state().threads.passes().close();
     }
 
     /// Whether a pass is under way, which further calls would join.
     pub fn is_in_pass(&self) -> bool {
-        self.state().passes.is_open()
+        self.state().threads.passes().is_open()
     }
 
     /// Marks the coming passes as an evaluation of this name, or ends the mark. Returns the mark
     /// that it replaces.
     pub fn mark_evaluation(&self, evaluation: Option<String>) -> Option<String> {
-        self.state().passes.mark(evaluation)
+        self.state().threads.passes().mark(evaluation)
     }
 
     /// The pass that a loss, with or without a gradient, would be counted to now.
     pub fn current_pass(&self, differentiable: bool) -> Option<Pass> {
-        self.state().passes.source(differentiable)
+        self.state().threads.passes().source(differentiable)
     }
 
     /// A pass's [inputs](name::INPUTS) or [targets](name::TARGETS).
@@ -180,15 +184,16 @@ impl Recorder {
     /// A backward pass begins.
     pub fn begin_backward(&self, backward: Backward) {
         let mut state = self.state();
-        (state.scale, state.reached_a_pass) = (backward.scale.clone(), false);
-        state.reached_sites.clear();
+        let trainer = state.threads.trainer(None);
+        (trainer.scale, trainer.reached_a_pass) = (backward.scale.clone(), false);
+        trainer.reached_sites.clear();
         state.push(Event::Backward(backward));
     }
 
     /// The backward pass under way has reached a forward pass, which makes that one training.
     pub fn reach(&self, pass: &Pass) {
         pass.facts().reached_by_backward = true;
-        self.state().reached_a_pass = true;
+        self.state().threads.trainer(Some(pass)).reached_a_pass = true;
     }
 
     /// The gradient at a module's input or output.
@@ -196,10 +201,11 @@ impl Recorder {
         self.reach(&site.pass);
         let kind = if site.side == Kind::Input { Kind::GradInput } else { Kind::GradOutput };
         let mut state = self.state();
-        if !state.reached_sites.insert(digest((site.pass.id(), kind, &site.name, site.call, site.index))) {
+        let trainer = state.threads.trainer(Some(&site.pass));
+        if !trainer.reached_sites.insert(digest((site.pass.id(), kind, &site.name, site.call, site.index))) {
             return;
         }
-        let scale = state.scale.clone();
+        let scale = trainer.scale.clone();
         state.observe(site_row(kind, site), Some(&site.pass), Source::Tensor { reading, scale });
     }
 
@@ -207,10 +213,11 @@ impl Recorder {
     pub fn end_backward(&self, mut components: Vec<Component>) {
         let mut state = self.state();
         // A loss that was cut off from the model still makes the pass before it a training pass.
-        if let Some(pass) = state.passes.source(true).filter(|_| !state.reached_a_pass) {
+        if let Some(pass) = state.threads.passes().source(true).filter(|_| !state.threads.trainer(None).reached_a_pass)
+        {
             pass.facts().reached_by_backward = true;
         }
-        state.passes.close();
+        state.threads.passes().close();
         for component in &mut components {
             component.name = unreserved(&component.name);
         }
@@ -219,7 +226,7 @@ impl Recorder {
 
     /// Starts to collect what goes with a step of this optimizer, or of a loop without one.
     pub fn begin_step(&self, optimizer: Option<&Text>) -> Step {
-        Step::new(optimizer.cloned(), self.state().schedule.plan(optimizer))
+        Step::new(optimizer.cloned(), self.state().threads.trainer(None).schedule.plan(optimizer))
     }
 
     /// Ends a step. False if it hung on changed weights, and they are known not to have changed.
@@ -235,13 +242,14 @@ impl Recorder {
         if !matches!(ending, Ending::Unfinished) {
             let own = Duration::from_nanos(self.own_nanoseconds.load(Relaxed)).as_secs_f64();
             let clocks = Timing { total: state.ledger.seconds(Instant::now()), own };
-            state.schedule.count(optimizer.as_ref(), plan, clocks);
-            state.passes.end_step();
+            state.threads.trainer(None).schedule.count(optimizer.as_ref(), plan, clocks);
+            state.threads.passes().end_step();
         }
         for (role, name, reading, parameter) in layouts {
             state.describe_tensor(role, &Row::new(Kind::Tensor, name), None, reading.layout(), parameter.as_deref());
         }
-        state.push(Event::Step { optimizer, ending, observations, checks });
+        let thread = state.threads.number(None);
+        state.push(Event::Step { thread, optimizer, ending, observations, checks });
         true
     }
 

@@ -93,7 +93,7 @@ impl Recorder {
     pub fn gradient_norm(&self, signal: Signal, optimizer: &Text, gradients: Vec<Reading>) {
         let row = Row { optimizer: Some(optimizer.clone()), ..row(signal, None) };
         let mut state = self.state();
-        let scale = state.scale.clone();
+        let scale = state.threads.trainer(None).scale.clone();
         state.observe(row, None, Source::Norm { readings: gradients, scale });
     }
 }

@@ -7,11 +7,11 @@ use crate::descriptions::Descriptions;
 use crate::event::{Event, Observation, Source};
 use crate::ledger::Ledger;
 use crate::memory::Memory;
-use crate::pass::Passes;
 use crate::schedule::Schedule;
+use crate::threads::Threads;
 use crate::units::Rectified;
 use crate::writer::Writer;
-use crate::{HashSet, Options, Pass, Reading};
+use crate::{Options, Pass};
 
 /// At this many finished rows, they go to the writer without waiting for it to come for them.
 const HANDOVER_ROWS: usize = 16_384;
@@ -26,17 +26,11 @@ pub(crate) enum Sink {
 
 pub(crate) struct State {
     pub ledger: Ledger,
-    pub passes: Passes,
-    pub schedule: Schedule,
+    pub threads: Threads,
     has_met_harm: bool,
     pub rectified: Rectified,
     pub memory: Memory,
     descriptions: Descriptions,
-    /// The loss scale of the backward pass under way.
-    pub scale: Option<Reading>,
-    pub reached_a_pass: bool,
-    /// The digests of the sites that it has given a gradient. A recomputed checkpoint taps its inputs a second time.
-    pub reached_sites: HashSet<u64>,
     pub sink: Sink,
 }
 
@@ -44,15 +38,11 @@ impl State {
     pub fn new(options: &Options, start: Row) -> Self {
         let mut state = Self {
             ledger: Ledger::new(options.start_step),
-            passes: Passes::default(),
-            schedule: Schedule::new(options.every, options.start_step),
+            threads: Threads::new(options),
             has_met_harm: false,
             rectified: Rectified::default(),
             memory: Memory::default(),
             descriptions: Descriptions::default(),
-            scale: None,
-            reached_a_pass: false,
-            reached_sites: HashSet::default(),
             sink: Sink::Waiting(Vec::new()),
         };
         state.ledger.outcomes.are_wanted = options.outcomes;
@@ -64,12 +54,14 @@ impl State {
         if matches!(self.sink, Sink::Ended) {
             return;
         }
-        self.ledger.push(event);
+        let pass = if let Event::Observed(observation) = &event { observation.pass.as_ref() } else { None };
+        let trainer = self.threads.place(pass);
+        self.ledger.push(event, trainer);
         if std::mem::take(&mut self.ledger.outcomes.has_sign_of_harm) {
-            self.schedule.notice_sign_of_harm();
+            self.threads.schedules().for_each(Schedule::notice_sign_of_harm);
         }
         if self.ledger.outcomes.first_harm.is_some() && !std::mem::replace(&mut self.has_met_harm, true) {
-            self.schedule.notice_harm();
+            self.threads.schedules().for_each(Schedule::notice_harm);
             self.hand_over();
             if let Sink::Writing(writer) = &self.sink {
                 writer.notice_harm();

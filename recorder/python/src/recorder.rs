@@ -233,6 +233,10 @@ impl Recorder {
         self.0.initial_weight(&name.into(), parameter_state(state), reading.0);
     }
 
+    fn assign_thread(&self, number: u32) {
+        self.0.assign_thread(number);
+    }
+
     fn enter(&self, module: &str, differentiable: bool, training: bool, chained: bool) -> (Pass, bool) {
         let (pass, begins) = self.0.enter(&module.into(), core::Entry { differentiable, training, chained });
         (Pass(pass), begins)

@@ -120,7 +120,9 @@ impl TestRun {
         let mut run = Run {
             span: Some((0, steps - 1)),
             starts: vec![0],
-            steps: (0..steps).map(|number| Step { number, optimizer: OPTIMIZER.into(), is_skipped: false }).collect(),
+            steps: (0..steps)
+                .map(|number| Step { number, optimizer: OPTIMIZER.into(), is_skipped: false, thread: 0 })
+                .collect(),
             backwards: (0..steps).map(|step| Backward { step, ..Backward::default() }).collect(),
             generator: (0..steps).flat_map(generator).collect(),
             passes: (0..steps).map(pass).collect(),

@@ -67,7 +67,8 @@ impl Builder {
 
     fn add_step(&mut self, record: &Record) {
         let is_skipped = record.role == Some(Role::Skipped);
-        let step = Step { number: record.point.step, optimizer: record.name.into(), is_skipped };
+        let thread = record.parsed_detail::<detail::Step>().thread.unwrap_or(0);
+        let step = Step { number: record.point.step, optimizer: record.name.into(), is_skipped, thread };
         self.stepping_optimizers.insert(step.optimizer.clone());
         self.steps.push((record.point.order, step));
     }

@@ -7,14 +7,23 @@ use super::canvas::{self, Canvas, INK, LABEL, MUTED, PALETTE, short_name};
 use super::marks::Marks;
 use super::timeline::{BOTTOM, Timeline};
 use crate::model::facts::{Evaluation, Facts, Track};
-use crate::model::{Run, SampleCounts, Series, Trials};
+use crate::model::{Run, SampleCounts, Series, Trial, Trials};
 
 const RATE_HEIGHT: i32 = 110;
 
-/// Trials follow each other, so they share their curves. A step without a number parts them.
+/// Trials that follow each other share their curves. A step without a number parts them.
 fn curves_of_trials(run: &Run, trials: &Trials) -> Vec<(String, Series)> {
     let mut curves: Vec<(String, Series)> = Vec::new();
-    for (name, series) in trials.all.iter().flat_map(|trial| curves_of(&trials.cut(run, *trial))) {
+    let of_trial = |trial: &Trial| {
+        let mut curves = curves_of(&trials.cut(run, *trial));
+        if let Some(thread) = trial.thread {
+            let has_colour = trials.all.len() <= PALETTE.len() + 1;
+            let name = if has_colour { format!("trial {}", trial.number) } else { format!("thread {}", thread + 1) };
+            curves = Vec::from_iter(curves.into_iter().next().map(|(_, loss)| (name, loss)));
+        }
+        curves
+    };
+    for (name, series) in trials.all.iter().flat_map(of_trial) {
         match curves.iter_mut().find(|(known, _)| *known == name) {
             Some((_, earlier)) => {
                 earlier.0.extend(series.first().map(|(step, _)| (step, f64::NAN)).into_iter().chain(series.0))
@@ -37,7 +46,7 @@ fn curves_of(run: &Run) -> Vec<(String, Series)> {
 
 fn mark_trials(canvas: &Canvas, timeline: &Timeline, trials: &Trials) -> Result<()> {
     let mut taken = 0;
-    for trial in &trials.all {
+    for trial in trials.all.iter().filter(|trial| trial.thread.is_none()) {
         let (x, label) = (timeline.steps.pixel(trial.first_step as f64), format!("trial {}", trial.number));
         canvas::line(canvas, vec![(x, timeline.top), (x, timeline.bottom)], MUTED, 1)?;
         let end = x + LABEL.width(&label) + 12;

@@ -155,6 +155,7 @@ class Backward(Observer):
             return None
         self.threads.note_trainer()
         self.emit(BackwardRequested, roots)
+        self.trainers.note_update()
         self.context.on_training()
         self.emit(ModelAboutToRun, True)
         self.emit(ForwardEnded, self.core.current_pass(True) or self._open_unseen_pass(), roots)

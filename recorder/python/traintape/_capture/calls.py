@@ -113,12 +113,13 @@ class EagerCalls(Observer):
         if not self.threads.join(lambda: any(parameter.requires_grad for parameter in parameters_in(module))):
             return
         inputs = [args[0]] if len(args) == 1 and type(args[0]) is Tensor else tensors_in(args)
+        is_chained = not all(map(_is_leaf, inputs))
+        self.trainers.note_call(layer, is_differentiable and not is_recomputed, is_chained or is_recomputed)
         if is_recomputed:
             if repeated := self.core.current_pass(True) or self._latest_pass:
                 self.native.begin(module, layer, repeated, inputs, True, None)
             return
         self.emit(ModelAboutToRun, is_differentiable)
-        is_chained = not all(map(_is_leaf, inputs))
         pass_, begins = enter_pass(self.context, layer, is_differentiable, is_training(module), is_chained)
         self._latest_pass = pass_
         readings: list[Reading] = []

@@ -128,11 +128,13 @@ class CompiledGraphs(Observer):
         """Stands in for the model's own call, which the compiler has traced away."""
         if not self.threads.join(lambda: any(inputs[layer.parameter].requires_grad for layer in plan.layers)):
             return None
-        self.emit(ModelAboutToRun, is_differentiable)
         root = self.models.root_of(next(filter(None, layers)))
         model = root.module() if root else None
         given = [inputs[position] for position in plan.model_inputs]
         is_chained = not all(tensor.is_leaf for tensor in given)
+        if root is not None:
+            self.trainers.note_call(root, is_differentiable, is_chained)
+        self.emit(ModelAboutToRun, is_differentiable)
         pass_, begins = enter_pass(
             self.context, root, is_differentiable, model is None or is_training(model), is_chained
         )

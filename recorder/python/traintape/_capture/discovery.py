@@ -168,6 +168,7 @@ class Discovery(Observer):
             self.guard.start_afresh()
             models.forget()
             self.optimizers.forget()
+            self.trainers.forget()
             self._passed_over.clear()
             self.emit(ModelsChanged, True)
         unplaced = {id(tensor): position for position, tensor in enumerate(tensors)}

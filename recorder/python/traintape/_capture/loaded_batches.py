@@ -16,6 +16,7 @@ from traintape._runtime.threads import Thread, current_thread
 
 if TYPE_CHECKING:
     from traintape._capture.batch_layouts import Layout
+    from traintape._runtime.trainers import Trainer
 
 # More than any prefetcher or accumulation fetches ahead.
 _MOST_WAITING = 1024
@@ -101,6 +102,8 @@ class Queue:
         self.number: int | None = None
         #: The thread that fetched its latest batch.
         self.thread: Thread | None = None
+        #: The trainer that has fetched that batch for itself.
+        self.trainer: Trainer | None = None
         #: The token that the loader has been seen to pad with.
         self.pad_token: int | None = None
         #: Whether any pass has left a batch waiting. None before the first pass.

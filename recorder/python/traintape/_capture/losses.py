@@ -25,6 +25,7 @@ from traintape._runtime.events import (
 )
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
+from traintape._runtime.trainers import OfTrainer
 
 
 def _loss_in(output: Any) -> Any:
@@ -35,11 +36,12 @@ def _loss_in(output: Any) -> Any:
 
 
 class Losses(Observer):
+    _last_pass_with_loss = OfTrainer[int | None](lambda: None)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         #: The threads that are inside a loss function, since one such function may call another.
         self._inside: set[int] = set()
-        self._last_pass_with_loss: int | None = None
         #: How often each thread has called a loss function.
         self.calls: Counter[int] = Counter()
 

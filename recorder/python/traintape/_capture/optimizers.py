@@ -32,6 +32,8 @@ class TrackedOptimizer:
     steps: int = 0
     #: The objects that its groups held as settings when it was last described.
     settings: list[Any] = field(default_factory=list)
+    #: The number of the trainer that it last stepped for.
+    trainer: int | None = None
 
 
 class Optimizers:

@@ -111,7 +111,8 @@ class Parameters:
         self._listings: dict[object, Listing] = {}
         #: The ids of each optimizer's tensors, and a listing whose positions refer to them.
         self._held: dict[TrackedOptimizer, tuple[list[int], Listing]] = {}
-        self._are_shared = False
+        #: Whether two optimizers hold one tensor.
+        self.are_shared = False
         context.events.subscribers[WrapperFound].append(self._switch_source)
         for kind in (ModelsChanged, OwnerDied):
             context.events.subscribers[kind].append(lambda _: self.forget())
@@ -174,7 +175,7 @@ class Parameters:
 
     def _key(self, by_precedence: list[TrackedOptimizer]) -> tuple[TrackedOptimizer, ...]:
         """The optimizers' order makes no difference to a listing, unless they share a tensor."""
-        return tuple(by_precedence) if self._are_shared else ()
+        return tuple(by_precedence) if self.are_shared else ()
 
     def _still_held_by(self, tracked: TrackedOptimizer) -> Selection | None:
         """An optimizer's own parameters, without a look at the models. None if they have changed since the last."""
@@ -189,8 +190,8 @@ class Parameters:
         groups = {own: self.source.groups(found) for own in by_precedence if (found := own.optimizer()) is not None}
         held = {own: list(map(id, itertools.chain(*tensors))) for own, tensors in groups.items()}
         positions = {key: position for ids in held.values() for position, key in enumerate(ids)}
-        self._are_shared = len(positions) < sum(map(len, held.values()))
-        self._held = {} if self._are_shared else {own: (ids, Listing([])) for own, ids in held.items()}
+        self.are_shared = len(positions) < sum(map(len, held.values()))
+        self._held = {} if self.are_shared else {own: (ids, Listing([])) for own, ids in held.items()}
         for key, parameter in listed.items():
             if parameter.place is not None and (known := self._held.get(parameter.place.optimizer)):
                 known[1].parameters.append(replace(parameter, position=positions[key]))

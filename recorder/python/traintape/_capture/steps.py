@@ -37,6 +37,7 @@ from traintape._runtime.events import (
 )
 from traintape._runtime.observers import Observer, on
 from traintape._runtime.patches import Undo, wrap
+from traintape._runtime.trainers import OfTrainer
 
 
 @dataclass
@@ -52,16 +53,17 @@ class _RunningStep:
 
 
 class Steps(Observer):
+    #: The optimizers that have stepped since the last backward pass.
+    _stepped = OfTrainer[set[str]](set)
+    _has_gradients = OfTrainer(bool)
+    _loss_scale = OfTrainer[Reading | None](lambda: None)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._parameters = context.parameters
         #: By thread.
         self._running: dict[int, _RunningStep] = {}
-        #: The optimizers that have stepped since the last backward pass.
-        self._stepped: set[str] = set()
-        self._has_gradients = False
         self._has_selected_parameters = False
-        self._loss_scale: Reading | None = None
         #: In a loop without an optimizer: the step so far, with the gradients of its last backward pass.
         self._manual_step: Step | None = None
         #: Its parameters, for a last look at them if their model dies before another pass.
@@ -216,6 +218,7 @@ class Steps(Observer):
         if tracked is None or not self.threads.join():
             return None
         self.threads.note_trainer()
+        tracked.trainer = self.trainers.note_update().number
         self._manual_step = self._manual_selection = None
         if not state_of(optimizer):
             tracked.steps = 0

@@ -11,6 +11,7 @@ from traintape._runtime.guard import Guard
 from traintape._runtime.observers import Events
 from traintape._runtime.options import Options
 from traintape._runtime.threads import Threads
+from traintape._runtime.trainers import Trainers
 
 
 class Context:
@@ -24,5 +25,6 @@ class Context:
         self.events = Events(self.guard)
         self.meter = Meter()
         self.models = Models(core, self.events)
+        self.trainers = Trainers(core, self.models)
         self.optimizers = Optimizers(core, self.events)
         self.parameters = Parameters(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import pkgutil
 from collections import defaultdict
 from collections.abc import Callable
@@ -64,10 +65,10 @@ class Observer:
     def __init__(self, context: Context) -> None:
         self.context, self.core, self.options, self.guard = context, context.core, context.options, context.guard
         self.meter, self.threads, self.emit = context.meter, context.threads, context.events.emit
-        self.models, self.optimizers = context.models, context.optimizers
+        self.models, self.optimizers, self.trainers = context.models, context.optimizers, context.trainers
         self._subscriptions: dict[type, list[Callable[[Any], None]]] = defaultdict(list)
         for name in dir(type(self)):
-            for kind in getattr(getattr(type(self), name), "events", ()):
+            for kind in getattr(inspect.getattr_static(type(self), name), "events", ()):
                 self._subscriptions[kind].append(getattr(self, name))
         self.listen_to_all()
 

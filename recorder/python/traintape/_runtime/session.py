@@ -67,6 +67,7 @@ class Session:
         self._undo: list[Undo] = [
             context.events.unsubscribe_all,
             context.parameters.forget,
+            context.trainers.forget,
             wrap(signal, "signal", endings.set_handler),
             wrap(sys, "exit", self._endings.note_exit),
             *context.threads.install(),
@@ -138,7 +139,7 @@ class Session:
         self._context.guard(self._loaders.declare)(inputs, targets)
 
     def mark_evaluation(self, name: str | None) -> str | None:
-        return self._context.guard(self._context.core.mark_evaluation)(name)
+        return self._context.guard(self._context.trainers.mark_evaluation)(name)
 
     def end_step(self) -> None:
         self._context.guard(self._steps.end_step)()

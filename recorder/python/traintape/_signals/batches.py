@@ -32,6 +32,7 @@ from traintape._runtime.events import (
 )
 from traintape._runtime.observers import Subscriber, on
 from traintape._runtime.threads import current_thread
+from traintape._runtime.trainers import OfTrainer
 
 # Enough to tell batches apart.
 _MOST_INPUTS_COMPARED = 4
@@ -54,6 +55,17 @@ def _storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 
 class Batches(Subscriber):
+    #: The last loaded batch that a pass took, until a loss or a backward pass uses it up.
+    _current = OfTrainer[Batch | None](lambda: None)
+    #: The declared batch that no pass has taken yet.
+    _declared = OfTrainer[_Declared | None](lambda: None)
+    #: The pass that lacks targets, and its batch if that came from a loader.
+    _without_targets = OfTrainer[tuple[int, Batch | None] | None](lambda: None)
+    #: The tensor that was last seen at each place of a batch, and its version.
+    _last_tensors = OfTrainer[dict[tuple[bool, str, int], tuple[TensorIdentity, int]]](dict)
+    #: The memory of the model's latest outputs, once it has been given several inputs without a loader.
+    _outputs = OfTrainer[list[weakref.ref[torch.UntypedStorage]]](list)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._contents_subscribers = context.events.subscribers[BatchContentsMatched]
@@ -63,18 +75,9 @@ class Batches(Subscriber):
         self._layouts: dict[Structure, Layout] = {}
         #: Its `queue` is that of the loader that yielded last on this thread.
         self._on_thread = threading.local()
-        #: The last loaded batch that a pass took, until a loss or a backward pass uses it up.
-        self._current: Batch | None = None
-        #: Whether the program calls `tape.batch`, and the declared batch that no pass has taken yet.
+        #: Whether the program calls `tape.batch`.
         self._are_declared = False
-        self._declared: _Declared | None = None
-        #: The pass that lacks targets, and its batch if that came from a loader.
-        self._without_targets: tuple[int, Batch | None] | None = None
         self._are_inputs_received = self._is_cut = False
-        #: The tensor that was last seen at each place of a batch, and its version.
-        self._last_tensors: dict[tuple[bool, str, int], tuple[TensorIdentity, int]] = {}
-        #: The memory of the model's latest outputs, once it has been given several inputs without a loader.
-        self._outputs: list[weakref.ref[torch.UntypedStorage]] = []
         self.listen(OutputSeen, False)
 
     def _queue_of(self, loader: Loader) -> Queue:
@@ -92,7 +95,7 @@ class Batches(Subscriber):
     def _measure_loaded(self, event: BatchLoaded) -> None:
         loader, contents = event
         self._latest_queue = self._on_thread.queue = queue = self._queue_of(loader)
-        queue.thread = current_thread()
+        queue.thread, queue.trainer = current_thread(), self.trainers.at_work()
         found, mask = [] if self._are_declared else items_of(contents), mask_in(contents)
         structure = tuple([(name, tensors[0].dim()) for name, tensors in found])
         if (layout := self._layouts.get(structure)) is None:
@@ -230,6 +233,8 @@ class Batches(Subscriber):
         latest, own = self._latest_queue, getattr(self._on_thread, "queue", None)
         if own is not None and own.waiting:
             latest = own
+        if latest and latest.trainer not in (None, self.trainers.local.trainer):
+            return self._current
         if latest and latest.waiting and latest.thread and self.threads.may_be_helped_by(latest.thread):
             compared = inputs[:_MOST_INPUTS_COMPARED]
             return latest.take_for_copies(lambda: list(filter(None, map(self.meter.tensor, compared))))

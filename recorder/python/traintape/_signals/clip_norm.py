@@ -3,12 +3,13 @@
 from traintape._native import Reading, Signal
 from traintape._runtime.events import GradientsClipping, OptimizerStepping
 from traintape._runtime.observers import Subscriber, on
+from traintape._runtime.trainers import OfTrainer
 
 CLIP_NORM = Signal("clip_norm")
 
 
 class ClipNorm(Subscriber):
-    _max_norm: Reading | None = None
+    _max_norm = OfTrainer[Reading | None](lambda: None)
 
     @on(GradientsClipping)
     def _note(self, event: GradientsClipping) -> None:

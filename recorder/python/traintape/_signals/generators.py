@@ -22,5 +22,7 @@ class Generators(Subscriber):
         self._record(None)
 
     def _record(self, pass_: Pass | None) -> None:
+        if self.context.parameters.has_other_trainer():  # All threads draw from the same generators.
+            return
         states = generator_states(self.context.parameters.devices)
         self.core.generator(pass_, hash_states(list(states.values())))

@@ -19,10 +19,13 @@ class GradientNorms(Subscriber):
     @on(BackwardBegan, BackwardEnded)
     def _record(self, event: BackwardBegan | BackwardEnded) -> None:
         signal, parameters = GRAD_BEFORE if type(event) is BackwardBegan else GRAD_AFTER, self.context.parameters
-        if parameters.has_other_trainer() or not parameters.source.shows_backward_gradients:
+        trainer, is_alone = self.trainers.local.trainer, not parameters.has_other_trainer()
+        # Another thread may free the gradients of its own models at any moment.
+        is_safe = is_alone or not (trainer.is_shared or parameters.are_shared)
+        if not is_safe or not parameters.source.shows_backward_gradients:
             return
         for tracked in list(self.optimizers.tracked.values()):
-            if (optimizer := tracked.optimizer()) is not None:
+            if (is_alone or tracked.trainer == trainer.number) and (optimizer := tracked.optimizer()) is not None:
                 self._record_norm(signal, tracked.name, list(itertools.chain(*parameters.source.groups(optimizer))))
         if not self.optimizers.tracked:
             self._record_norm(signal, "", parameters.everything().tensors)

@@ -32,6 +32,7 @@ from traintape._runtime.events import (
     ScalarLogged,
 )
 from traintape._runtime.observers import Subscriber, on
+from traintape._runtime.trainers import OfTrainer
 
 _REDUCTIONS = ("SumBackward", "MeanBackward")
 # A longer sum runs over samples or time steps, not over objectives.
@@ -80,11 +81,12 @@ class _TooManyTerms(Exception):
 
 
 class LossTerms(Subscriber):
+    #: Entries of a dict of losses that have no gradient.
+    _constants = OfTrainer[dict[str, Reading]](dict)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._key = f"traintape term {id(self)}"
-        #: Entries of a dict of losses that have no gradient.
-        self._constants: dict[str, Reading] = {}
         self._budget = 0
 
     @on(LossComputed)

@@ -134,6 +134,7 @@ impl Anonymizer {
                 let names = pass.evaluation.iter_mut().chain(&mut pass.split);
                 names.for_each(|name| self.rename(Namespace::Evaluation, name));
             }),
+            (Kind::Step, _) => rewritten(text, |_: &mut detail::Step| ()),
             (Kind::Mode, _) => rewritten(text, |mode: &mut detail::Mode| {
                 self.rename_paths(mode.modules.iter_mut().chain(&mut mode.alone))
             }),

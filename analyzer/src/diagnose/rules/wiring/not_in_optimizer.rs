@@ -96,7 +96,7 @@ fn check(facts: &Facts) -> Verdict {
         .filter_map(|parameter| Some((parameter, left_out_since(run, &masters, parameter)?)))
         .collect();
     let Some(since) = left_out.iter().map(|(_, since)| *since).min().filter(|_| !run.optimizers.is_empty()) else {
-        return Ok(vec![]);
+        return run.why_unseen("threads").map_or(Ok(vec![]), |reason| Err(reason.into()));
     };
     let shapes: HashSet<_> =
         left_out.iter().filter_map(|(parameter, _)| parameter.layout()).map(|layout| layout.shape.last()).collect();
