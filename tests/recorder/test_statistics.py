@@ -25,6 +25,12 @@ def spoilt():
     return tensor
 
 
+def misaligned(tensor):
+    """As a weight may be that is mapped from a safetensors file."""
+    memory = torch.frombuffer(bytearray(1 + tensor.nbytes), dtype=tensor.dtype, offset=1)
+    return memory.view(tensor.shape).copy_(tensor)
+
+
 TENSORS = {
     **{str(dtype): (noise(33, 70) * 3).to(dtype) for dtype in FLOATS},
     **{str(dtype): (noise(33, 70).abs() * 20).to(dtype) for dtype in INTEGERS},
@@ -33,6 +39,8 @@ TENSORS = {
     "1e30": noise(300, 30) * 1e30,
     "1e-30": noise(300, 30) * 1e-30,
     "not finite": spoilt(),
+    "misaligned": misaligned(noise(300, 50)),
+    "misaligned and sliced": misaligned(noise(40, 50))[::2],
     "transposed": noise(40, 50).T,
     "sliced": noise(40, 50)[3::2, 1::3],
     "expanded": noise(1, 50).expand(7, 50),

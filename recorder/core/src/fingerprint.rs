@@ -71,7 +71,7 @@ pub fn of_samples(tensor: &HostTensor, isa: Isa) -> Vec<u64> {
     }
     let mut sums = vec![0; tensor.shape().next().unwrap_or(1)];
     let sample_size = tensor.shape().skip(1).product();
-    with_element!(tensor.dtype(), E => match tensor.contiguous::<E>() {
+    with_element!(tensor.dtype(), E => match tensor.contiguous::<E>().as_deref() {
         Some([]) => {}
         Some(elements) => {
             let (samples, mut parts) = (part_length(elements.len()).div_ceil(sample_size), Parts::new());

@@ -1,13 +1,16 @@
 //! The moments of whole tensors.
 
+use std::marker::PhantomData;
+
 use pulp::Simd;
 
 use super::block::block_moments;
 use super::parallel::{Parts, part_length};
+use super::tensor::elements;
 use super::{BLOCK, DType, Element, HostTensor, Isa, Job, with_element};
 use crate::Moments;
 
-struct Measure<'a, E>(&'a [E]);
+struct Measure<'a, E>(&'a [u8], PhantomData<E>);
 
 impl<E: Element> Job for Measure<'_, E> {
     type Output = Moments;
@@ -15,15 +18,15 @@ impl<E: Element> Job for Measure<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Moments {
         let (mut total, mut wide) = (Moments::default(), Vec::new());
-        for block in self.0.chunks(BLOCK) {
-            total = total.merge(block_moments::<_, _, false>(simd, E::widen(block, &mut wide)));
+        for block in self.0.chunks(BLOCK * size_of::<E>()) {
+            total = total.merge(block_moments::<_, _, false>(simd, E::widen(&elements(block), &mut wide)));
         }
         total
     }
 }
 
 pub(super) fn dense_moments(dtype: DType, bytes: &[u8], isa: Isa) -> Moments {
-    with_element!(dtype, E => isa.run(Measure::<E>(bytemuck::cast_slice(bytes))))
+    with_element!(dtype, E => isa.run(Measure::<E>(bytes, PhantomData)))
 }
 
 enum Part<'a> {
@@ -39,7 +42,7 @@ impl Part<'_> {
             Self::Strided(tensor) => {
                 let ((distinct, copies), mut total) = (tensor.in_memory_order(), Moments::default());
                 with_element!(tensor.dtype(), E => {
-                    distinct.for_each_run::<E>(|run| total = total.merge(isa.run(Measure(run))));
+                    distinct.for_each_run::<E>(|run| total = total.merge(dense_moments(tensor.dtype(), bytemuck::cast_slice(run), isa)));
                 });
                 total.repeated(copies)
             }
@@ -63,8 +66,6 @@ pub fn measure_all<'a>(tensors: impl IntoIterator<Item = &'a HostTensor<'a>>, is
 /// Like [`measure_all`], of one tensor.
 pub fn measure(tensor: &HostTensor, isa: Isa) -> Moments {
     match tensor.dense() {
-        // No bytes need not be aligned, and so cannot be cast.
-        Some([]) => Moments::default(),
         Some(bytes) if part_length(tensor.numel()) >= tensor.numel() => dense_moments(tensor.dtype(), bytes, isa),
         _ => measure_all([tensor], isa)[0],
     }

@@ -71,7 +71,8 @@ impl Table {
         let (bytes, read) = blocks(table).filter(|(bytes, _)| bytes.len() == self.bytes)?;
         let count = table.shape().next()?;
         let width = table.numel() / count;
-        let rows = rows.contiguous::<i64>()?.iter().filter_map(|row| usize::try_from(*row).ok());
+        let rows = rows.contiguous::<i64>()?;
+        let rows = rows.iter().filter_map(|row| usize::try_from(*row).ok());
         let blocks_of = |row: usize| row * width / BLOCK_ELEMENTS..((row + 1) * width).div_ceil(BLOCK_ELEMENTS);
         let mut changed = Vec::from_iter(rows.filter(|row| *row < count).flat_map(blocks_of));
         changed.sort_unstable();

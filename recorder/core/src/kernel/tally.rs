@@ -34,7 +34,7 @@ pub fn units_on(tensor: &HostTensor, axis: usize, isa: Isa) -> Option<Vec<u8>> {
     let (units, stride) = tensor.axis(axis)?;
     let (bytes, mut on) = (tensor.dense().filter(|bytes| !bytes.is_empty())?, vec![0; units]);
     with_element!(tensor.dtype(), E => {
-        let elements: &[E] = bytemuck::cast_slice(bytes);
+        let elements: &[E] = &super::tensor::elements(bytes);
         isa.run(MarkOn { elements, inner: if units == 1 { elements.len() } else { stride }, on: &mut on });
     });
     Some(on)

@@ -1,5 +1,7 @@
 //! A bounds-checked view of a strided tensor in host memory.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
 use super::{BLOCK, DType, Element};
@@ -22,6 +24,12 @@ pub fn byte_span(dtype: DType, shape: &[usize], strides: &[usize]) -> Option<usi
     shape.iter().zip(strides).try_fold(1, reach)?.checked_mul(dtype.size())
 }
 
+/// A copy if they are misaligned, as weights that are mapped from a checkpoint's file may be.
+#[inline(always)]
+pub(super) fn elements<E: Element>(bytes: &[u8]) -> Cow<'_, [E]> {
+    bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
+}
+
 /// A tensor that the kernels can read.
 #[derive(Clone, Debug)]
 pub struct HostTensor<'a> {
@@ -31,12 +39,11 @@ pub struct HostTensor<'a> {
 }
 
 impl<'a> HostTensor<'a> {
-    /// A view of `bytes`, with strides in elements. `None` if they are misaligned or too few.
+    /// A view of `bytes`, with strides in elements. `None` if they are too few.
     pub fn new(bytes: &'a [u8], dtype: DType, shape: &[usize], strides: &[usize]) -> Option<Self> {
         let bytes = bytes.get(..byte_span(dtype, shape, strides)?)?;
-        let aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(dtype.size());
         let axes = shape.iter().zip(strides).map(|(&size, &stride)| Axis { size, stride }).collect();
-        (aligned && shape.len() == strides.len()).then_some(Self { bytes, dtype, axes })
+        (shape.len() == strides.len()).then_some(Self { bytes, dtype, axes })
     }
 
     /// The element type.
@@ -85,18 +92,18 @@ impl<'a> HostTensor<'a> {
     }
 
     /// The elements, if they lie in memory one after the other in logical order.
-    pub(crate) fn contiguous<E: Element>(&self) -> Option<&'a [E]> {
-        self.is_contiguous().then(|| if self.bytes.is_empty() { &[] } else { bytemuck::cast_slice(self.bytes) })
+    pub(crate) fn contiguous<E: Element>(&self) -> Option<Cow<'a, [E]>> {
+        self.is_contiguous().then(|| elements(self.bytes))
     }
 
     /// Visits all elements in logical order: at once if they are contiguous, or else gathered
     /// into blocks.
     pub(crate) fn for_each_run<E: Element>(&self, mut visit: impl FnMut(&[E])) {
         if let Some(elements) = self.contiguous() {
-            return visit(elements);
+            return visit(&elements);
         }
         let mut block = Vec::with_capacity(BLOCK);
-        gather(bytemuck::cast_slice(self.bytes), &self.axes, &mut block, &mut visit);
+        gather(&elements(self.bytes), &self.axes, &mut block, &mut visit);
         visit(&block);
     }
 }

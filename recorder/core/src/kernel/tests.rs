@@ -167,7 +167,21 @@ fn a_view_beyond_its_memory_is_refused() {
     assert!(HostTensor::new(bytes, DType::Float32, &[2, 3], &[3, 1]).is_some());
     assert!(HostTensor::new(bytes, DType::Float32, &[2, 3], &[4, 1]).is_none());
     assert!(HostTensor::new(bytes, DType::Float32, &[3], &[usize::MAX]).is_none());
-    assert!(HostTensor::new(&bytes[1..], DType::Float32, &[2], &[1]).is_none());
+}
+
+#[test]
+fn a_misaligned_weight_is_read_like_any_other() {
+    let weights = Vec::from_iter((0..10_000).map(|at| (at as f32).sin()));
+    let mut memory = vec![0f32; weights.len() + 1];
+    let shifted = &mut bytemuck::cast_slice_mut::<_, u8>(&mut memory)[1..=size_of_val(&weights[..])];
+    shifted.copy_from_slice(bytemuck::cast_slice(&weights));
+    let read = |bytes| {
+        let (tensor, mut snapshot) = (HostTensor::new(bytes, DType::Float32, &[10_000], &[1]).unwrap(), [1f32; 10_000]);
+        let both = measure_updates([(&tensor, bytemuck::cast_slice_mut(&mut snapshot))], Isa::Best)[0].unwrap();
+        assert_eq!(snapshot[..], weights);
+        [measure(&tensor, Isa::Best), both.0, both.1].map(|moments| moments.stats())
+    };
+    assert_eq!(read(shifted), read(bytemuck::cast_slice(&weights)));
 }
 
 proptest! {

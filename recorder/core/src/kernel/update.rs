@@ -5,6 +5,7 @@ use pulp::Simd;
 use super::block::{block_moments, completed};
 use super::element::Float;
 use super::parallel::{Parts, part_length};
+use super::tensor::elements;
 use super::{BLOCK, Element, HostTensor, Isa, Job, quick, with_element};
 use crate::Moments;
 
@@ -16,7 +17,7 @@ fn merged(left: Both, right: Both) -> Both {
 }
 
 struct MeasureUpdate<'a, E> {
-    weights: &'a [E],
+    weights: &'a [u8],
     snapshot: &'a mut [E],
 }
 
@@ -33,8 +34,9 @@ impl<E: Element> Job for MeasureUpdate<'_, E> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Both {
         let (mut total, mut wide_new, mut wide_old) = (Both::default(), Vec::new(), Vec::new());
-        let mut change = vec![E::Wide::default(); self.weights.len().min(BLOCK)];
-        for (block, snapshot) in self.weights.chunks(BLOCK).zip(self.snapshot.chunks_mut(BLOCK)) {
+        let mut change = vec![E::Wide::default(); self.snapshot.len().min(BLOCK)];
+        for (block, snapshot) in self.weights.chunks(BLOCK * size_of::<E>()).zip(self.snapshot.chunks_mut(BLOCK)) {
+            let block: &[E] = &elements(block);
             let change = &mut change[..block.len()];
             if size_of::<E>() == size_of::<f32>() && E::Wide::as_singles(change).is_some() {
                 let (snapshot, change) = (bytemuck::cast_slice_mut(snapshot), bytemuck::cast_slice_mut(change));
@@ -71,7 +73,7 @@ pub fn measure_updates<'a>(
     let counts: Vec<Option<usize>> = weights.into_iter().map(add).collect();
     let mut results = parts.work(|(dtype, (weights, snapshot))| {
         with_element!(dtype, E => isa.run(MeasureUpdate::<E> {
-            weights: bytemuck::cast_slice(weights),
+            weights,
             snapshot: bytemuck::cast_slice_mut(snapshot),
         }))
     });
