@@ -1,5 +1,7 @@
 """The summary's losses, evaluations and logged scalars are the program's own."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import traintape
-from harness import alarms, analyze, fit, report
+from harness import Trace, alarms, analyze, first_line, fit, report
+from traintape._runtime.open_tapes import flush_all
 
 
 @pytest.fixture(autouse=True)
@@ -146,3 +149,75 @@ def test_a_fused_loss_has_its_chance_level(path, loss):
             model(x, labels)["loss"].backward()
             optimizer.step()
     assert "which is chance level: ln(5)" in alarms(path)[0]["message"]
+
+
+def test_passes_that_are_written_before_they_end_keep_their_splits(path):
+    model, data = nn.Sequential(nn.Linear(16, 5)), Splits()
+    with traintape.record(model, optimizer := torch.optim.Adam(model.parameters()), path, strict=True):
+        fit(model, optimizer, data.training(3))
+        for split in ("train", "val"):
+            for x, y in data.draw(data.indices[split], 3):
+                with torch.no_grad():
+                    logits = model(x)
+                    flush_all()  # As the recorder does by itself in a pass that takes seconds.
+                    F.cross_entropy(logits, y)
+    assert [own["name"] for own in report(path)["run"]["evaluations"]] == ["train", "val"]
+
+
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_a_teacher_with_a_loss_of_its_own_is_no_evaluation(path, comes_first):
+    models = {"student": nn.Linear(16, 5), "teacher": nn.Linear(16, 5)}
+    optimizer = torch.optim.Adam(models["student"].parameters())
+    with traintape.record(models, optimizer, path, strict=True):
+        for x, y in DataLoader(Splits().data, 64):
+            losses = {}
+            for name in sorted(models, reverse=comes_first):
+                with torch.set_grad_enabled(name == "student"):
+                    losses[name] = F.cross_entropy(models[name](x), y)
+            optimizer.zero_grad()
+            (losses["student"] - losses["teacher"]).backward()
+            optimizer.step()
+    assert report(path)["run"]["evaluations"] == []
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_a_loss_with_cached_gradients_counts_once(path, accumulated):
+    model, total = nn.Linear(16, 5), 0
+    with traintape.record(model, optimizer := torch.optim.Adam(model.parameters()), path, strict=True):
+        for x, y in Splits().training(accumulated):
+            detached = model(x).detach().requires_grad_()
+            for part, labels in zip(detached.chunk(2), y.chunk(2), strict=True):
+                (F.cross_entropy(part, labels) / 2).backward()
+            (loss := F.cross_entropy(model(x), y) / accumulated).backward()
+            total += loss.item()
+        optimizer.step()
+    assert report(path)["run"]["losses"][0]["first"] == pytest.approx(total)
+
+
+def test_a_batch_of_a_class_of_its_own_is_read(path):
+    class Batch:
+        def __init__(self, samples):
+            self.features, self.labels = torch.utils.data.default_collate(samples)
+
+    model, data = nn.Linear(16, 5), Splits().data
+    in_order = torch.utils.data.Subset(data, data.tensors[1].argsort())
+    with traintape.record(model, optimizer := torch.optim.Adam(model.parameters()), path, strict=True):
+        fit(model, optimizer, ((2 * own.features, own.labels) for own in DataLoader(in_order, 32, collate_fn=Batch)))
+    assert alarms(path)[0]["rule"] == "unshuffled-data"
+    assert {json.loads(own)["loader"]["batches"] for own in Trace(path).of("pass")["detail"]} == {24}
+    assert Trace(path).exact("batch", "inputs")[0]["std"] == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("steps", "rate", "ending"),
+    [
+        (100, 1e-2, "and it is learning: the loss falls from"),
+        (10, 1e-4, "but it is too early to tell whether it learns"),
+        (40, 1e-4, "but the loss does not improve"),
+    ],
+)
+def test_the_first_line_says_whether_the_run_is_learning(path, steps, rate, ending):
+    model = nn.Linear(16, 5)
+    with traintape.record(model, optimizer := torch.optim.Adam(model.parameters(), rate), path, strict=True):
+        fit(model, optimizer, [(x, x[:, :5].argmax(1)) for x in torch.randn(steps, 64, 16)])
+    assert first_line(path).startswith(f"no fault found in {steps} steps, {ending}")

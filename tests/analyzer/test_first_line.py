@@ -97,7 +97,7 @@ def test_a_killed_or_damaged_trace_is_not_called_healthy(path):
             fit(model, optimizer, batches(first + 15, first=first))
             flush_all()
         journal = bytearray(path.read_bytes())
-    assert first_line(path) == "no fault found in 45 steps"
+    assert first_line(path).startswith("no fault found in 45 steps, and it is learning")
     path.write_bytes(journal)
     assert first_line(path) == "no fault found in 45 steps, but the run was killed or is still running"
     journal[-100] ^= 1

@@ -131,3 +131,120 @@ def test_one_batch_is_stuck_only_if_the_program_has_many_more_samples(path, samp
     inputs, model = torch.randn(samples, 8), nn.Linear(8, 4)
     train(path, model, (F.cross_entropy(model(inputs[index]), inputs[index, :4].argmax(1)) for _ in range(60)))
     assert rules(path) == expected
+
+
+def labelled(count=64):
+    inputs = torch.randn(count, 16)
+    return inputs, inputs[:, :4].argmax(1)
+
+
+def losses_of(model, steps):
+    return (F.cross_entropy(model(inputs), labels) for inputs, labels in (labelled() for _ in range(steps)))
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_large_activations_are_no_bad_initialisation_in_a_trained_model(path, is_trained):
+    body = [nn.Linear(size, 128) for size in (16, 128, 128, 128)]
+    for layer in body:
+        layer.weight.detach().normal_(std=0.6)[0, :4] *= 10 if is_trained else 1
+    train(path, model := nn.Sequential(*body, nn.LayerNorm(128), nn.Linear(128, 4)), losses_of(model, 40))
+    assert rules(path) == ([] if is_trained else ["bad-init"])
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(1e-5, []), (1e-9, ["lr-too-low"])])
+def test_an_adapter_that_starts_at_zero_does_not_hide_a_tiny_rate(path, rate, expected):
+    base, adapter = nn.Linear(16, 4).requires_grad_(False), nn.Sequential(nn.Linear(16, 4), nn.Linear(4, 4))
+    nn.init.zeros_(adapter[1].weight)
+    train(path, adapter, losses_of(lambda inputs: base(inputs) + adapter(inputs), 40), rate=rate)
+    assert rules(path) == expected
+
+
+def scheduled(path, model, optimizer, factor, losses, max_norm=torch.inf):
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    with traintape.record(model, optimizer, path, strict=True):
+        for loss in losses:
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            optimizer.step()
+            schedule.step()
+
+
+def test_a_warm_up_that_outlasts_the_run_is_named(path):
+    model = nn.Linear(16, 4)
+    scheduled(path, model, torch.optim.Adam(model.parameters()), lambda step: step / 1e5, losses_of(model, 90))
+    assert [(own["rule"], "warm-up" in own["hint"]) for own in alarms(path)] == [("lr-too-low", True)]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_an_annealed_rate_is_not_over_clipping(path, kind):
+    model = nn.Linear(16, 4)
+    optimizer = kind(model.parameters(), 0.02)
+    losses = (loss * (1 if step < 60 else 1000) for step, loss in enumerate(losses_of(model, 80)))
+    scheduled(path, model, optimizer, lambda step: 1 if step < 58 else 2e-3, losses, max_norm=1.0)
+    assert "over-clipping" not in rules(path)
+
+
+def test_weight_decay_does_not_hide_over_clipping(path):
+    model = nn.Linear(16, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.02)
+    scheduled(path, model, optimizer, lambda _: 1, losses_of(model, 40), max_norm=1e-5)
+    assert rules(path)[0] == "over-clipping"
+
+
+def test_a_token_that_starts_near_zero_is_no_exploding_gradient(path):
+    model = nn.Linear(16, 4)
+    model.token = nn.Parameter(1e-6 * torch.randn(1, 16))
+    losses = losses_of(lambda inputs: model(inputs + model.token), 20)
+    scheduled(path, model, torch.optim.SGD(model.parameters(), 0.05), lambda _: 1, losses)
+    assert rules(path) == []
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, []), (200, ["input-scale"])])
+def test_each_of_a_models_inputs_has_its_scale_checked(path, scale, expected):
+    class Conditioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.time, self.image = nn.Linear(1, 4), nn.Linear(16, 4)
+
+        def forward(self, times, images):
+            return self.time(times) + self.image(images)
+
+    train(path, model := Conditioned(), losses_of(lambda inputs: model(torch.rand(64, 1), scale * inputs), 20))
+    assert rules(path)[:1] == expected
+
+
+@pytest.mark.parametrize(("are_paired", "expected"), [(True, []), (False, ["flat-loss"])])
+def test_a_contrastive_loss_by_hand_is_held_against_its_batch_size(path, are_paired, expected):
+    def loss():
+        left = torch.randn(16, 16)
+        right = (left if are_paired else torch.randn(16, 16)) + 0.1 * torch.randn(16, 16)
+        return -(model(left) @ model(right).T).log_softmax(1).diagonal().mean()
+
+    train(path, model := nn.Sequential(nn.Linear(16, 8)), (loss() for _ in range(200)), rate=1e-2)
+    assert rules(path) == expected
+
+
+def test_a_nan_in_a_rollout_explains_the_crash(path):
+    optimizer = torch.optim.Adam((model := nn.Sequential(nn.Linear(16, 4))).parameters())
+    with contextlib.suppress(ValueError), traintape.record(model, optimizer, path, strict=True):
+        for loss in losses_of(model, 5):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        with torch.no_grad():
+            torch.distributions.Categorical(logits=model(torch.full((1, 16), torch.nan)))
+    assert rules(path) == ["non-finite", "crashed"]
+
+
+def test_a_model_that_only_memorises_is_not_called_learning(path):
+    def losses():
+        for step in range(60):
+            yield F.cross_entropy(model(inputs), labels)
+            if step % 10 == 0:
+                with torch.no_grad():
+                    F.cross_entropy(model(held_out), other_labels)
+
+    (inputs, _), (held_out, _), (_, labels), (_, other_labels) = (labelled(200) for _ in range(4))
+    train(path, model := nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4)), losses())
+    assert first_line(path, status=1).startswith("warning[overfitting]: the model only memorises")

@@ -116,6 +116,6 @@ def test_a_crash_that_the_run_was_resumed_after_is_a_note(resumed_from, piece, r
     piece(resumed_from, 60)
     analyze("share", run, "-o", bundle := tmp_path / "report.zip", status=0)
     for path in (run, bundle):
-        assert first_line(path, status=0) == "no fault found in 60 steps"
+        assert first_line(path, status=0).startswith("no fault found in 60 steps, and it is learning")
         [note] = [finding for finding in report(path)["findings"] if finding["rule"] == "crashed"]
         assert note["message"] == "the run was resumed after a crash at step 29: ZeroDivisionError"

@@ -5,6 +5,7 @@ use traintape_schemas::name;
 use traintape_schemas::roles::NameRole;
 
 use crate::model::facts::{Facts, Reward, Track, Trend};
+use crate::model::progress::Progress;
 use crate::model::{Run, Series};
 
 /// A series at its ends. JSON has no NaN, and shows null for it.
@@ -38,9 +39,8 @@ pub struct Loss {
     #[serde(flatten)]
     pub ends: Ends,
     pub smoothed: Ends,
-    /// Whether its steps alternate with those of another loss, as in a GAN.
     #[serde(skip)]
-    pub takes_turns: bool,
+    pub progress: Progress,
 }
 
 #[derive(Debug, Serialize)]
@@ -90,13 +90,14 @@ impl Curves {
         for track in &facts.tracks {
             let (loss, optimizer) = (loss_of(run, track), track.label.clone());
             self.learning_rates.extend(Curve::of(optimizer.as_deref().unwrap_or_default(), &track.rate, trial));
-            let begins_within = |own: &Track, other: &Track| {
-                other.first_step() < own.first_step() && Some(&own.first_step()) < other.steps.last()
-            };
-            let takes_turns =
-                facts.tracks.iter().any(|other| begins_within(track, other) || begins_within(other, track));
             let ends = Ends::of(loss).zip(Ends::smoothed(loss));
-            self.losses.extend(ends.map(|(ends, smoothed)| Loss { optimizer, trial, ends, smoothed, takes_turns }));
+            self.losses.extend(ends.map(|(ends, smoothed)| Loss {
+                optimizer,
+                trial,
+                ends,
+                smoothed,
+                progress: Progress::of(facts, track, smoothed),
+            }));
         }
         let evaluations = facts.evaluations();
         self.evaluations.extend(evaluations.iter().filter_map(|own| Curve::of(&own.name, &own.loss, trial)));

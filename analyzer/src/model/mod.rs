@@ -10,6 +10,7 @@ mod load;
 mod notes;
 mod pass;
 pub mod probes;
+pub mod progress;
 mod run;
 mod series;
 mod shards;

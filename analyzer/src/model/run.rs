@@ -14,6 +14,7 @@ use super::{Described, Notes, Parameter, Pass, Point, Series, Signals, Site, wit
 #[derive(Clone, Debug)]
 pub struct Step {
     pub number: u64,
+    pub order: u64,
     /// Empty for a loop that updates by hand.
     pub optimizer: String,
     pub is_skipped: bool,

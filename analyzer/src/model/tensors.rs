@@ -132,6 +132,12 @@ impl Parameter {
             || self.grads.iter().any(Point::exists))
     }
 
+    /// As an adapter or a class token does. Against such a weight, any gradient or update is large.
+    pub fn starts_near_zero(&self) -> bool {
+        const LARGEST: f64 = 2e-5;
+        self.initial.is_some_and(|initial| initial.is_zero() || initial.rms() < LARGEST)
+    }
+
     /// Not a bias, a gain or a scalar, whose sizes say little.
     pub fn is_matrix(&self) -> bool {
         self.layout().map_or(!NameRole::Bias.is_suggested_by(&self.name), |layout| layout.shape.len() > 1)

@@ -85,8 +85,10 @@ pub fn overview(run: &Summary, wording: fn(&Remark) -> &String) -> Vec<(&'static
             None => lines.push(("gradient norm", ends(norm) + &largest)),
             Some(own) => {
                 let (before, how_often) = (ends(&own.norm_before), some_of(own.steps_cut, own.steps, "step"));
-                let clipped =
-                    format!("{before} before clipping, which cut it to {} in {how_often}", Num(own.threshold));
+                let clipped = match own.steps_cut {
+                    0 => format!("{before}, never above the clipping threshold of {}", Num(own.threshold)),
+                    _ => format!("{before} before clipping, which cut it to {} in {how_often}", Num(own.threshold)),
+                };
                 lines.push(("gradient norm", clipped));
                 lines.push(("after clipping", ends(norm) + &largest));
             }

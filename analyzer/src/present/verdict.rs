@@ -3,10 +3,12 @@
 use crate::diagnose::finding::{Finding, Severity};
 use crate::diagnose::report::Report;
 use crate::diagnose::rules::RuleId;
+use crate::model::curves::Loss;
 use crate::model::endings;
+use crate::model::progress::Progress;
 use crate::model::summary::Summary;
 use crate::model::{Ending, is_crash, is_failure, is_interrupt};
-use crate::support::words::{counted, spans};
+use crate::support::words::{Num, counted, spans};
 
 pub enum Verdict<'a> {
     Fault(&'a Finding),
@@ -48,18 +50,44 @@ fn hole(run: &Summary) -> Option<String> {
 
 /// With no fault to blame, a loss that does not fall is only a note. The reader must not take the run for healthy.
 fn stagnation(report: &Report) -> Option<String> {
-    // Losses that take turns, as a GAN's do, are not meant to fall.
-    let has_adversaries = report.run.curves.losses.iter().any(|loss| loss.takes_turns);
-    report.findings.iter().find_map(|finding| {
+    let losses = &report.run.curves.losses;
+    let need_not_fall =
+        losses.iter().any(|own| matches!(own.progress, Progress::TakesTurns | Progress::RewardRises(_)));
+    let noted = report.findings.iter().find_map(|finding| {
         let what = match finding.rule {
             RuleId::FlatLoss if finding.evidence.contains_key("last_reward") => "the reward does not improve",
-            RuleId::FlatLoss | RuleId::RisingLoss if has_adversaries => return None,
+            RuleId::FlatLoss | RuleId::RisingLoss if need_not_fall => return None,
             RuleId::FlatLoss => "the loss does not improve",
             RuleId::RisingLoss => "the loss rises",
             RuleId::FallingReward => "the reward falls",
             _ => return None,
         };
-        Some(finding.trial.as_ref().map_or(what.into(), |trial| format!("{what} in trial {}", trial.number)))
+        Some((what, finding.trial_number()))
+    });
+    let seen = losses.iter().find_map(|loss| match loss.progress {
+        Progress::Plateau => Some(("the loss does not fall by more than its noise", loss.trial)),
+        Progress::EvaluationLossStays => Some(("the evaluation loss does not improve", loss.trial)),
+        Progress::Flat => Some(("the loss does not improve", loss.trial)),
+        Progress::Worse => Some(("the loss ends above its start", loss.trial)),
+        _ => None,
+    });
+    noted.or(seen).map(|(what, trial)| trial.map_or(what.into(), |number| format!("{what} in trial {number}")))
+}
+
+/// What shows that a run without stagnation learns, or else why that is not known.
+fn learning(run: &Summary) -> Result<String, &'static str> {
+    let sign = |loss: &Loss| match loss.progress {
+        Progress::LossFalls(ends) => Ok(("the loss falls", ends)),
+        Progress::EvaluationLossFalls(ends) => Ok(("the evaluation loss falls", ends)),
+        Progress::RewardRises(ends) => Ok(("the reward rises", ends)),
+        Progress::TakesTurns => Err("losses that take turns do not show whether it learns"),
+        _ => Err("it is too early to tell whether it learns"),
+    };
+    let signs = run.curves.losses.iter().map(sign).collect::<Result<Vec<_>, _>>()?;
+    let (what, ends) = signs.last().ok_or("the trace has no loss that would show whether it learns")?;
+    Ok(match run.trials.len() {
+        0 => format!("it is learning: {what} from {} to {}", Num(ends.first), Num(ends.last)),
+        count => format!("all {count} trials are learning"),
     })
 }
 
@@ -79,7 +107,10 @@ impl<'a> Verdict<'a> {
         } else if report.not_checked.len() * 2 > report.rules.len() {
             Self::Unsure("no fault found", format!(", but most rules could not be checked{further}"))
         } else if doubts.is_empty() {
-            Self::Healthy("no fault found", format!(" in {steps}"))
+            match learning(run) {
+                Ok(sign) => Self::Healthy("no fault found", format!(" in {steps}, and {sign}")),
+                Err(reason) => Self::Unsure("no fault found", format!(" in {steps}, but {reason}")),
+            }
         } else {
             Self::Unsure("no fault found", format!(" in {steps}, but {}", doubts.join(", and ")))
         }

@@ -181,8 +181,11 @@ impl Ending {
 pub(crate) enum Event {
     Observed(Observation),
     Backward(Backward),
-    /// The terms of the loss whose backward pass came last.
-    Components(Vec<Component>),
+    BackwardEnded {
+        /// Those of its root.
+        terms: Vec<Component>,
+        has_reached_a_pass: bool,
+    },
     Step {
         thread: u32,
         optimizer: Option<Text>,
@@ -199,7 +202,7 @@ impl Event {
         match self {
             Self::Observed(observation) => observation.is_settled(),
             Self::Backward(backward) => all_settled(backward.roots.iter().chain(&backward.scale)),
-            Self::Components(terms) => {
+            Self::BackwardEnded { terms, .. } => {
                 all_settled(terms.iter().flat_map(|term| term.value.iter().chain(&term.gradient)))
             }
             Self::Step { ending, observations, checks, .. } => {

@@ -179,7 +179,8 @@ impl Ledger {
                 };
                 self.hold(row, None, at);
             }
-            Event::Components(terms) => {
+            Event::BackwardEnded { terms, has_reached_a_pass } => {
+                self.current.losses.count_cached_loss_once(has_reached_a_pass);
                 self.current.losses.add_components(terms);
             }
             Event::Step { thread, optimizer, ending, mut observations, checks } => {
@@ -269,7 +270,11 @@ impl Ledger {
                 row.pass = Some(pass.id());
                 row.phase = Some(pass.phase(&mut self.training_loaders, backward_may_come));
                 if row.kind == Kind::Pass {
-                    row = row.with_detail(&pass.describe());
+                    let detail = pass.describe();
+                    pass.facts().early_row = (backward_may_come && detail.place.is_none()).then(|| row.clone());
+                    row = row.with_detail(&detail);
+                } else if let Some(amended) = (row.kind == Kind::Criterion).then(|| pass.amended_row()).flatten() {
+                    self.finish(Row { phase: row.phase, ..amended });
                 }
             }
             let is_training = row.phase == Some(Phase::Train) || row.kind == Kind::Backward;

@@ -13,6 +13,8 @@ pub(crate) struct Losses {
     components: Vec<(Text, f64)>,
     /// The root and the unscaling factor of the last backward, if it counts.
     last: Option<(f64, f64)>,
+    /// The sum of the latest roots whose backward passes stopped short of the model.
+    stopped_short: f64,
 }
 
 impl Losses {
@@ -30,6 +32,19 @@ impl Losses {
             self.last = Some((root, unscale));
         }
         Some(root)
+    }
+
+    /// With gradient caching, a loss first goes back to the detached outputs, in parts. Then it comes once more, whole
+    /// or divided by the batches in a step, and goes through the model.
+    pub fn count_cached_loss_once(&mut self, has_reached_a_pass: bool) {
+        let Some(((root, _), total)) = self.last.zip(self.total.as_mut()) else { return };
+        let parts = std::mem::take(&mut self.stopped_short);
+        let batches = (parts / root).round();
+        if !has_reached_a_pass {
+            self.stopped_short = parts + root;
+        } else if batches >= 1.0 && (parts / root / batches - 1.0).abs() < 1e-5 {
+            *total -= parts;
+        }
     }
 
     pub fn add_components(&mut self, terms: Vec<Component>) -> Option<()> {

@@ -26,6 +26,8 @@ pub(crate) struct Facts {
     pub superseded: bool,
     pub loader: Option<Loader>,
     place: Option<(u32, Option<String>)>,
+    /// Its `pass` row, if that had to go out before its place was known.
+    pub early_row: Option<Row>,
     /// The shape of its batch's first input.
     pub input_shape: Vec<usize>,
     /// By the digest of a module's name and of whether it is recomputed.
@@ -144,6 +146,15 @@ impl Pass {
             differentiable: self.0.entry.differentiable,
             thread: Some(self.0.thread).filter(|thread| *thread > 0),
         }
+    }
+
+    /// Its `pass` row once more, if its place has become known since.
+    pub(crate) fn amended_row(&self) -> Option<Row> {
+        let mut facts = self.facts();
+        let has_place = facts.place.is_some();
+        let row = facts.early_row.take_if(|_| has_place)?;
+        drop(facts);
+        Some(row.with_detail(&self.describe()))
     }
 
     /// The pass's phase. While a backward may still come, the latest pass counts as training if

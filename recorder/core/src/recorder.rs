@@ -212,16 +212,16 @@ impl Recorder {
     /// The backward pass is over; `components` are the terms of its root.
     pub fn end_backward(&self, mut components: Vec<Component>) {
         let mut state = self.state();
+        let has_reached_a_pass = state.threads.trainer(None).reached_a_pass;
         // A loss that was cut off from the model still makes the pass before it a training pass.
-        if let Some(pass) = state.threads.passes().source(true).filter(|_| !state.threads.trainer(None).reached_a_pass)
-        {
+        if let Some(pass) = state.threads.passes().source(true).filter(|_| !has_reached_a_pass) {
             pass.facts().reached_by_backward = true;
         }
         state.threads.passes().close();
         for component in &mut components {
             component.name = unreserved(&component.name);
         }
-        state.push(Event::Components(components));
+        state.push(Event::BackwardEnded { terms: components, has_reached_a_pass });
     }
 
     /// Starts to collect what goes with a step of this optimizer, or of a loop without one.

@@ -68,5 +68,5 @@ def train(
     logs.evaluation_losses += [float(row["val_loss"]) for row in rows if row["val_loss"]]
     if trainer.accumulate_grad_batches == 1:  # Otherwise it logs only the last batch of each step.
         losses = [(int(row["step"]), float(row["train_loss"])) for row in rows if row["train_loss"]]
-        logs.loss += losses[: trainer.global_step]  # SWA's last epoch only updates batch norm.
+        logs.loss += losses[:-1] if averaging == "swa" else losses  # SWA's last epoch only updates batch norm.
     return logs.evaluation_losses[-1]

@@ -121,7 +121,7 @@ impl TestRun {
             span: Some((0, steps - 1)),
             starts: vec![0],
             steps: (0..steps)
-                .map(|number| Step { number, optimizer: OPTIMIZER.into(), is_skipped: false, thread: 0 })
+                .map(|number| Step { number, order: 0, optimizer: OPTIMIZER.into(), is_skipped: false, thread: 0 })
                 .collect(),
             backwards: (0..steps).map(|step| Backward { step, ..Backward::default() }).collect(),
             generator: (0..steps).flat_map(generator).collect(),

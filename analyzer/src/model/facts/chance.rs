@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-use traintape_schemas::Role;
 use traintape_schemas::roles::NameRole;
+use traintape_schemas::{Kind, Role};
 
 use super::Trend;
 use super::samples::{class_fractions, classes_of, has_integer_targets};
@@ -81,7 +81,9 @@ impl Chance {
         // The front end names a loss that a module returns after the module's class, or else "model".
         let is_opaque = |function: &str| function == "model" || function.starts_with(char::is_uppercase);
         if calls.keys().all(|(function, _)| is_opaque(function)) {
-            return fallbacks.filter_map(|loss| Self::by_targets(run, passes, loss)).collect();
+            return fallbacks
+                .filter_map(|loss| Self::by_targets(run, passes, loss).or_else(|| Self::by_pairs(run, passes, loss)))
+                .collect();
         }
         let mut calls: Vec<_> = calls.into_iter().collect();
         calls.sort_by_key(|((function, call), _)| (*function == "mse_loss", *function, *call));
@@ -160,6 +162,25 @@ impl Chance {
             largest_class: None,
         };
         (has_integer_targets(run, passes.first()?) && starts_there).then_some(chance)
+    }
+
+    /// A contrastive loss picks each sample's partner from its batch. It is known by ending at ln(batch size).
+    fn by_pairs(run: &Run, passes: &[&Pass], loss: &Series) -> Option<Self> {
+        let first = passes.first().filter(|first| first.targets.is_empty())?;
+        let (samples, trend) = (first.sample_count(), Trend::of(loss)?);
+        let encoder = run.parameters.first()?.module();
+        let runs_twice = run.training_sites(Kind::Output).any(|site| site.module == encoder && site.call > 0);
+        let level = (samples as f64).ln();
+        let ends_there = (trend.end / level - 1.0).abs() < MARGIN / 2.0;
+        let classes = Some(samples as u64);
+        (runs_twice && ends_there).then(|| Self {
+            loss: loss.clone(),
+            trend,
+            level,
+            classes,
+            prior: None,
+            largest_class: None,
+        })
     }
 
     /// Whether the run ends no better than chance.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use traintape_schemas::Phase;
 use traintape_schemas::roles::NameRole;
 
-use crate::model::{Pass, Run, Series};
+use crate::model::{Pass, Run, Series, within};
 
 /// The passes of one model over one loader, or under one name.
 pub struct Evaluation<'a> {
@@ -36,17 +36,66 @@ fn sources_in<'a, 'b>(of_step: &'b [&'a Pass]) -> impl Iterator<Item = &'b [&'a 
     })
 }
 
-/// Gives a logged loss to the evaluation that it is of. The program may weigh batches otherwise, or cover all ranks.
-fn adopt(evaluations: &mut [Evaluation], logged: &Series) {
-    let candidates = evaluations.iter_mut().filter_map(|evaluation| {
-        let apart = evaluation.loss.iter().filter_map(|(step, own)| Some((logged.at(step)? / own - 1.0).abs()));
-        let apart: Vec<_> = apart.collect();
-        let is_near = 2 * apart.len() >= evaluation.loss.len().max(1) && apart.iter().all(|apart| *apart < SAME_LOSS);
-        is_near.then(|| (apart.iter().sum::<f64>() / apart.len() as f64, evaluation))
+fn share_an_input(pass: &Pass, other: &Pass) -> bool {
+    let own = pass.inputs.first().and_then(|input| input.fingerprint);
+    own.is_some() && other.inputs.iter().any(|input| input.fingerprint == own)
+}
+
+/// The passes with a loss and no backward pass, less those that are part of training: a teacher's or a reference
+/// model's, and those that update batch norm's statistics.
+fn evaluating_passes(run: &Run) -> Vec<&Pass> {
+    let loaders: HashSet<_> = run.training_passes().filter_map(|pass| Some(pass.detail.loader?.id)).collect();
+    let is_from_training = |pass: &Pass| pass.detail.loader.map(|loader| loaders.contains(&loader.id));
+    let accompanies_training = |pass: &&Pass| {
+        let is_within_its_step = run.step(pass.step).last().is_some_and(|end| pass.order < end.order);
+        let near = within(&run.passes, pass.step..=pass.step + 1, |own| own.step).iter();
+        let mut near = near.filter(|own| own.phase == Phase::Train && share_an_input(pass, own));
+        is_from_training(pass) != Some(false) && near.any(|own| is_within_its_step || own.module != pass.module)
+    };
+    let all = run.passes.iter().filter(|pass| pass.phase == Phase::Eval);
+    let (companions, mut rest): (Vec<_>, Vec<_>) =
+        all.partition(|pass| pass.detail.evaluation.is_none() && accompanies_training(pass));
+    let references: HashSet<_> = companions.iter().map(|pass| &pass.module).collect();
+    rest.dedup_by(|pass, earlier| {
+        let is_a_second_look = earlier.detail.loader.is_some() && pass.detail.loader.is_none();
+        is_a_second_look && references.contains(&pass.module) && share_an_input(pass, earlier)
     });
-    if let Some((_, evaluation)) = candidates.min_by(|left, right| left.0.total_cmp(&right.0)) {
-        evaluation.loss.0.iter_mut().for_each(|(step, own)| *own = logged.at(*step).unwrap_or(*own));
+    rest.retain(|pass| {
+        let looks_like_training = pass.detail.differentiable && pass.in_training_mode.is_some();
+        pass.detail.evaluation.is_some() || !(looks_like_training && is_from_training(pass) == Some(true))
+    });
+    rest
+}
+
+/// Leaves out a sanity check, which goes over only the first batches before training begins.
+fn without_sanity_check<'a>(run: &Run, mut passes: Vec<&'a Pass>) -> Vec<&'a Pass> {
+    let first = run.training_passes().next().map(|pass| (pass.step, pass.order));
+    let early = passes.iter().take_while(|pass| Some((pass.step, pass.order)) < first).count();
+    let next = passes[early..].chunk_by(|left, right| left.step == right.step).next().map_or(0, <[_]>::len);
+    if early < next && passes[0].detail.loader.is_some() {
+        passes.drain(..early);
     }
+    passes
+}
+
+/// Gives a logged loss to the evaluation that it is of, and returns which that is. The program may weigh batches
+/// otherwise, or cover all ranks. If `may_differ`, it may also be another function of the outputs, as DPO's is.
+fn adopt(evaluations: &mut [Evaluation], logged: &Series, may_differ: bool) -> Option<usize> {
+    let at_its_steps = evaluations.iter().enumerate().filter_map(|(at, evaluation)| {
+        let apart = evaluation.loss.iter().filter_map(|(step, own)| Some((logged.at(step)? / own - 1.0).abs()));
+        let apart: Vec<_> = apart.map(|apart| if apart.is_nan() { 0.0 } else { apart }).collect();
+        (2 * apart.len() >= evaluation.loss.len().max(1)).then_some((at, apart))
+    });
+    let candidates: Vec<_> = at_its_steps.collect();
+    let near = candidates.iter().filter(|(_, apart)| apart.iter().all(|apart| *apart < SAME_LOSS));
+    let near = near.map(|(at, apart)| (*at, apart.iter().sum::<f64>() / apart.len() as f64));
+    if let Some((at, _)) = near.min_by(|left, right| left.1.total_cmp(&right.1)) {
+        evaluations[at].loss.0.iter_mut().for_each(|(step, own)| *own = logged.at(*step).unwrap_or(*own));
+        return Some(at);
+    }
+    let (at, _) = candidates.iter().max_by_key(|(_, apart)| apart.len()).filter(|_| may_differ)?;
+    evaluations[*at].loss = logged.clone();
+    Some(*at)
 }
 
 impl<'a> Evaluation<'a> {
@@ -55,14 +104,22 @@ impl<'a> Evaluation<'a> {
         if self.name == "evaluation" { "the evaluation" } else { &self.name }
     }
 
+    /// Whether its loss ends below where it began, beyond its noise.
+    pub fn has_improved(&self) -> bool {
+        const LEAST_FALL: f64 = 0.005;
+        let Some(((_, first), (_, last))) = self.loss.first().zip(self.loss.last()) else { return false };
+        // Batches that are drawn at random differ by luck, and two values do not show by how much.
+        let is_comparable = self.loss.len() > 3 || self.passes.iter().all(|pass| pass.detail.loader.is_some());
+        is_comparable && first - last > (LEAST_FALL * first.abs()).max(3.0 * self.loss.noise())
+    }
+
     /// "the loss of the evaluation", or the name under which it was logged.
     pub fn loss_name(&self) -> String {
         if self.passes.is_empty() { self.name.clone() } else { format!("the loss of {}", self.title()) }
     }
 
     pub fn all(run: &'a Run) -> Vec<Self> {
-        let passes = || run.passes.iter().filter(|pass| pass.phase == Phase::Eval);
-        let all_passes: Vec<_> = passes().collect();
+        let all_passes = evaluating_passes(run);
         let by_step = all_passes.chunk_by(|left, right| left.step == right.step);
         let mut stretches: Vec<_> =
             by_step.flat_map(|of_step| sources_in(of_step).enumerate()).map(|own| (own, None)).collect();
@@ -74,7 +131,8 @@ impl<'a> Evaluation<'a> {
             steps_of.entry(*id.insert(known.unwrap_or(loader.id))).or_default().insert(passes[0].step);
         }
         // One word alone may be any variable's, such as that of the script's mode.
-        let has_splits = passes().filter_map(|pass| pass.detail.split.as_deref()).collect::<HashSet<_>>().len() > 1;
+        let has_splits =
+            all_passes.iter().filter_map(|pass| pass.detail.split.as_deref()).collect::<HashSet<_>>().len() > 1;
         let mut groups: BTreeMap<_, Vec<&Pass>> = BTreeMap::new();
         for ((place, passes), id) in stretches {
             for &pass in passes {
@@ -89,11 +147,12 @@ impl<'a> Evaluation<'a> {
         }
         let are_several = groups.len() > 1;
         let seen = groups.into_iter().zip(1..).map(|(((name, ..), passes), number)| {
+            let passes = without_sanity_check(run, passes);
             let weighed = passes.iter().filter(|pass| !pass.criteria.is_empty()).map(|pass| {
                 (
                     pass.step,
                     pass.criteria.iter().map(|criterion| criterion.mean()).sum::<f64>(),
-                    pass.sample_count().max(1) as f64,
+                    pass.targets.first().map_or(pass.sample_count(), |targets| targets.sample_count).max(1) as f64,
                 )
             });
             let sum = |points: Vec<(u64, f64)>| Series::combining(points, |values| values.iter().sum());
@@ -109,7 +168,11 @@ impl<'a> Evaluation<'a> {
         });
         let mut all: Vec<_> = seen.collect();
         let logged = || run.logged.iter().filter(|(name, _)| NameRole::ValidationLoss.is_suggested_by(name));
-        logged().for_each(|(_, loss)| adopt(&mut all, &Series::averaging(loss.iter())));
+        let adopted = logged().filter_map(|(_, loss)| adopt(&mut all, &Series::averaging(loss.iter()), false)).count();
+        // The shortest name is most likely that of the total.
+        if let Some((_, loss)) = logged().min_by_key(|(name, _)| name.len()).filter(|_| adopted == 0) {
+            adopt(&mut all, &Series::averaging(loss.iter()), true);
+        }
         if all.iter().all(|evaluation| evaluation.loss.len() < 2) {
             let is_new = |loss: &Series| loss.len() > 1 || all.iter().all(|own| own.loss.last() != loss.last());
             let new: Vec<_> = logged().filter(|(_, loss)| is_new(loss)).collect();

@@ -87,6 +87,12 @@ impl Learning {
         Self { state, degree, has_moved: state == State::Learning }
     }
 
+    /// For a run whose evaluation loss has fallen, which the noise of its training batches may hide.
+    pub fn by_evaluation(self) -> Self {
+        let is_hidden = matches!(self.state, State::Plateau | State::Unknown);
+        if is_hidden { Self { state: State::Learning, ..self } } else { self }
+    }
+
     /// Of a series alone, such as one term of the loss, or a stretch of it.
     pub fn of_series(loss: &Series) -> Self {
         Self::of(loss, Trend::of(loss).as_ref(), None)

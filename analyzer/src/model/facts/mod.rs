@@ -28,7 +28,7 @@ pub use track::Track;
 pub use trend::Trend;
 
 use crate::model::trials::REDRAWN;
-use crate::model::{Parameter, Run, SampleCounts, parent};
+use crate::model::{Parameter, Point, Run, SampleCounts, median, parent};
 
 pub struct Facts<'a> {
     pub run: &'a Run,
@@ -39,22 +39,28 @@ pub struct Facts<'a> {
     pub sample_counts: SampleCounts<'a>,
     flow: OnceCell<Flow<'a>>,
     layers: OnceCell<Vec<Layer<'a>>>,
-    evaluations: OnceCell<Vec<Evaluation<'a>>>,
+    evaluations: Vec<Evaluation<'a>>,
     beginnings: OnceCell<HashSet<u64>>,
 }
 
 impl<'a> Facts<'a> {
     pub fn new(run: &'a Run, ranks: &'a [Run]) -> Self {
         let (sample_counts, reward) = (SampleCounts::new(&run.notes), Reward::of(run));
+        let (mut tracks, evaluations) = (Track::all(run, &sample_counts, reward.as_ref()), Evaluation::all(run));
+        if let [only @ Track { is_policy: false, .. }] = &mut tracks[..]
+            && evaluations.iter().any(Evaluation::has_improved)
+        {
+            only.learning = only.learning.by_evaluation();
+        }
         Self {
             run,
             ranks,
-            tracks: Track::all(run, &sample_counts, reward.as_ref()),
+            tracks,
             reward,
             sample_counts,
             flow: OnceCell::new(),
             layers: OnceCell::new(),
-            evaluations: OnceCell::new(),
+            evaluations,
             beginnings: OnceCell::new(),
         }
     }
@@ -68,12 +74,22 @@ impl<'a> Facts<'a> {
     }
 
     pub fn evaluations(&self) -> &[Evaluation<'a>] {
-        self.evaluations.get_or_init(|| Evaluation::all(self.run))
+        &self.evaluations
     }
 
     /// Whether it trains a policy, and so is judged by its reward.
     pub fn is_policy(&self) -> bool {
         self.tracks.iter().any(|track| track.is_policy)
+    }
+
+    /// Whether it begins with trained weights: most matrices have outliers that no random draw would give.
+    pub fn is_fine_tuning(&self) -> bool {
+        const LEAST_ELEMENTS: u64 = 1000;
+        const DEVIATIONS_BEYOND: f64 = 0.7;
+        let matrices = self.run.parameters.iter().filter(|own| own.is_matrix()).filter_map(|own| own.initial);
+        let dense = matrices.filter(|own| own.count() >= LEAST_ELEMENTS && own.zeros * 10 < own.count());
+        let beyond = |own: Point| own.max.max(-own.min) / own.rms() - (2.0 * (own.count() as f64).ln()).sqrt();
+        median(dense.map(beyond)) > Some(DEVIATIONS_BEYOND)
     }
 
     /// The track that trains a parameter.

@@ -74,6 +74,10 @@ fn later_stages(run: &Run) -> Vec<u64> {
     handovers(run.parameters.iter().filter_map(span).collect())
 }
 
+fn has_a_size(layer: &Parameter, all: &[&Parameter]) -> bool {
+    !layer.starts_near_zero() || all.iter().all(|layer| layer.starts_near_zero())
+}
+
 impl<'a> Track<'a> {
     pub(super) fn all(run: &'a Run, counts: &SampleCounts, reward: Option<&Reward>) -> Vec<Self> {
         let mut tracks = partition(run);
@@ -113,9 +117,6 @@ impl<'a> Track<'a> {
             parameters.iter().copied().filter(|parameter| parameter.is_matrix() || !has_matrices).collect();
 
         let applied = |series: Series| series.filter(|step, _| steps.contains(&step) && !run.is_skipped(step)).0;
-        // Against a weight that starts at 0, any update is large.
-        let starts_at_zero = |layer: &&Parameter| layer.initial.is_some_and(|initial| initial.is_zero());
-        let has_a_size = |layer: &&&Parameter| !starts_at_zero(layer) || layers.iter().all(starts_at_zero);
         let loss = own(&run.loss);
         let components: Vec<_> = run
             .components
@@ -136,7 +137,10 @@ impl<'a> Track<'a> {
             rate: Series::highest_of(run.rates.values().flat_map(|rates| own(rates).0)),
             gradient_norm: Series::norm_of(parameters.iter().flat_map(|parameter| applied(parameter.grad_norms()))),
             update_ratio: Series::combining(
-                layers.iter().filter(has_a_size).flat_map(|layer| applied(layer.update_ratios())),
+                layers
+                    .iter()
+                    .filter(|layer| has_a_size(layer, &layers))
+                    .flat_map(|layer| applied(layer.update_ratios())),
                 |ratios| median(ratios.iter().copied()).unwrap_or(0.0),
             ),
             scaling: layers.first().map_or(Scaling::Unknown, |layer| Scaling::of(run, layer)),
@@ -153,6 +157,12 @@ impl<'a> Track<'a> {
     /// Whether it is among the [`parameters`](Self::parameters).
     pub fn trains(&self, parameter: &Parameter) -> bool {
         self.names.contains(parameter.name.as_str())
+    }
+
+    /// Whether the learning rate is still rising at the end.
+    pub fn is_warming_up(&self) -> bool {
+        let rates = self.rate.last_fraction(0.25);
+        rates.first().zip(rates.last()).is_some_and(|(earlier, last)| last.1 > earlier.1)
     }
 
     pub fn first_step(&self) -> u64 {
@@ -177,6 +187,7 @@ impl<'a> Track<'a> {
 
     /// The layer whose first gradient from a step on is largest against its weight, and that ratio.
     pub fn first_gradient_ratio(&self, from: u64) -> Option<(&'a Parameter, f64)> {
-        self.largest_layer(|layer| layer.grad_ratios().within(from..).first().map(|(_, ratio)| ratio))
+        let first = |layer: &Parameter| layer.grad_ratios().within(from..).first().map(|(_, ratio)| ratio);
+        self.largest_layer(|layer| first(layer).filter(|_| has_a_size(layer, &self.layers)))
     }
 }

@@ -32,11 +32,12 @@ impl Trend {
         let last = (series.tail(width).first()?.0, end);
         let best = series.blocks(width, Series::median).trough().filter(|best| best.1 < end).unwrap_or(last);
         // What the first steps add to the first loss is a jump, and no start to fall from.
-        let highest_start = series.first()?.1 + SIGNIFICANT * noise;
+        let first = series.first()?.1;
+        let unless_a_jump = |level: f64| if level > first + SIGNIFICANT * noise { first } else { level };
         // A short head catches a fall that is over within steps, and a long one a slight, slow fall.
         let falls_from = |head: usize| {
             let (start, late) = (
-                series.head(head).mean()?.min(highest_start),
+                unless_a_jump(series.head(head).mean()?),
                 if head > width { series.tail(head).mean()? } else { best.1 },
             );
             let error = noise * (1.0 / head as f64 + 1.5 / head.max(width) as f64).sqrt();
@@ -46,7 +47,7 @@ impl Trend {
         // Where the first few steps differ from the first stretch only by noise, the stretch is the better level.
         let (opening, stretch) = (series.head(3).median()?, series.head(width.max(3)).median()?);
         let level = if (opening - stretch).abs() < 2.0 * noise { stretch } else { opening };
-        let start = fall.unwrap_or(level).min(highest_start);
+        let start = fall.unwrap_or(unless_a_jump(level));
         Some(Self { start, end, best, noise, width, has_fallen: fall.is_some() })
     }
 

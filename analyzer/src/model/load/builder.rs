@@ -22,8 +22,6 @@ pub struct Builder {
     signals: SignalRows,
     passes: Passes,
     history: History,
-    /// Each with its order.
-    steps: Vec<(u64, Step)>,
     stepping_optimizers: HashSet<String>,
     modules: HashMap<String, Vec<(When, detail::Module)>>,
     optimizers: Vec<(When, String, detail::Optimizer)>,
@@ -68,9 +66,15 @@ impl Builder {
     fn add_step(&mut self, record: &Record) {
         let is_skipped = record.role == Some(Role::Skipped);
         let thread = record.parsed_detail::<detail::Step>().thread.unwrap_or(0);
-        let step = Step { number: record.point.step, optimizer: record.name.into(), is_skipped, thread };
+        let step = Step {
+            number: record.point.step,
+            order: record.point.order,
+            optimizer: record.name.into(),
+            is_skipped,
+            thread,
+        };
         self.stepping_optimizers.insert(step.optimizer.clone());
-        self.steps.push((record.point.order, step));
+        self.run.steps.push(step);
     }
 
     fn add_description(&mut self, record: &Record) {
@@ -91,7 +95,7 @@ impl Builder {
 
     /// No step after `last_wanted` was added.
     pub fn finish(self, last_wanted: u64) -> Run {
-        let Self { mut run, mut steps, mut optimizers, mut passes, .. } = self;
+        let Self { mut run, mut optimizers, mut passes, .. } = self;
         self.history.finish(last_wanted, &mut run);
         self.signals.finish(&mut passes, &mut run);
         passes.finish(&mut run);
@@ -100,8 +104,7 @@ impl Builder {
 
         run.descriptions.values_mut().for_each(|history| history.sort_by_key(|own| (own.step, own.order)));
         run.probes.sort_by_key(|(order, ..)| *order);
-        steps.sort_by_key(|(order, step)| (step.number, *order));
-        run.steps = steps.into_iter().map(|(_, step)| step).collect();
+        run.steps.sort_by_key(|step| (step.number, step.order));
         optimizers.sort_by_key(|(when, ..)| *when);
         run.optimizers = optimizers.into_iter().map(|(_, name, optimizer)| (name, optimizer)).collect();
         for (name, mut history) in self.modules {

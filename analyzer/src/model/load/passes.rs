@@ -86,7 +86,10 @@ impl Passes {
         }
         match record.kind {
             Kind::Pass => {
-                (pass.module, pass.detail, pass.order) = (record.name.into(), record.parsed_detail(), order);
+                // Of two such rows, the later one has more detail.
+                if pass.detail.place.is_none() {
+                    (pass.module, pass.detail, pass.order) = (record.name.into(), record.parsed_detail(), order);
+                }
                 // Each piece counts its epochs from 0.
                 pass.detail.loader.iter_mut().for_each(|loader| loader.epoch = loader.epoch.wrapping_add(piece << 32));
             }

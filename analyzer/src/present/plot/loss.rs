@@ -6,7 +6,7 @@ use super::axis::Axis;
 use super::canvas::{self, Canvas, INK, LABEL, MUTED, PALETTE, short_name};
 use super::marks::Marks;
 use super::timeline::{BOTTOM, Timeline};
-use crate::model::facts::{Evaluation, Facts, Track};
+use crate::model::facts::{Facts, Track};
 use crate::model::{Run, SampleCounts, Series, Trial, Trials};
 
 const RATE_HEIGHT: i32 = 110;
@@ -39,7 +39,7 @@ fn curves_of(run: &Run) -> Vec<(String, Series)> {
     let facts = Facts::new(run, &[]);
     let mut curves: Vec<_> = facts.tracks.iter().map(|track| (name(track), track.loss.clone())).collect();
     curves.extend(run.components.iter().map(|(name, series)| (name.clone(), series.clone())));
-    curves.extend(Evaluation::all(run).into_iter().map(|evaluation| (evaluation.name, evaluation.loss)));
+    curves.extend(facts.evaluations().iter().map(|own| (own.name.clone(), own.loss.clone())));
     curves.retain(|(_, series)| !series.is_empty());
     curves
 }

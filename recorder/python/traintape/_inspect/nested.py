@@ -31,9 +31,19 @@ def items_of(batch: Any) -> list[tuple[str | None, list[Tensor]]]:
     """A batch's entries that hold tensors, each with its name if it has one."""
     if is_tensor(batch):
         return [(None, [batch])]
-    is_mapping = issubclass(type(batch), Mapping)
-    named = [(key if type(key) is str else "?" if is_mapping else None, item) for key, item in children(batch)]
+    entries = children(batch)
+    is_named = not entries or issubclass(type(batch), Mapping)
+    entries = entries or _fields(batch)
+    named = [(key if type(key) is str else "?" if is_named else None, item) for key, item in entries]
     return [(name, tensors) for name, item in named if (tensors := tensors_in(item))]
+
+
+def _fields(batch: Any) -> list[tuple[Any, Any]]:
+    """A batch of a class of its own has its tensors in attributes, or in a mapping there, as a graph's batch does."""
+    own = list(attributes(batch).items())
+    if any(is_tensor(item) for _, item in own):
+        return own
+    return next((children(item) for _, item in own if issubclass(type(item), Mapping) and tensors_in(item)), [])
 
 
 def conventional_targets(names: list[str | None]) -> list[int]:

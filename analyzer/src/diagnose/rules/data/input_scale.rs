@@ -1,6 +1,6 @@
 //! Float inputs far from the scale that the first layer can take.
 
-use traintape_schemas::Role;
+use traintape_schemas::{Kind, Role};
 
 use crate::diagnose::needs::NO_PRIVATE_FILE;
 use crate::diagnose::rule::prelude::*;
@@ -26,7 +26,7 @@ pub const RULE: Rule = Rule {
     plot: Plot::ActivationByDepth,
     about: About {
         meaning: "Float inputs are far from the scale of about 1 that the first layer is initialised for.",
-        method: "The input of the first layer with weights has a root mean square (RMS) above 20 and gives a large \
+        method: "The input of a first layer with weights has a root mean square (RMS) above 20 and gives a large \
                  output, or its whole range is below 0.01.",
         quiet: "Token ids, and a model that normalises its input first. It is a note if a norm layer follows and the \
                 run learns.",
@@ -128,6 +128,16 @@ fn judge(facts: &Facts, layer: &Layer) -> Option<Finding> {
     Some(finding)
 }
 
+/// Whether a layer gets one of the model's own inputs. Others may run before it, such as a time step's embedding.
+fn gets_the_data(facts: &Facts, layer: &Layer) -> bool {
+    let first = layer.input.and_then(|site| site.points.first());
+    let pass = first.and_then(|first| facts.run.passes_of(first.step).iter().find(|pass| pass.id == first.pass));
+    first.zip(pass).is_some_and(|(first, pass)| {
+        let mut given = facts.flow().points(&pass.module, Kind::Input, first.step);
+        pass.module != layer.module && given.any(|given| (given.l2, given.numel) == (first.l2, first.numel))
+    })
+}
+
 fn check(facts: &Facts) -> Verdict {
     let first = facts
         .layers()
@@ -138,7 +148,8 @@ fn check(facts: &Facts) -> Verdict {
     if inputs(facts, first).is_some_and(|points| !points.is_empty() && points.iter().all(Point::is_withheld)) {
         return Err(NO_PRIVATE_FILE.into());
     }
-    Ok(judge(facts, first).into_iter().collect())
+    let further = facts.layers().iter().filter(|layer| layer.module != first.module && gets_the_data(facts, layer));
+    Ok([first].into_iter().chain(further).find_map(|layer| judge(facts, layer)).into_iter().collect())
 }
 
 #[cfg(test)]

@@ -23,8 +23,8 @@ pub const RULE: Rule = Rule {
                  layers' outputs grow 100-fold or shrink 1,000-fold through the model. The first loss is 2.5 times \
                  chance level. Or the layers' gain (output scale over input scale) is far from 1, and the run does \
                  not learn well.",
-        quiet: "Biases of 0, norm weights of 1, residual branches and last layers that start at zero, and a few \
-                layers with PyTorch's default initialisation.",
+        quiet: "Biases of 0, norm weights of 1, residual branches and last layers that start at zero, a few \
+                layers with PyTorch's default initialisation, and the large activations of a pretrained model.",
         remedies: &[
             "The weights come from randn, or are set to a constant: use the default initialisation, or \
              kaiming_normal_.",
@@ -101,7 +101,7 @@ fn drifting_signal(layers: &[&Layer], step: u64) -> Option<Sign> {
     };
     let (&(last, end), what) = match (
         largest.1 / start > GROWN && largest.1 > GROWN && steep(|hop| hop > 1.3),
-        smallest.1 / start < SHRUNK && steep(|hop| hop < 0.7),
+        smallest.1 / start.min(1.0) < SHRUNK && steep(|hop| hop < 0.7),
     ) {
         (true, _) => (largest, "grow"),
         // Unless they recover, as behind a branch that is meant to start small.
@@ -166,10 +166,11 @@ fn check(facts: &Facts) -> Verdict {
     let judge = |track: &Track| {
         let is_trained = |layer: &&Layer| track.trains(layer.weight) && !layer.is_table(run);
         let layers: Vec<_> = facts.layers().iter().filter(is_trained).collect();
-        let found = identical_units(&layers)
-            .or_else(|| drifting_signal(&layers, track.first_step()))
-            .or_else(|| confident_start(track, &layers));
-        let Sign { names, headline, line } = found.or_else(|| odd_gains(facts, track, &layers))?;
+        let is_drawn = !facts.is_fine_tuning();
+        let Sign { names, headline, line } = identical_units(&layers)
+            .or_else(|| drifting_signal(&layers, track.first_step()).filter(|_| is_drawn))
+            .or_else(|| confident_start(track, &layers))
+            .or_else(|| odd_gains(facts, track, &layers).filter(|_| is_drawn))?;
         let severity = Severity::by_outcome(track.learning.has_learned());
         Some(
             RULE.finding(severity, run.since(run.origin), headline)

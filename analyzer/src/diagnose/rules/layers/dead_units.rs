@@ -6,7 +6,7 @@ use traintape_schemas::Kind;
 use traintape_schemas::roles::ModuleRole;
 
 use crate::diagnose::rule::prelude::*;
-use crate::model::Series;
+use crate::model::{Point, Series};
 use crate::support::words::{Percent, counted, listed, module};
 
 pub const RULE: Rule = Rule {
@@ -55,15 +55,22 @@ fn makers<'a>(facts: &Facts<'a>, layers: &HashSet<&str>, reader: &str, step: u64
     relu.into_iter().chain(layer).copied().collect()
 }
 
-/// Whether the leaf before a layer gave live units, so that something else, such as rounding, made the zeros.
-fn were_alive(facts: &Facts, reader: &str, step: u64) -> bool {
+/// Whether something other than a ReLU made the zeros in a layer's input, such as rounding or dropout.
+fn have_another_source(facts: &Facts, reader: &str, step: u64) -> bool {
     let flow = facts.flow();
     let Some(got) = flow.points(reader, Kind::Input, step).next() else { return false };
     // Other heads may have read the same tensor in between.
     let earlier = flow.leaves[..flow.place(reader).unwrap_or(0)].iter().rev().take(3);
-    let given =
-        earlier.filter_map(|leaf| flow.points(leaf, Kind::Output, step).next()).find(|given| given.numel == got.numel);
-    given.is_some_and(|given| given.min == 0.0 && (given.zeros as f64) < MOST * given.count() as f64)
+    let given = earlier
+        .clone()
+        .filter_map(|leaf| flow.points(leaf, Kind::Output, step).next())
+        .find(|given| given.numel == got.numel);
+    let is_alive = |point: &Point| (point.zeros as f64) < MOST * point.count() as f64;
+    let just_before = |role| earlier.clone().take(1).find(|leaf| facts.run.has_role(leaf, role));
+    let passes_on_zeros = |layer: &&str| flow.points(layer, Kind::Output, step).next().is_some_and(Point::is_zero);
+    given.is_some_and(|given| given.min == 0.0 && is_alive(given))
+        || just_before(ModuleRole::Dropout).is_some_and(|dropout| flow.points(dropout, Kind::Input, step).any(is_alive))
+        || just_before(ModuleRole::Linear).is_some_and(passes_on_zeros)
 }
 
 fn check(facts: &Facts) -> Verdict {
@@ -73,8 +80,10 @@ fn check(facts: &Facts) -> Verdict {
     let dead = |(reader, fractions): (&'_ String, &Series)| {
         let stretch = fractions.final_stretch(|fraction| fraction > MOST);
         let began = (fractions.len() - stretch.len()).saturating_sub(DELAY);
-        (stretch.len() >= LEAST_STEPS && stretch.median()? > bar && !were_alive(facts, reader, stretch.first()?.0))
-            .then(|| (fractions.0[began].0, reader.clone(), stretch.last().map_or(0.0, |last| last.1)))
+        (stretch.len() >= LEAST_STEPS
+            && stretch.median()? > bar
+            && !have_another_source(facts, reader, stretch.first()?.0))
+        .then(|| (fractions.0[began].0, reader.clone(), stretch.last().map_or(0.0, |last| last.1)))
     };
     let mut layers: Vec<_> = run.units_off.iter().filter_map(dead).collect();
     layers.sort_by_key(|(since, reader, _)| (*since, facts.flow().place(reader)));

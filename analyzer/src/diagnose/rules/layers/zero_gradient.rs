@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use traintape_schemas::Kind;
-use traintape_schemas::roles::NameRole;
+use traintape_schemas::roles::{ModuleRole, NameRole};
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::{Parameter, Point};
@@ -82,7 +82,11 @@ fn check(facts: &Facts) -> Verdict {
     let step = last.grads.iter().rfind(|point| run.is_applied(point.step)).map_or(since, |point| point.step);
     let is_silent = |module: &str, kind| flow.points(module, kind, step).next().is_some_and(Point::is_zero);
     let sides = flow.leaves.iter().flat_map(|leaf| [(*leaf, Kind::Input, "input"), (*leaf, Kind::Output, "output")]);
-    let silent = sides.into_iter().find(|(leaf, kind, _)| is_silent(leaf, *kind));
+    let mut arriving = run.training_sites(Kind::GradOutput).flat_map(|site| site.at(step)).peekable();
+    let is_zero_from_the_loss = arriving.peek().is_some() && arriving.all(Point::is_zero);
+    let is_an_id = |leaf: &str, kind| kind == Kind::Input && run.has_role(leaf, ModuleRole::Embedding);
+    let mut sides = sides.filter(|(leaf, kind, _)| !is_zero_from_the_loss && !is_an_id(leaf, *kind));
+    let silent = sides.find(|(leaf, kind, _)| is_silent(leaf, *kind));
     let (place, clause) = match (silent, flow.blockage(last.module(), step, |point| !point.is_zero())) {
         (Some((silent, _, side)), _) => (Some(silent), format!("; the {side} of {} is all zeros", module(silent))),
         (_, Some((blocked, Some(next))))
@@ -107,10 +111,14 @@ fn check(facts: &Facts) -> Verdict {
         .at(names())
         .line(format!("this affects {}", listed(names())))
         .evidence("parameters", zero.len())
-        .hint(
+        .hint(if is_zero_from_the_loss {
+            "look between the model's output and the loss for a factor of 0, an operation whose derivative is 0 \
+             (round, sign, a comparison, a clamp), or a loss with nothing to compare, as a contrastive loss on a batch \
+             of one"
+        } else {
             "look there for an operation whose derivative is 0 (round, sign, a comparison, a clamp or ReLU that is \
-             always off), a factor of 0, or weights that all start at 0",
-        );
+             always off), a factor of 0, or weights that all start at 0"
+        });
     Ok(vec![finding])
 }
 

@@ -2,7 +2,7 @@
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::Series;
-use crate::model::facts::{OVERWRITING_GRADIENT, Scaling, Track};
+use crate::model::facts::{Chance, OVERWRITING_GRADIENT, Scaling, Track};
 use crate::support::words::{Num, Percent};
 
 pub const RULE: Rule = Rule {
@@ -18,7 +18,8 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Updates are so large, compared with the weights, that the loss jumps, diverges or gets stuck.",
         method: "At the start, or where the learning rate triples, one step changes a typical layer by more than 5% \
-                 of its norm. The loss must also jump and not recover, become NaN, or stay at chance level.",
+                 of its norm. The loss must also jump and not recover, become NaN, or stay at chance level. A pretrained \
+                 model does not count as recovered unless it loses 80% of its first loss.",
         quiet: "A large learning rate with which the run learns. An ordinary learning rate with a huge gradient is \
                 reported as an exploding gradient.",
         remedies: &[
@@ -37,6 +38,8 @@ const ERASING: f64 = 0.3;
 const OPENING: usize = 10;
 /// A loss that multiplies by this has jumped.
 const JUMP: f64 = 2.0;
+/// A loss that stays at this multiple of chance for some steps is no bad luck.
+const WORSE: f64 = 1.3;
 /// A jump must reach this fraction of the first loss, since a converged loss has a long tail.
 const LEAST_PEAK: f64 = 0.3;
 /// A rate that multiplies by this in mid-run is a new onset.
@@ -57,7 +60,7 @@ fn onsets(track: &Track) -> Vec<u64> {
 }
 
 /// What the loss did after an onset, if it was harmed.
-fn harm(track: &Track, onset: u64, until: u64, ratio: f64) -> Option<String> {
+fn harm(facts: &Facts, track: &Track, onset: u64, until: u64, ratio: f64) -> Option<String> {
     let before = track.loss.within(..=onset).finite().tail(OPENING);
     // Before the first steps there are too few to tell the noise by; a batch's luck is a fraction of its loss.
     let level = before.median()?;
@@ -75,15 +78,30 @@ fn harm(track: &Track, onset: u64, until: u64, ratio: f64) -> Option<String> {
         return None;
     }
     let end = track.trend.as_ref()?.end;
-    if has_jumped && !track.learning.has_reached(Degree::Well) && (onset == track.first_step() || end > level) {
+    let is_at_chance = track.chance().is_some_and(Chance::is_not_beaten);
+    // A pretrained model that is erased still learns the frequencies of its targets.
+    let recovered = if ratio > ERASING && facts.is_fine_tuning() { Degree::Mostly } else { Degree::Well };
+    if has_jumped
+        && !track.learning.has_reached(recovered)
+        && (onset == track.first_step() || end > level || is_at_chance)
+    {
         return Some(format!("{jump}, and ends at {}", Num(end)));
+    }
+    // Small batches make a wrecked model's loss so noisy that no single step stands out.
+    if let Some(chance) = track.chance().filter(|chance| chance.classes.is_some() && chance.is_not_beaten()) {
+        let (start, opening) = (chance.loss.within(..=onset).tail(OPENING).median()?, chance.loss.within(onset + 1..));
+        let worse = opening.head(OPENING).median().filter(|own| *own > WORSE * chance.level.max(start));
+        if let Some(worse) = worse.filter(|_| track.label.is_none() && track.learning.state != State::Worse) {
+            let (loss, start, worse, end) = (track.loss_name(), Num(start), Num(worse), Num(chance.trend.end));
+            return Some(format!("{loss} rises from {start} to {worse}, and ends at {end}, no better than chance"));
+        }
     }
     // A trained model that is wrecked leaps less, since it cannot do much worse than guess, and then begins to learn
     // again. A loss with the wrong sign goes on rising.
-    let (is_classifier, resolution) =
-        (track.chance().is_some_and(|chance| chance.classes.is_some()), track.trend.as_ref()?.resolution());
+    let is_classifier = track.chance().is_some_and(|chance| chance.classes.is_some());
+    let (may_be_wrecked, resolution) = (is_classifier || facts.is_fine_tuning(), track.trend.as_ref()?.resolution());
     let (top_step, top) = after.head(5 * OPENING).finite().peak().unwrap_or((onset, level));
-    if is_classifier && track.learning.state == State::Worse && end > level && top - end > resolution {
+    if may_be_wrecked && track.learning.state == State::Worse && end > level && top - end > resolution {
         let (loss, level, top, end) = (track.loss_name(), Num(level), Num(top), Num(end));
         return Some(format!(
             "{loss} rises from {level} to {top} at step {top_step}, and ends at {end}, above its start"
@@ -110,7 +128,7 @@ fn judge(facts: &Facts, track: &Track, onset: u64, next_onset: Option<u64>) -> O
     if is_ordinary && track.first_gradient_ratio(onset).is_some_and(|(_, ratio)| ratio > OVERWRITING_GRADIENT) {
         return None;
     }
-    let harm = harm(track, onset, until, ratio)?;
+    let harm = harm(facts, track, onset, until, ratio)?;
     let (_, first_ratio) = opening.iter().find(|(_, ratio)| *ratio > LARGE)?;
     let mut layers: Vec<_> = track
         .layers

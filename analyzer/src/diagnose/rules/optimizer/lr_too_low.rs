@@ -2,7 +2,7 @@
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::facts::{Scaling, Track};
-use crate::model::{Parameter, Series};
+use crate::model::{Parameter, is_failure, median};
 use crate::support::words::{Num, Percent, counted};
 
 pub const RULE: Rule = Rule {
@@ -22,7 +22,7 @@ pub const RULE: Rule = Rule {
         method: "The fastest layer changes by less than 3e-6 of its norm per step, or by less than 3e-4 while the \
                  loss stays at chance level. Or the learning rate has fallen 1,000-fold within the first 60% of the \
                  run.",
-        quiet: "A warm-up, decay at the end of the run, and fine-tuning that learns.",
+        quiet: "A warm-up that ends or is interrupted, decay at the end of the run, and fine-tuning that learns.",
         remedies: &[
             "A learning rate that is meant for Adam is given to SGD.",
             "A scheduler that counts epochs is stepped after each batch.",
@@ -44,27 +44,37 @@ const COLLAPSED: f64 = 1e-3;
 /// Decay over a last fraction of the run that is smaller than this is ordinary.
 const EARLY: f64 = 0.4;
 
-/// The median ratio of the update that a layer got, or should have got if that is larger, since
-/// an update that goes missing is not the rate's fault.
+/// The root mean square of typical initial weights.
+const TYPICAL_WEIGHT: f64 = 0.02;
+/// An update at this fraction of what the optimizer should give has gone missing, which is not the rate's fault.
+const MISSING: f64 = 1e-3;
+
+/// The norm that a layer's updates are held against. For one that starts at 0, it is a typical layer's.
+fn size(layer: &Parameter, step: u64) -> Option<f64> {
+    let weight = layer.weight_before(step)?;
+    let least = if layer.starts_near_zero() { TYPICAL_WEIGHT * (weight.count() as f64).sqrt() } else { 0.0 };
+    Some(weight.norm()?.max(least)).filter(|size| *size > 0.0)
+}
+
+/// The median ratio of the updates that a layer got.
+fn measured(facts: &Facts, layer: &Parameter, since: u64) -> Option<f64> {
+    let updates = layer.updates.iter().filter(|update| update.step >= since && facts.run.is_applied(update.step));
+    median(updates.filter_map(|update| Some(update.norm()? / size(layer, update.step)?)))
+}
+
+/// That ratio, or the one that it should have got if that is larger.
 fn pace(facts: &Facts, layer: &Parameter, since: u64) -> Option<f64> {
-    let run = facts.run;
-    let measured = layer.update_ratios().filter(|step, _| step >= since && run.is_applied(step)).median()?;
-    let (scaling, rates) = (Scaling::of(run, layer), run.rate_of(layer));
-    let expected =
-        layer.grads.iter().filter(|point| point.step >= since && point.norm().is_some()).filter_map(|point| {
-            Some((
-                point.step,
-                scaling.expected_update(rates?.at(point.step)?, point)? / layer.weight_before(point.step)?.norm()?,
-            ))
-        });
+    let (scaling, rates) = (Scaling::of(facts.run, layer), facts.run.rate_of(layer));
+    let gradients = layer.grads.iter().filter(|point| point.step >= since && point.norm().is_some());
+    let expected = gradients
+        .filter_map(|point| Some(scaling.expected_update(rates?.at(point.step)?, point)? / size(layer, point.step)?));
     // Adam's steps shrink to a tenth of the rate once gradients are noisy.
-    Some(expected.collect::<Series>().median().map_or(measured, |expected| measured.max(expected / 10.0)))
+    Some(measured(facts, layer, since)?.max(median(expected).unwrap_or(0.0) / 10.0))
 }
 
 fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
-    let (layer, ratio) = track.largest_layer(|layer| pace(facts, layer, 0))?;
-    let rates = track.rate.last_fraction(0.25);
-    let is_warming_up = rates.first().zip(rates.last()).is_some_and(|(earlier, last)| last.1 > earlier.1);
+    let (_, ratio) = track.largest_layer(|layer| pace(facts, layer, 0))?;
+    let (layer, change) = track.largest_layer(|layer| measured(facts, layer, 0))?;
     let is_at_chance = track.learning.state == State::AtChance;
     let is_slow =
         ratio < NEGLIGIBLE || (ratio < SLOW_FROM_SCRATCH && is_at_chance && track.steps.len() >= STEPS_TO_TELL);
@@ -72,7 +82,11 @@ fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
     // A run resumed at convergence has small gradients, and so small updates, at any rate.
     let is_converged = track.learning.has_reached(Degree::Mostly) && track.scaling != Scaling::Normalised;
     // No rate gives exactly nothing, unless it is 0.
-    let is_stalled = ratio == 0.0 && track.rate.median() > Some(0.0) && track.scaling == Scaling::Unknown;
+    let is_stalled = (ratio == 0.0 && track.rate.median() > Some(0.0) && track.scaling == Scaling::Unknown)
+        || (ratio >= NEGLIGIBLE && change < MISSING * ratio);
+    // A run that was stopped, or is still going, may have been meant to outlast its warm-up.
+    let is_over = facts.run.end.as_ref().is_some_and(|end| !is_failure(end));
+    let is_warming_up = track.is_warming_up() && !(is_over && is_at_chance && track.steps.len() >= STEPS_TO_TELL);
     // If this rate moved the layers well at first, it is their gradient that has gone since.
     let opening = track.update_ratio.head(LEAST_STEPS);
     let was_enough =
@@ -89,14 +103,14 @@ fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
     }
     let (rate, trend) = (track.rate.median(), track.trend.as_ref()?);
     let cause = rate.map_or(String::new(), |rate| format!("at a learning rate of {}, ", Num(rate)));
-    let headline = match ratio {
+    let headline = match change {
         0.0 => format!("{cause}no layer changes"),
-        _ => format!("{cause}even the fastest layer changes by only {} of its norm per step", Num(ratio)),
+        _ => format!("{cause}even the fastest layer changes by only {} of its norm per step", Num(change)),
     };
     let finding = RULE
         .finding(Severity::Error, facts.run.since(track.first_step()), headline)
         .at(track.layers.iter().map(|layer| &layer.name))
-        .lines((ratio > 0.0).then(|| format!("that layer is {}", layer.name)))
+        .lines((change > 0.0).then(|| format!("that layer is {}", layer.name)))
         .line("in healthy training, layers change by about 0.001 of their norm per step")
         .line(format!(
             "{} goes from {} to {} in {}",
@@ -105,9 +119,10 @@ fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
             Num(trend.end),
             counted(track.steps.len(), "step")
         ))
-        .evidence("update_ratio", ratio)
+        .evidence("update_ratio", change)
         .evidence("rate", rate)
         .hint(match rate {
+            _ if track.is_warming_up() => "the warm-up lasts until the end: shorten it, or train for longer".into(),
             Some(rate) if rate > 0.0 && ratio > 0.0 => format!(
                 "raise the learning rate: try {}",
                 Num(10f64.powf((rate * 3e-3 / ratio).log10().round().min(0.0)))

@@ -4,8 +4,8 @@ use traintape_schemas::signals;
 
 use crate::diagnose::phrases::changes_by;
 use crate::diagnose::rule::prelude::*;
-use crate::model::Series;
-use crate::model::facts::{Learning, Track};
+use crate::model::facts::{Learning, Scaling, Track};
+use crate::model::{Series, median};
 use crate::support::words::Num;
 
 pub const RULE: Rule = Rule {
@@ -22,7 +22,8 @@ pub const RULE: Rule = Rule {
         meaning: "Gradient clipping makes the updates too small for the model to learn.",
         method: "At each step, less than 2% of the gradient norm is left between the backward pass and the optimizer \
                  step. The updates must be small too, and the loss must hardly fall.",
-        quiet: "Clipping at every step in a run that learns.",
+        quiet: "Clipping at every step in a run that learns, a learning rate that has been annealed, and optimizers \
+                such as Adam, whose steps do not depend on the gradient's size.",
         remedies: &[
             "Scaled gradients are clipped: call scaler.unscale_(optimizer) first.",
             "The threshold is far too small, or it is set to 0 to switch clipping off.",
@@ -35,6 +36,28 @@ const LEAST_STEPS: usize = 5;
 const CRUSHED: f64 = 0.02;
 /// An update-to-weight ratio too small for a model that still has most to learn.
 const SLOW: f64 = 3e-4;
+/// The usual momentum of 0.9 makes an update up to this many times as large.
+const MOMENTUM: f64 = 10.0;
+/// Adam's steps do not depend on the size of a gradient whose elements are this large.
+const ABOVE_EPSILON: f64 = 1e-6;
+
+/// That of a typical layer from a step on, without what weight decay adds.
+fn update_ratio(track: &Track, since: u64) -> Option<f64> {
+    let measured = track.update_ratio.within(since..).median()?;
+    let gradient = median(track.layers.iter().filter_map(|layer| layer.grad_ratios().within(since..).median()));
+    let rate = track.rate.within(since..).median().filter(|_| track.scaling == Scaling::Proportional);
+    Some(rate.zip(gradient).map_or(measured, |(rate, gradient)| measured.min(MOMENTUM * rate * gradient)))
+}
+
+/// Not so if they are small because the rate has been annealed, or if the optimizer undoes the clipping.
+fn makes_updates_small(track: &Track, since: u64, clipped: &Series, update: Option<f64>) -> bool {
+    let rates = track.rate.peak().zip(track.rate.within(since..).median());
+    let annealing = rates.map_or(1.0, |((_, peak), rate)| peak / rate);
+    let elements: u64 = track.parameters.iter().filter_map(|own| Some(own.grads.last()?.count())).sum();
+    let per_element = clipped.within(since..).median().unwrap_or(0.0) / (elements as f64).sqrt();
+    let is_undone = track.scaling == Scaling::Normalised && per_element > ABOVE_EPSILON;
+    !is_undone && update.is_none_or(|update| update * annealing <= SLOW)
+}
 
 fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let run = facts.run;
@@ -48,11 +71,11 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let kept: Series = after.iter().filter_map(|(step, norm)| Some((step, norm / unclipped(step)?))).collect();
     let crushed = kept.final_stretch(|fraction| fraction < CRUSHED);
     let (since, _) = crushed.first().filter(|_| crushed.len() >= LEAST_STEPS)?;
-    let (fraction, update) = (crushed.median()?, track.update_ratio.within(since..).median());
+    let (fraction, update) = (crushed.median()?, update_ratio(track, since));
     let learns = Learning::of_series(&track.loss.within(since..)).has_reached(Degree::Well);
     let threshold = run.signals.at(signals::CLIP_NORM, since);
     // Zeros that no clipping made were cleared.
-    if learns || update.is_some_and(|update| update > SLOW) || (fraction == 0.0 && threshold != Some(0.0)) {
+    if learns || !makes_updates_small(track, since, &after, update) || (fraction == 0.0 && threshold != Some(0.0)) {
         return None;
     }
     let before: Series = crushed.iter().filter_map(|(step, _)| Some((step, unclipped(step)?))).collect();

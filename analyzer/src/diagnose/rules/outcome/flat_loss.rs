@@ -3,13 +3,14 @@
 use crate::diagnose::rule::prelude::*;
 use crate::model::Point;
 use crate::model::facts::{Reward, Track, Trend};
+use crate::model::progress::STEPS_TO_TELL;
 use crate::support::words::{Num, counted};
 
 pub const RULE: Rule = Rule {
     id: RuleId::FlatLoss,
     check,
     scope: Scope::MostRanks,
-    needs: &[Need::Loss, Need::Steps(LEAST_STEPS)],
+    needs: &[Need::Loss, Need::Steps(STEPS_TO_TELL)],
     needs_to_rule_out: &[Need::ChanceLevel],
     effects: Effects::NONE.showing(&[Effect::ScarceSignal, Effect::WorseLoss]).with_onset(Onset::Throughout),
     plot: Plot::Loss,
@@ -28,10 +29,10 @@ pub const RULE: Rule = Rule {
     },
 };
 
-/// With fewer steps, even a healthy loss may not have started to fall.
-const LEAST_STEPS: usize = 30;
 /// A healthy model can sit at chance for a while before it finds a first feature.
 const STEPS_AT_CHANCE: usize = 80;
+/// An update-to-weight ratio at which a warm-up has not yet let the model learn.
+const TINY_UPDATE: f64 = 3e-5;
 /// A loss that varies by less than this fraction of itself is almost constant.
 const CONSTANT: f64 = 1e-4;
 /// A reward that gains less than this fraction has not improved.
@@ -39,9 +40,9 @@ const BARELY: f64 = 0.1;
 
 /// What makes a flat loss a fault, rather than the nature of the objective.
 fn second_sign(facts: &Facts, track: &Track, trend: &Trend) -> Option<String> {
-    if let Some(chance) =
-        track.chance().filter(|chance| chance.is_met() && track.loss.len() >= STEPS_AT_CHANCE && track.label.is_none())
-    {
+    let has_barely_begun = track.is_warming_up() && track.update_ratio.median() < Some(TINY_UPDATE);
+    let should_have_fallen = track.loss.len() >= STEPS_AT_CHANCE && track.label.is_none() && !has_barely_begun;
+    if let Some(chance) = track.chance().filter(|chance| chance.is_met() && should_have_fallen) {
         return Some(format!(
             "the loss function gives {}, which is chance level: {}",
             Num(chance.trend.end),
@@ -63,7 +64,7 @@ fn second_sign(facts: &Facts, track: &Track, trend: &Trend) -> Option<String> {
 }
 
 fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
-    let trend = track.trend.as_ref().filter(|_| track.loss.finite().len() >= LEAST_STEPS)?;
+    let trend = track.trend.as_ref().filter(|_| track.loss.finite().len() >= STEPS_TO_TELL)?;
     let sign = second_sign(facts, track, trend);
     // Falling to chance only unlearns the initial weights.
     let sits_at_chance = sign.is_some()
@@ -74,7 +75,8 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
                 && later.is_some_and(|later| !later.has_fallen)
         });
     let (has_risen, learned_before) = (track.learning.has_risen(), track.learning.has_reached(Degree::Well));
-    if !sits_at_chance && (trend.has_fallen || has_risen || (learned_before && sign.is_none())) {
+    let has_fallen = trend.has_fallen || (track.learning.has_learned() && sign.is_none());
+    if !sits_at_chance && (has_fallen || has_risen || (learned_before && sign.is_none())) {
         return None;
     }
     let what = if trend.has_fallen { "never gets below chance level" } else { "never improves" };

@@ -23,7 +23,7 @@ pub const RULE: Rule = Rule {
         method: "They never have a gradient, or they had one regularly and lost it for good while their module still \
                  runs. The autograd graph is cut after the last module whose output gets no gradient.",
         quiet: "Frozen layers, and experts and branches that are used only now and then. A module that is never \
-                called is a note, and so is a small branch whose output is not used, in a run that learns.",
+                called is a note, and so is a small branch whose output is not used.",
         remedies: &[
             ".detach(), .data, .item(), .numpy() or torch.tensor(x) cuts the graph.",
             "Part of the forward pass runs under no_grad.",
@@ -68,8 +68,8 @@ fn missing_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
     since.first().filter(|_| run.is_meant_to_train(parameter) && is_missing).map(|point| point.step)
 }
 
-/// The module that ends a small side branch whose result nothing uses, in a run that learns without it. A pooler is
-/// one. A whole tower is not, nor is a head whose result goes into a loss function.
+/// The module that ends a small side branch whose result nothing uses. A pooler is one. A whole tower is not,
+/// nor is a head whose result goes into a loss function.
 fn unused_output<'a>(facts: &Facts<'a>, missing: &[(&Parameter, u64)]) -> Option<&'a str> {
     let (run, flow, last) = (facts.run, facts.flow(), missing.last()?.0);
     let step = last.grads.iter().rfind(|point| run.is_applied(point.step))?.step;
@@ -79,8 +79,10 @@ fn unused_output<'a>(facts: &Facts<'a>, missing: &[(&Parameter, u64)]) -> Option
     let feeds_a_loss = flow
         .points(end, Kind::Output, step)
         .any(|output| predictions().any(|own| (own.l2, own.numel) == (output.l2, output.numel)));
-    let track = facts.tracks.first().filter(|track| track.learning.has_reached(Degree::Somewhat))?;
-    let is_small = missing.len() <= MOST_IN_A_BRANCH && 3 * missing.len() <= track.parameters.len();
+    let track = facts.tracks.first()?;
+    // Where the run does not learn, a larger part of the model may be what it lacks.
+    let model_over_branch = if track.learning.has_reached(Degree::Somewhat) { 3 } else { 20 };
+    let is_small = missing.len() <= MOST_IN_A_BRANCH && model_over_branch * missing.len() <= track.parameters.len();
     let never_had_one = missing.iter().all(|(parameter, _)| !parameter.grads.iter().any(Point::exists));
     (is_dead_end && is_small && never_had_one && !feeds_a_loss).then_some(end)
 }

@@ -104,7 +104,10 @@ fn first_harm(run: &Run) -> Option<(u64, Harm)> {
         .filter(|site| site.kind == Kind::Output)
         .flat_map(|site| site.at(last))
         .max_by_key(|point| point.order);
-    if broke_off && run.roots.at(last).is_none() && last_output.is_some_and(|point| point.nans > 0) {
+    // A rollout or an evaluation is stored with the step before it.
+    let is_after_the_step = |point: &Point| run.step(last).last().is_some_and(|end| end.order < point.order);
+    let lacks_a_backward = |point: &Point| run.roots.at(last).is_none() || is_after_the_step(point);
+    if broke_off && last_output.is_some_and(|point| point.nans > 0 && lacks_a_backward(point)) {
         harms.push((last, Harm::Output));
     }
     harms.into_iter().min()
