@@ -221,3 +221,62 @@ def test_the_first_line_says_whether_the_run_is_learning(path, steps, rate, endi
     with traintape.record(model, optimizer := torch.optim.Adam(model.parameters(), rate), path, strict=True):
         fit(model, optimizer, [(x, x[:, :5].argmax(1)) for x in torch.randn(steps, 64, 16)])
     assert first_line(path).startswith(f"no fault found in {steps} steps, {ending}")
+
+
+def train_and_evaluate(path, evaluate, loss_of, models=None):
+    """Returns the report's evaluations, and the program's own last values."""
+    models, data = models or [nn.Linear(16, 5)], Splits()
+    with traintape.record(models, optimizer := torch.optim.Adam(models[0].parameters(), 1e-2), path, strict=True):
+        for _ in range(3):
+            for x, y in data.training(10):
+                optimizer.zero_grad()
+                loss_of(models[0](x), y).backward()
+                optimizer.step()
+            with torch.no_grad():
+                own = evaluate(models, DataLoader(data.data, 128))
+    return report(path)["run"]["evaluations"], pytest.approx([float(value) for value in own], rel=1e-4)
+
+
+def test_an_evaluation_weighs_its_terms_as_training_does(path):
+    def loss_of(logits, y):
+        return F.cross_entropy(logits, y) / 2 + 0.1 * F.mse_loss(logits, torch.ones_like(logits))
+
+    [curve], own = train_and_evaluate(path, lambda m, data: [sum(loss_of(m[0](x), y) for x, y in data) / 6], loss_of)
+    assert [curve["last"]] == own and "functions" not in curve
+
+
+def test_an_evaluation_of_something_else_than_the_training_loss_says_so(path):
+    def loss_of(logits, y):
+        return F.mse_loss(logits, logits.detach() * 0).sqrt()
+
+    train_and_evaluate(path, lambda models, data: [loss_of(models[0](x), y) for x, y in data], loss_of)
+    assert "(mse_loss alone)" in dict(summary(path))["evaluation loss"]
+
+
+def test_one_pass_with_a_loss_for_each_split_gives_a_curve_for_each(path):
+    def evaluate(models, loader):
+        x, y = loader.dataset.tensors
+        logits = models[0](x)
+        F.l1_loss(logits, logits)
+        return F.cross_entropy(logits[:256], y[:256]), F.cross_entropy(logits[256:], y[256:])
+
+    curves, own = train_and_evaluate(path, evaluate, F.cross_entropy)
+    assert [curve["last"] for curve in curves] == own
+
+
+def test_two_models_that_are_evaluated_in_one_loop_have_a_curve_each(path):
+    def evaluate(models, loader):
+        return torch.tensor([[F.cross_entropy(model(x), y) for model in models] for x, y in loader]).mean(0)
+
+    curves, own = train_and_evaluate(path, evaluate, F.cross_entropy, [nn.Linear(16, 5), nn.Linear(16, 5)])
+    assert [curve["last"] for curve in curves] == own
+
+
+def test_a_squared_error_by_hand_that_ends_at_the_variance_is_not_called_learning(path):
+    model, data = nn.Linear(16, 1), TensorDataset(torch.randn(6400, 16), 5 + torch.randn(6400, 1))
+    with traintape.record(model, optimizer := torch.optim.SGD(model.parameters(), 0.03), path, strict=True):
+        for x, y in DataLoader(data, 64):
+            optimizer.zero_grad()
+            (model(x) - y).square().mean().backward()
+            optimizer.step()
+    assert first_line(path).endswith("but the loss ends near the targets' variance, as a guess would")

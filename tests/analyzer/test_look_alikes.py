@@ -248,3 +248,14 @@ def test_a_model_that_only_memorises_is_not_called_learning(path):
     (inputs, _), (held_out, _), (_, labels), (_, other_labels) = (labelled(200) for _ in range(4))
     train(path, model := nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4)), losses())
     assert first_line(path, status=1).startswith("warning[overfitting]: the model only memorises")
+
+
+@pytest.mark.parametrize(("are_paired", "expected"), [(True, []), (False, ["flat-loss"])])
+def test_a_contrastive_loss_is_judged_without_the_loaders_labels_and_with_its_temperature(path, are_paired, expected):
+    def loss(left):
+        right = (left if are_paired else torch.randn_like(left)) + 0.7 * torch.randn_like(left)
+        return F.cross_entropy(F.normalize(model(left)) @ F.normalize(model(right)).T / 0.05, torch.arange(32))
+
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*labelled(9600)), 32)
+    train(path, model := nn.Sequential(nn.Linear(16, 8)), (loss(inputs) for inputs, _ in loader), rate=1e-2)
+    assert rules(path) == expected

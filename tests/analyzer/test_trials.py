@@ -138,7 +138,7 @@ def test_trials_in_threads_have_their_own_numbers_and_verdicts(every):
             x = torch.randn(1100 + 32 * number, 16)
             y = torch.randint(4, (len(x),)) if number == 1 else x[:, :4].argmax(1)
             model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
-            optimizer, losses, evaluations = torch.optim.Adam(model.parameters(), 3e-3), [], []
+            optimizer, losses, evaluations = torch.optim.Adam(model[2 * (number == 2) :].parameters(), 3e-3), [], []
             loader = DataLoader(TensorDataset(x[100:], y[100:]), 32, shuffle=True, drop_last=True)
             for epoch in range(3):
                 for inputs, targets in loader:
@@ -168,8 +168,9 @@ def test_trials_in_threads_have_their_own_numbers_and_verdicts(every):
     ]
     numbers = [ours.index(pytest.approx(own)) + 1 for own in logs]
     analyze("share", "trace.parquet", "--anonymize", "-o", "report.zip", status=0)
-    expected = [("flat-loss", numbers[1]), ("stale-gradient", numbers[4])]
-    assert causes("trace.parquet") == causes("report.zip") == expected
+    expected = {("flat-loss", numbers[1]), ("not-in-optimizer", numbers[2]), ("stale-gradient", numbers[4])}
+    assert set(causes("trace.parquet")) == set(causes("report.zip")) == expected
+    assert run["clipping"]["steps"] == run["steps"]
 
 
 def test_a_reloaded_model_is_not_counted():

@@ -32,7 +32,7 @@ def test_the_verdict_is_right_and_the_numbers_are_the_librarys(name, tmp_path):
 
 def test_the_suite_fails_on_each_shortfall():
     healthy, faulty = (CASES[name] for name in ("nodes.gcn", "nodes.gcn.rate-of-ten"))
-    alarm = {"rule": faulty.expects, "message": ""}
+    alarm = {"rule": faulty.expects, "message": "a headline"}
     good, bad = Outcome(healthy, 1.0, [], []), Outcome(faulty, 2.0, [alarm], [])
     assert list(failures([good, bad])) == []
     for outcomes, words in [

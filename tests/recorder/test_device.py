@@ -18,7 +18,8 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def assert_same_numbers(on_device, on_host, tolerance):
     def measured(trace):
         rows = trace.rows
-        is_timed = rows["kind"].is_in(["pass", "step"]) | rows["name"].is_in(["memory", "device_memory", "generator"])
+        of_the_process = ["memory", "device_memory", "generator", "samples_at_hand"]
+        is_timed = rows["kind"].is_in(["pass", "step"]) | rows["name"].is_in(of_the_process)
         # Units are looked at once a layer's first numbers have arrived, so their history is shorter.
         has_numbers = rows["numel"].is_not_null() & (rows["kind"] != "units")
         return rows.filter(~is_timed & has_numbers).drop("run", "order", "optimizer", "detail", "fingerprint")

@@ -100,7 +100,7 @@ def test_the_file_is_plain_parquet_with_every_step_and_says_how_the_run_ended(pu
     [
         (signal.SIGTERM, 40, "no fault found in 40 steps, but the run was ended by SIGTERM"),
         ("exit 3", 40, "error[crashed]: the run crashed after step 39: a call to exit with status 3"),
-        ("exit 0", 40, "no fault found in 40 steps"),
+        ("exit 0", 40, "no fault found in 40 steps, and it is learning: the loss falls from 0.711 to 0.43"),
         (
             signal.SIGKILL,
             0,

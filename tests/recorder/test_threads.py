@@ -161,7 +161,7 @@ def test_threads_that_train_one_model_have_its_gradients_read_only_at_their_step
     with traintape.record(model, optimizer, path, strict=True):
         list(ThreadPoolExecutor(2).map(work, range(2)))
     trace = Trace(path)
-    assert (trace.unseen, len(trace.of("grad", "0.weight"))) == ({"threads"}, 80)
+    assert (trace.unseen, len(trace.of("grad", "0.weight"))) == ({"generator", "threads"}, 80)
     assert len(trace.of("signal", "grad_after")) <= 1
 
 

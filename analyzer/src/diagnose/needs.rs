@@ -198,7 +198,7 @@ impl Need {
                 Self::BackwardNorms.is_met(facts) || !run.signals.of(signals::UNCLIPPED_NORM).is_empty()
             }
             Self::Updates => parameters.iter().any(|parameter| !parameter.updates.is_empty()),
-            Self::Generator => !run.generator.is_empty() && run.why_unseen("threads").is_none(),
+            Self::Generator => !run.generator.is_empty() && run.why_unseen("generator").is_none(),
             Self::Probe => run.probes.iter().any(|(_, check, _)| check == name::BATCH_INDEPENDENCE),
             Self::Signal(signal) => !run.signals.of(signal).is_empty(),
             Self::Ranks => facts.ranks.len() > 1,
@@ -239,7 +239,8 @@ impl Need {
                 format!("it needs at least {least} evaluations")
             }
             Self::EvaluationLosses(_) => {
-                "the trace has no validation loss; evaluate while recording, or log one as val_loss".into()
+                "the trace has no validation loss; evaluate with a loss function of PyTorch's, or log one as val_loss"
+                    .into()
             }
             Self::Reward | Self::RewardSpread if Reward::name_in(run).is_none() => {
                 "the trace has no reward; if you train a policy, log one as `reward`".into()
@@ -274,9 +275,7 @@ impl Need {
                 let reason = run.why_unseen("updates").or(run.why_unseen("parameters"));
                 reason.unwrap_or("the trace has no weight updates").into()
             }
-            Self::Generator if run.why_unseen("threads").is_some() => {
-                "several threads train, and all draw from the same random generator".into()
-            }
+            Self::Generator if let Some(reason) = run.why_unseen("generator") => reason.into(),
             Self::Generator => {
                 by_front_end("the trace has no generator states", "tch does not show its generator's state").into()
             }

@@ -4,7 +4,7 @@ use serde::Serialize;
 use traintape_schemas::name;
 use traintape_schemas::roles::NameRole;
 
-use crate::model::facts::{Facts, Reward, Track, Trend};
+use crate::model::facts::{Evaluation, Facts, Reward, Track, Trend};
 use crate::model::progress::Progress;
 use crate::model::{Run, Series};
 
@@ -48,6 +48,9 @@ pub struct Curve {
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trial: Option<usize>,
+    /// For an evaluation: its loss functions, where the training loss is something else.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub functions: Option<String>,
     /// How many steps have a value.
     pub values: usize,
     #[serde(flatten)]
@@ -61,7 +64,16 @@ impl Curve {
     fn of(name: &str, series: &Series, trial: Option<usize>) -> Option<Self> {
         let (ends, (lowest_step, lowest)) = (Ends::of(series)?, series.trough().or(series.last())?);
         let highest = series.peak().map_or(lowest, |(_, highest)| highest);
-        Some(Self { name: name.into(), trial, values: series.len(), ends, lowest, lowest_step, highest })
+        Some(Self {
+            name: name.into(),
+            trial,
+            functions: None,
+            values: series.len(),
+            ends,
+            lowest,
+            lowest_step,
+            highest,
+        })
     }
 }
 
@@ -100,7 +112,10 @@ impl Curves {
             }));
         }
         let evaluations = facts.evaluations();
-        self.evaluations.extend(evaluations.iter().filter_map(|own| Curve::of(&own.name, &own.loss, trial)));
+        let curve = |own: &Evaluation| {
+            Some(Curve { functions: own.functions.clone(), ..Curve::of(&own.name, &own.loss, trial)? })
+        };
+        self.evaluations.extend(evaluations.iter().filter_map(curve));
         let reward = Reward::name_in(run);
         for (name, values) in &run.logged {
             let Some(curve) = Curve::of(name, &Series::averaging(values.iter()), trial) else { continue };

@@ -147,6 +147,12 @@ impl Pass {
         Some(hasher.finish())
     }
 
+    /// Whether its first input is also one of the other's.
+    pub fn shares_its_input_with(&self, other: &Self) -> bool {
+        let own = self.inputs.first().and_then(|input| input.fingerprint);
+        own.is_some() && other.inputs.iter().any(|input| input.fingerprint == own)
+    }
+
     /// Whether the inputs are the very same tensors as in the pass before.
     pub fn is_reused(&self) -> bool {
         self.inputs.first().is_some_and(|tensor| tensor.role == Some(Role::Reused))

@@ -1,7 +1,9 @@
 //! Whether a run is learning, with the numbers that show it.
 
 use crate::model::curves::Ends;
+use crate::model::facts::samples::has_integer_targets;
 use crate::model::facts::{Degree, Facts, State, Track};
+use crate::model::{Pass, Point};
 
 /// With fewer steps, even a healthy loss may not have started to fall.
 pub const STEPS_TO_TELL: usize = 30;
@@ -13,6 +15,8 @@ pub enum Progress {
     RewardRises(Ends),
     /// The training loss falls, and no evaluation's does.
     EvaluationLossStays,
+    /// A loss that is written by hand ends where a squared error would for a model that ignores its input.
+    NearTheVariance,
     /// Its steps alternate with those of another loss, as in a GAN. Such losses are not meant to fall.
     TakesTurns,
     TooEarly,
@@ -20,6 +24,14 @@ pub enum Progress {
     Plateau,
     Flat,
     Worse,
+}
+
+fn ends_near_the_variance(facts: &Facts, track: &Track) -> bool {
+    let is_regression = |pass: &&&Pass| pass.criteria.is_empty() && !has_integer_targets(facts.run, pass);
+    let targets =
+        track.passes.iter().rev().take(STEPS_TO_TELL).filter(is_regression).filter_map(|own| own.targets.first());
+    let variance = targets.map(|own| own.point).reduce(Point::merged).map(|all| all.std.powi(2));
+    variance.zip(track.trend.as_ref()).is_some_and(|(variance, trend)| (0.9..1.4).contains(&(trend.end / variance)))
 }
 
 impl Progress {
@@ -40,6 +52,7 @@ impl Progress {
             }
             _ if track.is_policy => Self::TooEarly,
             _ if takes_turns => Self::TakesTurns,
+            (State::Learning, ..) if ends_near_the_variance(facts, track) => Self::NearTheVariance,
             (State::Learning, ..) if stays => Self::EvaluationLossStays,
             (State::Learning, ..) if has_fallen => Self::LossFalls(smoothed_loss),
             (State::Learning, _, Some(ends)) => Self::EvaluationLossFalls(ends),

@@ -135,8 +135,8 @@ fn block_of<'a>(name: &'a str, wrappers: &str) -> &'a str {
     &name[..wrappers.len() + end]
 }
 
-fn largest_gradients(run: &Run) -> Vec<Named> {
-    let trained: Vec<_> = run.parameters.iter().filter(|own| own.grads.iter().any(Point::exists)).collect();
+fn largest_gradients(run: &Run, parameters: &[&Parameter]) -> Vec<Named> {
+    let trained: Vec<_> = parameters.iter().filter(|own| own.grads.iter().any(Point::exists)).collect();
     let first = trained.first().map_or("", |first| first.module());
     let mut prefixes = first.rmatch_indices('.').map(|(at, _)| &first[..=at]);
     let wrappers = prefixes.find(|prefix| trained.iter().all(|own| own.module().starts_with(prefix))).unwrap_or("");
@@ -155,7 +155,7 @@ fn largest_gradients(run: &Run) -> Vec<Named> {
 
 /// Whether a parameter is in no optimizer, never gets a gradient, and is not a frozen part of what runs either.
 fn takes_no_part(facts: &Facts, parameter: &Parameter) -> bool {
-    let is_untrained = !facts.run.is_meant_to_train(parameter) && !parameter.grads.iter().any(Point::exists);
+    let is_untrained = !facts.run.is_meant_to_train(parameter) && !parameter.gets_gradients();
     is_untrained && (!parameter.is_always_frozen() || facts.is_never_called(parameter))
 }
 
@@ -223,10 +223,10 @@ impl Summary {
             trials: trials.all,
             curves,
             gradient_norm: Ends::of(&Series::norm_of(
-                run.parameters.iter().flat_map(|parameter| whole_norms(run, parameter)),
+                involved.iter().flat_map(|parameter| whole_norms(run, parameter)),
             )),
             clipping: Clipping::of(run),
-            largest_gradients: largest_gradients(run),
+            largest_gradients: largest_gradients(run, &involved),
             parameters: involved.len(),
             parameters_aside: aside.len(),
             parameters_frozen: count(&Parameter::is_always_frozen),

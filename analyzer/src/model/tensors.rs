@@ -132,6 +132,12 @@ impl Parameter {
             || self.grads.iter().any(Point::exists))
     }
 
+    /// Not so if it merely keeps its last gradient from earlier training.
+    pub fn gets_gradients(&self) -> bool {
+        let mut norms = self.grads.iter().filter(|own| own.exists()).map(|own| own.l2.to_bits());
+        norms.next().is_some_and(|first| self.is_held() || self.grads.len() == 1 || norms.any(|own| own != first))
+    }
+
     /// As an adapter or a class token does. Against such a weight, any gradient or update is large.
     pub fn starts_near_zero(&self) -> bool {
         const LARGEST: f64 = 2e-5;

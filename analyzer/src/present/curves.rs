@@ -25,7 +25,9 @@ fn named(text: String, name: &str) -> String {
 }
 
 fn evaluation(curve: &Curve) -> String {
-    let text = named(course(curve), if curve.name == "evaluation" { "" } else { &curve.name });
+    let name = Some(curve.name.clone()).filter(|name| name != "evaluation");
+    let labels: Vec<_> = name.into_iter().chain(curve.functions.iter().map(|own| format!("{own} alone"))).collect();
+    let text = named(course(curve), &labels.join(", "));
     let was_better = Num(curve.lowest).to_string() != Num(curve.ends.last).to_string();
     if was_better { format!("{text}, best {} at step {}", Num(curve.lowest), curve.lowest_step) } else { text }
 }

@@ -67,6 +67,7 @@ fn stagnation(report: &Report) -> Option<String> {
     let seen = losses.iter().find_map(|loss| match loss.progress {
         Progress::Plateau => Some(("the loss does not fall by more than its noise", loss.trial)),
         Progress::EvaluationLossStays => Some(("the evaluation loss does not improve", loss.trial)),
+        Progress::NearTheVariance => Some(("the loss ends near the targets' variance, as a guess would", loss.trial)),
         Progress::Flat => Some(("the loss does not improve", loss.trial)),
         Progress::Worse => Some(("the loss ends above its start", loss.trial)),
         _ => None,

@@ -63,6 +63,15 @@ fn level_of(run: &Run, criterion: &Criterion) -> Option<(f64, Option<u64>)> {
     }
 }
 
+/// The batch's classes, unless the loss has other targets, as a contrastive loss does.
+fn classes_in_the_loss<'a>(run: &Run, pass: &'a Pass) -> Option<&'a [u64]> {
+    let distinct = pass.tallies.values().next().and_then(|tally| tally.distinct);
+    // One of the batch's may be ignored.
+    let fits =
+        |classes: &&[u64]| distinct.is_none_or(|own| (class_fractions(*classes).len() as f64 - own).abs() <= 1.0);
+    classes_of(run, pass).filter(fits)
+}
+
 impl Chance {
     /// For each loss function that has one, classification first. Where none of PyTorch's
     /// was seen, integer targets make `fallbacks` that start at ln(classes) count as cross-entropy.
@@ -101,7 +110,7 @@ impl Chance {
             -fractions.iter().filter(|fraction| **fraction > 0.0).map(|fraction| fraction * fraction.ln()).sum::<f64>()
         };
         let count = || {
-            let fractions = class_fractions(passes.iter().filter_map(|pass| classes_of(run, pass)).flatten());
+            let fractions = class_fractions(passes.iter().filter_map(|pass| classes_in_the_loss(run, pass)).flatten());
             ClassCounts {
                 classes: fractions.len() as u64,
                 entropy: entropy(&fractions),

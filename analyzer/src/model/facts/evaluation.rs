@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use traintape_schemas::Phase;
 use traintape_schemas::roles::NameRole;
 
+use super::objective::Objective;
 use crate::model::{Pass, Run, Series, within};
 
 /// The passes of one model over one loader, or under one name.
@@ -13,6 +14,8 @@ pub struct Evaluation<'a> {
     pub passes: Vec<&'a Pass>,
     /// The mean over each step's passes.
     pub loss: Series,
+    /// The loss functions that it is of, where the training loss is something else.
+    pub functions: Option<String>,
 }
 
 /// A step with at most this many evaluations without a loader takes each for a whole split.
@@ -28,17 +31,28 @@ enum Source {
     Place(usize, Option<u64>),
 }
 
-/// The stretches of one step's passes that are of one split each.
-fn sources_in<'a, 'b>(of_step: &'b [&'a Pass]) -> impl Iterator<Item = &'b [&'a Pass]> {
-    of_step.chunk_by(|left, right| {
-        let (left, right) = (&left.detail, &right.detail);
-        (left.loader, left.place) == (right.loader, right.place) && (left.loader.is_some() || of_step.len() > FEW)
-    })
+/// One step's passes, by the model and the split that they are of. A loop may run several models on each batch.
+fn sources_in<'a>(of_step: &[&'a Pass]) -> Vec<Vec<&'a Pass>> {
+    let (mut places, mut sources) = (HashMap::new(), Vec::<Vec<&Pass>>::new());
+    for &pass in of_step {
+        let loader = pass.detail.loader.map(|loader| (loader.id, loader.epoch));
+        let alone = (loader.is_none() && of_step.len() <= FEW).then_some(pass.id);
+        let place = *places.entry((&pass.module, loader, pass.detail.place, alone)).or_insert(sources.len());
+        sources.resize_with(places.len(), Vec::new);
+        sources[place].push(pass);
+    }
+    sources
 }
 
-fn share_an_input(pass: &Pass, other: &Pass) -> bool {
-    let own = pass.inputs.first().and_then(|input| input.fingerprint);
-    own.is_some() && other.inputs.iter().any(|input| input.fingerprint == own)
+/// The mean over each step's samples.
+fn mean_loss(passes: &[&Pass], objective: &Objective) -> Series {
+    let samples = |pass: &Pass| pass.targets.first().map_or(pass.sample_count(), |own| own.sample_count).max(1) as f64;
+    let of_step = |passes: &[&Pass]| {
+        let weighed = passes.iter().filter_map(|pass| Some((objective.value_in(pass)? * samples(pass), samples(pass))));
+        let (total, samples) = weighed.reduce(|sums, own| (sums.0 + own.0, sums.1 + own.1))?;
+        Some((passes[0].step, total / samples))
+    };
+    passes.chunk_by(|left, right| left.step == right.step).filter_map(of_step).collect()
 }
 
 /// The passes with a loss and no backward pass, less those that are part of training: a teacher's or a reference
@@ -49,8 +63,12 @@ fn evaluating_passes(run: &Run) -> Vec<&Pass> {
     let accompanies_training = |pass: &&Pass| {
         let is_within_its_step = run.step(pass.step).last().is_some_and(|end| pass.order < end.order);
         let near = within(&run.passes, pass.step..=pass.step + 1, |own| own.step).iter();
-        let mut near = near.filter(|own| own.phase == Phase::Train && share_an_input(pass, own));
-        is_from_training(pass) != Some(false) && near.any(|own| is_within_its_step || own.module != pass.module)
+        let mut near = near.filter(|own| own.phase == Phase::Train && pass.shares_its_input_with(own));
+        // A batch goes to the first pass that gets it, so a student that runs after its teacher shows no loader.
+        near.any(|own| match own.module == pass.module {
+            true => is_within_its_step && is_from_training(pass) != Some(false),
+            false => own.detail.loader.is_none() || is_from_training(pass) != Some(false),
+        })
     };
     let all = run.passes.iter().filter(|pass| pass.phase == Phase::Eval);
     let (companions, mut rest): (Vec<_>, Vec<_>) =
@@ -58,7 +76,7 @@ fn evaluating_passes(run: &Run) -> Vec<&Pass> {
     let references: HashSet<_> = companions.iter().map(|pass| &pass.module).collect();
     rest.dedup_by(|pass, earlier| {
         let is_a_second_look = earlier.detail.loader.is_some() && pass.detail.loader.is_none();
-        is_a_second_look && references.contains(&pass.module) && share_an_input(pass, earlier)
+        is_a_second_look && references.contains(&pass.module) && pass.shares_its_input_with(earlier)
     });
     rest.retain(|pass| {
         let looks_like_training = pass.detail.differentiable && pass.in_training_mode.is_some();
@@ -91,10 +109,11 @@ fn adopt(evaluations: &mut [Evaluation], logged: &Series, may_differ: bool) -> O
     let near = near.map(|(at, apart)| (*at, apart.iter().sum::<f64>() / apart.len() as f64));
     if let Some((at, _)) = near.min_by(|left, right| left.1.total_cmp(&right.1)) {
         evaluations[at].loss.0.iter_mut().for_each(|(step, own)| *own = logged.at(*step).unwrap_or(*own));
+        evaluations[at].functions = None;
         return Some(at);
     }
     let (at, _) = candidates.iter().max_by_key(|(_, apart)| apart.len()).filter(|_| may_differ)?;
-    evaluations[*at].loss = logged.clone();
+    (evaluations[*at].loss, evaluations[*at].functions) = (logged.clone(), None);
     Some(*at)
 }
 
@@ -122,7 +141,7 @@ impl<'a> Evaluation<'a> {
         let all_passes = evaluating_passes(run);
         let by_step = all_passes.chunk_by(|left, right| left.step == right.step);
         let mut stretches: Vec<_> =
-            by_step.flat_map(|of_step| sources_in(of_step).enumerate()).map(|own| (own, None)).collect();
+            by_step.flat_map(|of_step| sources_in(of_step).into_iter().enumerate()).map(|own| (own, None)).collect();
         // A loader that is built anew, as after a resume, is known again by its first batch.
         let (mut ids, mut steps_of) = (HashMap::new(), HashMap::<u32, HashSet<u64>>::new());
         for ((_, passes), id) in &mut stretches {
@@ -135,7 +154,7 @@ impl<'a> Evaluation<'a> {
             all_passes.iter().filter_map(|pass| pass.detail.split.as_deref()).collect::<HashSet<_>>().len() > 1;
         let mut groups: BTreeMap<_, Vec<&Pass>> = BTreeMap::new();
         for ((place, passes), id) in stretches {
-            for &pass in passes {
+            for pass in passes {
                 let name = pass.detail.evaluation.as_deref().or(pass.detail.split.as_deref().filter(|_| has_splits));
                 let source = match id {
                     _ if name.is_some() => Source::Named,
@@ -145,28 +164,23 @@ impl<'a> Evaluation<'a> {
                 groups.entry((name, source, &pass.module)).or_default().push(pass);
             }
         }
-        let are_several = groups.len() > 1;
-        let seen = groups.into_iter().zip(1..).map(|(((name, ..), passes), number)| {
+        let (training, mut all) = (Objective::of_training(run), Vec::new());
+        for ((name, ..), passes) in groups {
             let passes = without_sanity_check(run, passes);
-            let weighed = passes.iter().filter(|pass| !pass.criteria.is_empty()).map(|pass| {
-                (
-                    pass.step,
-                    pass.criteria.iter().map(|criterion| criterion.mean()).sum::<f64>(),
-                    pass.targets.first().map_or(pass.sample_count(), |targets| targets.sample_count).max(1) as f64,
-                )
-            });
-            let sum = |points: Vec<(u64, f64)>| Series::combining(points, |values| values.iter().sum());
-            let totals = sum(weighed.clone().map(|(step, loss, samples)| (step, loss * samples)).collect());
-            let samples = sum(weighed.map(|(step, _, samples)| (step, samples)).collect());
-            let loss =
-                totals.iter().zip(samples.values()).map(|((step, total), samples)| (step, total / samples)).collect();
-            let name = name.map_or_else(
-                || if are_several { format!("evaluation {number}") } else { "evaluation".into() },
-                Into::into,
-            );
-            Self { name, passes, loss }
-        });
-        let mut all: Vec<_> = seen.collect();
+            let name = || name.unwrap_or_default().to_owned();
+            let Some(first) = passes.iter().find(|pass| !pass.criteria.is_empty()) else {
+                all.push(Self { name: name(), passes, loss: Series::default(), functions: None });
+                continue;
+            };
+            all.extend(training.as_evaluated_in(first).iter().map(|objective| {
+                let (loss, functions) = (mean_loss(&passes, objective), objective.name_unless_whole());
+                Self { name: name(), passes: passes.clone(), loss, functions }
+            }));
+        }
+        let are_several = all.len() > 1;
+        for (unnamed, number) in all.iter_mut().zip(1..).filter(|(own, _)| own.name.is_empty()) {
+            unnamed.name = if are_several { format!("evaluation {number}") } else { "evaluation".into() };
+        }
         let logged = || run.logged.iter().filter(|(name, _)| NameRole::ValidationLoss.is_suggested_by(name));
         let adopted = logged().filter_map(|(_, loss)| adopt(&mut all, &Series::averaging(loss.iter()), false)).count();
         // The shortest name is most likely that of the total.
@@ -179,6 +193,7 @@ impl<'a> Evaluation<'a> {
             all.extend(new.into_iter().map(|(name, loss)| Self {
                 name: name.clone(),
                 passes: Vec::new(),
+                functions: None,
                 loss: Series::averaging(loss.iter()),
             }));
         }

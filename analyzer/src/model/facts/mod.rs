@@ -5,6 +5,7 @@ mod evaluation;
 mod flow;
 pub mod layers;
 mod learning;
+mod objective;
 mod optimizer;
 pub mod replicas;
 mod reward;

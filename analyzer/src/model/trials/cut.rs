@@ -86,7 +86,14 @@ impl Trials<'_> {
         let first = before.iter().filter(is_new).map(|pass| Pass { step: trial.first_step, order: 0, ..pass.clone() });
         let is_own = |pass: &&Pass| {
             let is_within_its_turn = pass.step < trial.last_step && trial.thread.is_none();
-            pass.phase == Phase::Train || is_within_its_turn || self.owns(trial, &pass.module)
+            // The trial's model may go on as the next one's teacher.
+            let teaches = || {
+                run.passes_of(pass.step + 1).iter().any(|next| {
+                    next.phase == Phase::Train && pass.criteria.is_empty() && pass.shares_its_input_with(next)
+                })
+            };
+            let is_last_look = || self.owns(trial, &pass.module) && (trial.thread.is_some() || !teaches());
+            pass.phase == Phase::Train || is_within_its_turn || is_last_look()
         };
         first.chain(self.rows_of(trial, &run.passes, |pass| pass.step).filter(is_own).cloned()).collect()
     }

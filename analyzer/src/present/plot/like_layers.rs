@@ -5,17 +5,21 @@ use std::collections::HashMap;
 /// In fewer blocks, the layers are easy to follow in the order in which they run.
 const LEAST_BLOCKS: usize = 3;
 
-/// What stands before and after the number of a layer's block.
-fn kind(name: &str) -> (Vec<&str>, Vec<&str>) {
-    let mut parts = name.split('.');
-    (parts.by_ref().take_while(|part| part.parse::<u64>().is_err()).collect(), parts.collect())
+/// The name without one of its numbers, for each of them.
+fn patterns(name: &str) -> impl Iterator<Item = Vec<&str>> {
+    let parts: Vec<_> = name.split('.').collect();
+    (0..parts.len())
+        .filter_map(move |at| parts[at].parse::<u64>().ok().map(|_| [&parts[..at], &["*"], &parts[at + 1..]].concat()))
 }
 
 /// The positions of the names, in groups. There is one group, unless kinds of layers alternate.
 pub fn groups(names: &[&str]) -> Vec<Vec<usize>> {
     let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<usize>>::new());
+    let mut counts = HashMap::<_, usize>::new();
+    names.iter().flat_map(|name| patterns(name)).for_each(|pattern| *counts.entry(pattern).or_default() += 1);
     for (at, name) in names.iter().enumerate() {
-        let place = *places.entry(kind(name)).or_insert(groups.len());
+        let kind = patterns(name).find(|pattern| counts[pattern] >= LEAST_BLOCKS).unwrap_or(vec![name]);
+        let place = *places.entry(kind).or_insert(groups.len());
         groups.resize_with(places.len(), Vec::new);
         groups[place].push(at);
     }
@@ -30,7 +34,8 @@ mod tests {
 
     #[test]
     fn layers_that_alternate_are_grouped_and_a_plain_stack_is_not() {
-        let blocks = ["wte", "h.0.mlp.0", "h.0.mlp.2", "h.1.mlp.0", "h.1.mlp.2", "h.2.mlp.0", "h.2.mlp.2", "head"];
+        let blocks =
+            ["0", "1.h.0.mlp.0", "1.h.0.mlp.2", "1.h.1.mlp.0", "1.h.1.mlp.2", "1.h.2.mlp.0", "1.h.2.mlp.2", "2"];
         assert_eq!(groups(&blocks), [&[0][..], &[1, 3, 5], &[2, 4, 6], &[7]]);
         assert_eq!(groups(&["encoder.0", "encoder.2", "encoder.4", "head"]), [[0, 1, 2, 3]]);
     }

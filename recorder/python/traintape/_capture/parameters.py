@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 # An optimizer that has not stepped while others took this many steps may never step. Its tensors are then
 # recorded with theirs, so that the trace shows that they do not change.
 _STEPS_UNTIL_IDLE = 8
-_SEVERAL_TRAINERS = (
-    "several threads train in this recording, so gradients and weights are read only when their optimizer steps"
-)
+_SHARED_MODEL = "several threads train one model, so gradients and weights are read only when their optimizer steps"
+_SEVERAL_TRAINERS = "several threads train, so buffers and the random generator are not recorded"
 _optimizer_of = operator.methodcaller("optimizer")
 
 
@@ -130,9 +129,11 @@ class Parameters:
         self._held = {}
 
     def has_other_trainer(self) -> bool:
-        """Whether another thread trains too. Then a parameter is safe to read only while its optimizer steps."""
+        """Whether another thread trains too. It may free the gradients of its own models at any moment."""
         if self._context.threads.has_other_trainer():
-            self._context.guard.unseen("threads", _SEVERAL_TRAINERS)
+            self._context.guard.unseen("generator", _SEVERAL_TRAINERS)
+            if self._context.trainers.local.trainer.is_shared:
+                self._context.guard.unseen("threads", _SHARED_MODEL)
             return True
         return False
 
@@ -148,7 +149,8 @@ class Parameters:
             return selection
         optimizers = self._context.optimizers.by_precedence(stepping)
         everything, tensors = self._look(optimizers)
-        with_the_rest = with_the_rest and not self.has_other_trainer()
+        if with_the_rest and self.has_other_trainer():
+            return self._of_this_trainer(stepping, everything, tensors)
         if with_the_rest and len(optimizers) == 1:
             return everything.select_from(tensors)
         with_idle = with_the_rest and self._context.optimizers.steps >= _STEPS_UNTIL_IDLE
@@ -159,6 +161,19 @@ class Parameters:
                 own for own in everything.parameters if (own.place.optimizer in owners if own.place else with_the_rest)
             ]
             listing = self._listings[key] = Listing(parameters, everything.buffers if with_the_rest else {})
+        return listing.select_from(tensors)
+
+    def _of_this_trainer(self, stepping: TrackedOptimizer, everything: Listing, tensors: list[Tensor]) -> Selection:
+        """An optimizer's parameters, and those of no optimizer that no other thread can touch."""
+        trainer = self._context.trainers.local.trainer
+        if (listing := self._listings.get(key := (stepping, trainer.number, trainer.is_shared))) is None:
+            safe = set() if trainer.is_shared else self._context.trainers.own_parameter_ids()
+            parameters = [
+                own
+                for own in everything.parameters
+                if (own.is_held_by(stepping) if own.place else id(tensors[own.position]) in safe)
+            ]
+            listing = self._listings[key] = Listing(parameters)
         return listing.select_from(tensors)
 
     def _look(self, by_precedence: list[TrackedOptimizer]) -> tuple[Listing, list[Tensor]]:

@@ -79,6 +79,16 @@ class Trainers:
         self._note_training(self.local.trainer)
         return self.local.trainer
 
+    def own_parameter_ids(self) -> set[int]:
+        """Those that lie in the current trainer's models, and in no other."""
+        own: set[int] = set()
+        others: set[int] = set()
+        for root in self._models.roots():
+            layer = self._models.layers.get(id(root))
+            is_own = layer is not None and self._of_models.get(layer.name) is self.local.trainer
+            (own if is_own else others).update(map(id, parameters_in(root)))
+        return own - others
+
     def mark_evaluation(self, name: str | None) -> str | None:
         self.local.evaluation = name
         return self._core.mark_evaluation(name)

@@ -6,7 +6,9 @@ It shows what is carried over from an earlier step, thrown away or clipped.
 import itertools
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from traintape._capture.optimizers import TrackedOptimizer, held_by
 from traintape._native import Signal
 from traintape._runtime.events import BackwardBegan, BackwardEnded
 from traintape._runtime.observers import Subscriber, on
@@ -25,10 +27,15 @@ class GradientNorms(Subscriber):
         if not is_safe or not parameters.source.shows_backward_gradients:
             return
         for tracked in list(self.optimizers.tracked.values()):
-            if (is_alone or tracked.trainer == trainer.number) and (optimizer := tracked.optimizer()) is not None:
+            if (optimizer := tracked.optimizer()) is not None and (is_alone or self._is_own(tracked, optimizer)):
                 self._record_norm(signal, tracked.name, list(itertools.chain(*parameters.source.groups(optimizer))))
         if not self.optimizers.tracked:
             self._record_norm(signal, "", parameters.everything().tensors)
+
+    def _is_own(self, tracked: TrackedOptimizer, optimizer: Optimizer) -> bool:
+        if tracked.trainer is None:
+            return self.trainers.own_parameter_ids().issuperset(map(id, held_by(optimizer)))
+        return tracked.trainer == self.trainers.local.trainer.number
 
     def _record_norm(self, signal: Signal, optimizer: str, parameters: list[Tensor]) -> None:
         if parameters:

@@ -2,10 +2,11 @@
 
 import sys
 
-from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
 
+from traintape import _torch
 from traintape._inspect.frames import program_frames, variables
-from traintape._native import Signal, read_number
+from traintape._native import Signal, is_tensor, read_number
 from traintape._runtime.events import BatchLoaded, InputsSeen
 from traintape._runtime.observers import Subscriber, on
 
@@ -13,8 +14,9 @@ SAMPLES_AT_HAND = Signal("samples_at_hand")
 
 
 def _shape(value: object) -> tuple[int, ...]:
-    if type(value) is Tensor:
-        return () if value.is_nested else tuple(value.shape)
+    if is_tensor(value):
+        with _torch.unobserved():
+            return () if value.is_nested or isinstance(value, UninitializedTensorMixin) else tuple(value.shape)
     numpy = sys.modules.get("numpy")
     return tuple(getattr(value, "shape", ())) if numpy and type(value) in (numpy.ndarray, numpy.memmap) else ()
 

@@ -126,6 +126,9 @@ fn drifting_signal(layers: &[&Layer], step: u64) -> Option<Sign> {
 
 fn confident_start(track: &Track, layers: &[&Layer]) -> Option<Sign> {
     let chance = track.chance().filter(|chance| chance.classes.is_some() && track.label.is_none())?;
+    // A contrastive loss has a class for each sample, and a temperature that makes its scores large on purpose.
+    let targets = track.passes.first()?.criteria.first().and_then(|call| call.target);
+    (targets.map(|own| own.count()) != chance.classes).then_some(())?;
     let first = chance.loss.head(1).median().filter(|first| *first > ABOVE_CHANCE * chance.level)?;
     let strongest =
         layers.iter().filter_map(|layer| Some((layer, gain(layer)?))).max_by(|left, right| left.1.total_cmp(&right.1));

@@ -75,7 +75,8 @@ fn judge(facts: &Facts, track: &Track, chain: &[&Parameter]) -> Option<Finding> 
     let is_vanishing = if is_gradual {
         decay < DECAYED && (is_still || !track.learning.has_learned())
     } else {
-        decay < DECAYED_AT_ONCE && is_still
+        // Behind a layer that starts at 0, the gradient grows only as that layer does.
+        decay < DECAYED_AT_ONCE && is_still && !slope[1..].iter().any(|(layer, _)| layer.starts_near_zero())
     };
     if !is_vanishing {
         return None;

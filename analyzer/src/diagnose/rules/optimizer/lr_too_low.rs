@@ -91,13 +91,15 @@ fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
     let opening = track.update_ratio.head(LEAST_STEPS);
     let was_enough =
         opening.mean() > Some(AMPLE) && track.rate.first().map(|(_, rate)| rate / 2.0) <= track.rate.median();
+    // At chance, a fall that is within one step's noise is the luck of the first batch.
+    let is_luck = is_at_chance && track.trend.as_ref().is_some_and(|own| own.start - own.end < 3.0 * own.noise);
     if !is_slow
         || was_enough
         || is_stalled
         || is_warming_up
         || !has_gradient
         || is_converged
-        || track.learning.has_moved
+        || (track.learning.has_moved && !is_luck)
     {
         return None;
     }

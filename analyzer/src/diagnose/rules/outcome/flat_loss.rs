@@ -44,8 +44,9 @@ fn second_sign(facts: &Facts, track: &Track, trend: &Trend) -> Option<String> {
     let should_have_fallen = track.loss.len() >= STEPS_AT_CHANCE && track.label.is_none() && !has_barely_begun;
     if let Some(chance) = track.chance().filter(|chance| chance.is_met() && should_have_fallen) {
         return Some(format!(
-            "the loss function gives {}, which is chance level: {}",
+            "the loss function gives {}, which is {}chance level: {}",
             Num(chance.trend.end),
+            if chance.trend.end > 1.05 * chance.floor() { "no better than " } else { "" },
             chance.describe()
         ));
     }

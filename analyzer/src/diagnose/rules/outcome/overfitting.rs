@@ -93,7 +93,7 @@ fn memorises(facts: &Facts, evaluation: &Evaluation) -> Option<Finding> {
     let is_guessing = best > GUESSING * chance.floor() && last > best * (2.0 - GUESSING);
     (is_same_loss && is_guessing && evaluation.loss.len() >= LEAST_EVALUATIONS).then(|| {
         let headline = format!(
-            "the model only memorises: {} never gets below chance level, and ends at {}",
+            "the model only memorises: {} never gets clearly below chance level, and ends at {}",
             evaluation.loss_name(),
             Num(last)
         );
