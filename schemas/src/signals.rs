@@ -112,6 +112,25 @@ signals! {
     DISTINCT_TARGETS = "distinct_targets", Pass, LikeTargets;
     /// The entropy of those targets' classes, in nats.
     TARGET_ENTROPY = "target_entropy", Pass, LikeTargets;
+    /// In the first two training passes, for each classification loss with a target for each token: the fraction of the
+    /// valid targets that equal the token at their own position.
+    TARGETS_AS_SAME = "targets_as_same", Pass, LikeTargets;
+    /// The fraction of them that equal the next token.
+    TARGETS_AS_NEXT = "targets_as_next", Pass, LikeTargets;
+    /// The fraction of them that equal the token after next.
+    TARGETS_AS_AFTER_NEXT = "targets_as_after_next", Pass, LikeTargets;
+    /// In the first eight training passes: the fraction of the samples that end with the padding token, and have no
+    /// label for it.
+    MASKED_ENDS = "masked_ends", Pass, LikeTargets;
+    /// For each loss function before the first backward pass: the size of the axis that a softmax just before it runs
+    /// over. 0 if there is no such softmax.
+    SOFTMAX_SIZE = "softmax_size", Pass, Always;
+    /// In some passes that return a vector for each of 8 samples or more: their standard deviation between the samples,
+    /// once each is scaled to a length of 1.
+    OUTPUT_SPREAD = "output_spread", Pass, Always;
+    /// At a few steps: 1 if the graph of a loss term leads to a weight of the optimizer, otherwise 0. The term's name
+    /// stands in place of a module's.
+    TERM_REACHES = "term_reaches", Module, Always;
     /// In `fingerprint`, a hash of the random generators' state as a forward or a backward pass begins. With role
     /// `set`, it is the state that the program has just set, and belongs to no pass.
     GENERATOR = "generator", Pass, Always;

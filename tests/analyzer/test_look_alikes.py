@@ -1,6 +1,8 @@
 """Healthy runs that look like a fault, each beside the run that has it."""
 
 import contextlib
+import copy
+import functools
 
 import pytest
 import torch
@@ -259,3 +261,42 @@ def test_a_contrastive_loss_is_judged_without_the_loaders_labels_and_with_its_te
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*labelled(9600)), 32)
     train(path, model := nn.Sequential(nn.Linear(16, 8)), (loss(inputs) for inputs, _ in loader), rate=1e-2)
     assert rules(path) == expected
+
+
+@pytest.mark.parametrize(("every", "expected"), [(1, []), (5, []), (1000, ["stalled-weights"])])
+def test_a_term_for_another_optimizer_is_not_inert(path, every, expected):
+    models = [nn.Linear(16, 4), nn.Linear(16, 1)]
+    optimizers = [torch.optim.Adam(model.parameters(), 1e-2) for model in models]
+    with traintape.record(models, optimizers, path, strict=True):
+        for step in range(1, 81):
+            inputs, labels = labelled()
+            fit, value = F.cross_entropy(models[0](inputs), labels), F.mse_loss(models[1](inputs), inputs[:, :1])
+            (fit + value).backward()
+            for optimizer in optimizers[: 1 if step % every else 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert rules(path) == expected
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, functools.partial(torch.optim.SGD, momentum=0.9)])
+@pytest.mark.parametrize(("is_restored", "expected"), [(True, "stalled-weights"), (False, "flat-loss")])
+def test_weights_that_are_put_back_are_told_from_random_labels_under_momentum(path, optimizer, is_restored, expected):
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
+    saved = copy.deepcopy(model.state_dict())
+
+    def losses():
+        for _ in range(120):
+            inputs, labels = labelled()
+            if is_restored:
+                model.load_state_dict(saved)
+            yield F.cross_entropy(model(inputs), labels if is_restored else labels.roll(1))
+
+    scheduled(path, model, optimizer(model.parameters(), 1e-2), lambda _: 1, losses())
+    assert rules(path)[0] == expected
+
+
+def test_targets_with_a_large_offset_are_no_collapse(path):
+    model = nn.Linear(16, 8)
+    batches = (torch.randn(64, 16) for _ in range(400))
+    train(path, model, ((model(x) - 20 - 0.2 * x[:, :8]).square().mean() for x in batches), rate=0.2)
+    assert rules(path) == []

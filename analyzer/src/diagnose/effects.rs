@@ -7,6 +7,8 @@
 /// earlier effects comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
+    /// One sample's output depends on other samples.
+    MixedSamples,
     /// The same batches are drawn again.
     RepeatedBatches,
     /// The targets of a batch are all alike.
@@ -27,6 +29,8 @@ pub enum Effect {
     WeakGradient,
     /// Weights hardly move.
     SmallUpdates,
+    /// The model does far worse in evaluation than in training.
+    WorseEvaluation,
     /// The loss is worse than it would have been.
     WorseLoss,
     /// The program raises an exception, or gives up.

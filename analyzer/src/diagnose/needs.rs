@@ -69,6 +69,10 @@ pub enum Need {
     Descriptions,
     /// Any measurement of a signal that only the PyTorch front end takes.
     Signal(Signal),
+    /// Such a signal of tokens. A model without an embedding table needs none.
+    Tokens(Signal),
+    /// How much the outputs differ between samples. A run with a chance level is judged by that, and needs none.
+    OutputSpread,
     /// Only these columns, which a trace that was cut down may lack.
     Columns(&'static [&'static str]),
 }
@@ -109,7 +113,9 @@ impl Need {
         match self {
             Self::Loss | Self::EvaluationLosses(_) => &[VALUE],
             Self::Reward | Self::RewardSpread => &[VALUE],
-            Self::LossTerms | Self::LossScale | Self::Signal(_) => &[VALUE, ROLE, DETAIL],
+            Self::LossTerms | Self::LossScale | Self::Signal(_) | Self::Tokens(_) | Self::OutputSpread => {
+                &[VALUE, ROLE, DETAIL]
+            }
             Self::LossFunctions | Self::Modes => &[PASS, PHASE, CALL, INDEX, ROLE, DETAIL],
             Self::Batches | Self::EvaluationBatches | Self::Generator => {
                 &[PASS, PHASE, INDEX, FINGERPRINT, ROLE, DETAIL]
@@ -145,7 +151,9 @@ impl Need {
             Self::Probe => Support::With("`recorder.probe`"),
             Self::LossScale => Support::Never("tch has no loss scaler"),
             Self::Generator => Support::Never("tch does not show its generator's state"),
-            Self::Signal(_) => Support::Never("the tch front end does not measure its signal"),
+            Self::Signal(_) | Self::Tokens(_) | Self::OutputSpread => {
+                Support::Never("the tch front end does not measure its signal")
+            }
             Self::Ranks => Support::Never("tch has no distributed training"),
             _ => Support::Always,
         }
@@ -201,6 +209,13 @@ impl Need {
             Self::Generator => !run.generator.is_empty() && run.why_unseen("generator").is_none(),
             Self::Probe => run.probes.iter().any(|(_, check, _)| check == name::BATCH_INDEPENDENCE),
             Self::Signal(signal) => !run.signals.of(signal).is_empty(),
+            Self::Tokens(signal) => {
+                Self::Signal(signal).is_met(facts) || !facts.layers().iter().any(|layer| layer.is_table(run))
+            }
+            Self::OutputSpread => {
+                Self::Signal(signals::OUTPUT_SPREAD).is_met(facts)
+                    || facts.tracks.iter().all(|track| track.is_policy || track.chance().is_some())
+            }
             Self::Ranks => facts.ranks.len() > 1,
             // They are written once, so a trace that was cut down to later steps has none.
             Self::Descriptions => {
@@ -283,6 +298,9 @@ impl Need {
                 "it needs a probe; {}",
                 by_front_end("record with probe=True or --probe", "call recorder.probe(...) before training")
             ),
+            Self::Tokens(signals::MASKED_ENDS) => "the model got no input_ids, attention_mask and labels".into(),
+            Self::Tokens(_) => "no loss function was seen with a target for each token".into(),
+            Self::OutputSpread => "the model was not seen to return a vector for each sample".into(),
             Self::Signal(signal) => format!("the trace has no {} signal", signal.name),
             Self::Ranks => "there is only one rank; if the run was distributed, give all its files".into(),
             Self::Descriptions => {

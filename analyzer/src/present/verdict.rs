@@ -88,6 +88,7 @@ fn learning(run: &Summary) -> Result<String, &'static str> {
     let (what, ends) = signs.last().ok_or("the trace has no loss that would show whether it learns")?;
     Ok(match run.trials.len() {
         0 => format!("it is learning: {what} from {} to {}", Num(ends.first), Num(ends.last)),
+        2 => "both trials are learning".into(),
         count => format!("all {count} trials are learning"),
     })
 }

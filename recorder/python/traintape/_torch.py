@@ -156,6 +156,12 @@ def results_of(node: Any) -> Any:
     return getattr(node, "_input_metadata", ())
 
 
+def saved_axis(node: Any) -> int | None:
+    """The `dim` of an autograd node's operation. PyTorch gives a negative one as an unsigned number."""
+    axis: int | None = getattr(node, "_saved_dim", None)
+    return axis if axis is None or axis < 2**63 else axis - 2**64
+
+
 def is_in_backward() -> bool:
     """A module that is called now is being recomputed for a checkpoint."""
     return graph_task_id() != -1

@@ -201,8 +201,9 @@ def centred_along_the_wrong_axis(run: Run) -> None:
     run.fit(steps=10, probe=True)
 
 
-@fault("batch-mixing", "cnn-sgd")
+@fault("distorted-logits", "cnn-sgd")
 def softmax_over_the_batch(run: Run) -> None:
+    """The probe finds batch-mixing too, which follows from it."""
     end_with(run, nn.LogSoftmax(dim=0))
     run.use_loss(F.nll_loss)
     run.fit(steps=40, probe=True)

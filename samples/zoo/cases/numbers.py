@@ -96,6 +96,12 @@ def sgd_in_bfloat16(run: Run) -> None:
     run.fit(torch.optim.SGD(run.model.parameters(), lr=run.lr / 12), steps=60)
 
 
+@fault("lost-updates", "transformer")
+def norms_in_bfloat16(run: Run) -> None:
+    run.cast(torch.bfloat16)
+    run.fit(run.make_optimizer(lr=1e-3), steps=60)
+
+
 @healthy("lost-updates not-in-optimizer stale-gradient", "mlp", quick=True)
 def master_weights(run: Run) -> None:
     masters = [weight.detach().clone().requires_grad_() for weight in run.model.parameters()]

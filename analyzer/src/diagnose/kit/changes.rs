@@ -6,7 +6,7 @@ use traintape_schemas::{Kind, Phase, Role, detail};
 use super::healthy::{
     BATCH, CLASSES, LAYERS, OPTIMIZER, TestRun, WIDTH, batch_tensor, described, hashed, noise, normal,
 };
-use crate::model::{Measurement, Parameter, Pass, Point, Run};
+use crate::model::{Criterion, Measurement, Parameter, Pass, Point, Run, Site};
 
 fn with_norm(l2: f64) -> Point {
     normal(0.0, l2 / WIDTH as f64)
@@ -77,6 +77,11 @@ impl TestRun {
     /// What the loss function is given.
     pub fn predictions(self, statistics: impl Fn(u64) -> Point) -> Self {
         self.each_pass(|pass| replace(pass.criteria[0].prediction.as_mut_slice(), &statistics))
+    }
+
+    /// Likewise.
+    pub fn targets(self, statistics: impl Fn(u64) -> Point) -> Self {
+        self.each_pass(|pass| replace(pass.criteria[0].target.as_mut_slice(), &statistics))
     }
 
     pub fn learning_rate(self, rate: impl Fn(u64) -> f64) -> Self {
@@ -189,6 +194,18 @@ impl TestRun {
             ..Pass::new(step, hashed(ids))
         };
         self.edit(|run| run.passes.extend(ids.chunks(BATCH as usize).map(batch)))
+    }
+
+    /// Gives the passes of the [`evaluation`](Self::evaluation) a loss, and tensors at some modules.
+    pub fn evaluated(self, loss: f64, tensors: &[(Kind, &str, Point)]) -> Self {
+        self.edit(|run| {
+            let mut passes: Vec<_> = run.passes.iter_mut().filter(|pass| pass.phase == Phase::Eval).collect();
+            passes.iter_mut().for_each(|pass| pass.criteria.push(Criterion { value: loss, ..Criterion::default() }));
+            for &(kind, module, point) in tensors {
+                let points = passes.iter().map(|pass| Point { step: pass.step, pass: pass.id, ..point }).collect();
+                run.sites.push(Site { kind, module: module.into(), call: 0, index: 0, is_training: false, points });
+            }
+        })
     }
 
     /// Ends the run at its last step.

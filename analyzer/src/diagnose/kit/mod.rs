@@ -90,5 +90,18 @@ fn the_healthy_run_gets_no_finding_and_lacks_only_what_a_plain_loop_lacks() {
         ranks::check(&TestRun::healthy(100).into(), &Vec::from_iter(ALL));
     assert_eq!(full_text(&found), "");
     let lacking = Vec::from_iter(not_checked.iter().map(|own| own.rule));
-    assert_eq!(lacking, [RankDuplicateData, RankDivergence, EvalLeak, LossImbalance, BatchMixing, Overfitting]);
+    assert_eq!(
+        lacking,
+        [
+            RankDuplicateData,
+            RankDivergence,
+            EvalLeak,
+            EvalShift,
+            InertLossTerm,
+            LossImbalance,
+            BatchMixing,
+            BatchNormMismatch,
+            Overfitting
+        ]
+    );
 }

@@ -32,13 +32,23 @@ registry! {
         unshuffled_data => UnshuffledData,
         label_conflict => LabelConflict,
         eval_leak => EvalLeak,
+        eval_shift => EvalShift,
+        target_range => TargetRange,
         input_scale => InputScale,
+        target_scale => TargetScale,
         class_imbalance => ClassImbalance,
+    }
+    tokens {
+        label_shift => LabelShift,
+        unlearned_token => UnlearnedToken,
+        uneven_accumulation => UnevenAccumulation,
     }
     objective {
         no_advantage => NoAdvantage,
         loss_broadcast => LossBroadcast,
+        distorted_logits => DistortedLogits,
         double_softmax => DoubleSoftmax,
+        inert_loss_term => InertLossTerm,
         loss_imbalance => LossImbalance,
     }
     wiring {
@@ -51,6 +61,8 @@ registry! {
     }
     layers {
         bad_init => BadInit,
+        batch_norm_mismatch => BatchNormMismatch,
+        collapsed_outputs => CollapsedOutputs,
         exploding_gradient => ExplodingGradient,
         saturated_units => SaturatedUnits,
         dead_units => DeadUnits,
@@ -70,6 +82,7 @@ registry! {
         non_finite => NonFinite,
     }
     outcome {
+        lost_progress => LostProgress,
         falling_reward => FallingReward,
         loss_spike => LossSpike,
         rising_loss => RisingLoss,

@@ -6,7 +6,7 @@ use traintape_schemas::Phase;
 use traintape_schemas::roles::NameRole;
 
 use super::objective::Objective;
-use crate::model::{Pass, Run, Series, within};
+use crate::model::{Pass, Point, Run, Series, Site, within};
 
 /// The passes of one model over one loader, or under one name.
 pub struct Evaluation<'a> {
@@ -121,6 +121,12 @@ impl<'a> Evaluation<'a> {
     /// As it reads in a sentence.
     pub fn title(&self) -> &str {
         if self.name == "evaluation" { "the evaluation" } else { &self.name }
+    }
+
+    /// Those of a site's points that are of its passes.
+    pub fn points_of<'b>(&self, site: &'b Site) -> impl Iterator<Item = &'b Point> {
+        let own: HashSet<_> = self.passes.iter().map(|pass| (pass.step, pass.id)).collect();
+        site.points.iter().filter(move |point| own.contains(&(point.step, point.pass)))
     }
 
     /// Whether its loss ends below where it began, beyond its noise.

@@ -10,6 +10,7 @@ mod optimizer;
 pub mod replicas;
 mod reward;
 pub mod samples;
+mod spread;
 mod track;
 mod trend;
 
@@ -25,6 +26,7 @@ pub use layers::Layer;
 pub use learning::{Degree, Learning, State};
 pub use optimizer::{OVERWRITING_GRADIENT, Scaling};
 pub use reward::Reward;
+pub use spread::Spread;
 pub use track::Track;
 pub use trend::Trend;
 
@@ -76,6 +78,17 @@ impl<'a> Facts<'a> {
 
     pub fn evaluations(&self) -> &[Evaluation<'a>] {
         &self.evaluations
+    }
+
+    /// The last loss of an evaluation and that of training, if the model does far worse in the first.
+    pub fn evaluation_gap(&self, evaluation: &Evaluation) -> Option<(f64, f64)> {
+        /// Of what training has gained.
+        const LEAST_LOST: f64 = 0.3;
+        let track = self.tracks.first().filter(|track| track.learning.has_reached(Degree::Somewhat))?;
+        let trend = track.chance().map(|chance| &chance.trend).or(track.trend.as_ref())?;
+        let start = track.chance().map_or(trend.start, |chance| chance.floor());
+        let (_, own) = evaluation.loss.last()?;
+        (own - trend.end > (LEAST_LOST * (start - trend.end)).max(0.2 * trend.end.abs())).then_some((own, trend.end))
     }
 
     /// Whether it trains a policy, and so is judged by its reward.

@@ -18,7 +18,11 @@ _MOST_NODES = 50_000
 
 def nodes_of(roots: Sequence[Tensor]) -> Iterator[Any]:
     """The nodes nearest to the roots, each once, the nearest first."""
-    waiting: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
+    return _nodes_from([root.grad_fn for root in roots if root.grad_fn is not None])
+
+
+def _nodes_from(tops: Sequence[Any]) -> Iterator[Any]:
+    waiting = deque(tops)
     seen = set(waiting)
     while waiting and len(seen) - len(waiting) < _MOST_NODES:
         node = waiting.popleft()
@@ -31,6 +35,14 @@ def nodes_of(roots: Sequence[Tensor]) -> Iterator[Any]:
 
 def leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in nodes_of(roots) if type(node).__name__ == "AccumulateGrad"]
+
+
+def leaf_ids_beneath(tops: Sequence[Any]) -> set[int] | None:
+    """None if the graph is too large to search, or hides weights, as a reentrant checkpoint does."""
+    names = [(type(node).__name__, node) for node in _nodes_from(tops)]
+    if len(names) >= _MOST_NODES or any(name == "CheckpointFunctionBackward" for name, _ in names):
+        return None
+    return {id(node.variable) for name, node in names if name == "AccumulateGrad"}
 
 
 def is_compiled_node(node: Any) -> bool:

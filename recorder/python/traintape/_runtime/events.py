@@ -7,6 +7,7 @@ Among signals, no subscriber may rely on another having run.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -230,6 +231,8 @@ class LossTerm:
 
     name: str
     value: Reading | None
+    #: Where it begins in the autograd graph.
+    nodes: Sequence[Any] = ()
     #: The gradient that reaches the term, which is its weight in the sum.
     gradient: Reading | None = None
     hook: RemovableHandle | None = None

@@ -152,9 +152,10 @@ class LossTerms(Subscriber):
             self._name_variables()
         elif not constants:
             return []
+        unnamed: list[Node] = []
         try:
             self._budget = _MOST_TERMS
-            found = self._terms(root.grad_fn, is_root=True)
+            found = self._terms(root.grad_fn, unnamed, is_root=True)
         except _TooManyTerms:
             return []
         named = list({id(term[0]): term for term in found if term is not None}.values())
@@ -163,13 +164,14 @@ class LossTerms(Subscriber):
         if _adds_constant(root.grad_fn):
             terms += [LossTerm(name, value) for name, value in constants.items() if not _is_metric(name)]
         if None in found and terms:
-            terms.append(LossTerm(unique(_REST, {term.name for term in terms}), None))
+            terms.append(LossTerm(unique(_REST, {term.name for term in terms}), None, unnamed))
         if len({term.name for term in terms}) > 1:
             return terms
         _unhook(terms)
         return []
 
-    def _terms(self, top: Node, is_root: bool = False) -> list[_Found]:
+    def _terms(self, top: Node, unnamed: list[Node], is_root: bool = False) -> list[_Found]:
+        """The nodes of the terms that have no name are added to `unnamed`."""
         best: _Found = None
         for node in scalings(top):
             metadata: Any = node.metadata
@@ -183,8 +185,9 @@ class LossTerms(Subscriber):
         self._budget -= max(0, len(_summands(node)) - 1)
         if self._budget < 0:
             raise _TooManyTerms
-        parts = [term for summand in _summands(node) for term in self._terms(summand)]
+        parts = [term for summand in _summands(node) for term in self._terms(summand, unnamed)]
         if not parts:
+            unnamed += [node] if best is None else []
             return [best]
         has_entries = any(part is not None and part[1].source is _NameSource.ENTRY for part in parts)
         keeps_whole = (
@@ -204,7 +207,7 @@ class LossTerms(Subscriber):
                 if counts[label.name] > _MOST_WITH_ONE_NAME
                 else unique(label.name, {term.name for term in terms})
             )
-            term = LossTerm(name, label.value)
+            term = LossTerm(name, label.value, [node])
 
             def take_weight(
                 gradients: tuple[Tensor | None, ...], term: LossTerm = term, at: int = label.output or 0

@@ -2,8 +2,8 @@
 
 use crate::diagnose::rule::prelude::*;
 use crate::model::facts::{Scaling, Track};
-use crate::model::{Parameter, Run, Series, median};
-use crate::support::words::{Num, Percent, listed};
+use crate::model::{Parameter, Point, Run, Series, median};
+use crate::support::words::{Num, Percent, counted, listed};
 
 pub const RULE: Rule = Rule {
     id: RuleId::LostUpdates,
@@ -16,7 +16,8 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Updates are too small for the weights' dtype and are rounded away, so most weights never change.",
         method: "In half-precision layers, over the first half of the run, more than 70% of the elements that have a \
-                 gradient do not change in a step, although the update would matter in float32.",
+                 gradient do not change in a step, although the update would matter in float32. Or some \
+                 parameters, such as the weights of norms, never change at all.",
         quiet: "Sparse gradients, float32 master weights, and updates that are too small for any dtype.",
         remedies: &["The model is cast to bfloat16 or float16, and trained with a small learning rate: keep the \
                      weights in float32, and use autocast."],
@@ -54,8 +55,8 @@ fn tallies<'a>(run: &'a Run, layer: &'a Parameter) -> impl Iterator<Item = Tally
     })
 }
 
-fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
-    let layers: Vec<_> = track.layers.iter().filter(|layer| is_coarse(layer)).collect();
+/// `what` is what the headline calls the `layers`.
+fn judge(facts: &Facts, track: &Track, layers: &[&Parameter], what: &str) -> Option<Finding> {
     let all: Vec<_> =
         layers.iter().flat_map(|layer| tallies(facts.run, layer)).filter(|tally| tally.due > MATTERS).collect();
     let sum = |part: fn(&Tally) -> f64| {
@@ -74,7 +75,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let (dtype, due) = (&layers[0].layout()?.dtype, median(all.iter().map(|tally| tally.due))?);
     let names = || layers.iter().map(|layer| &layer.name);
     let headline = format!(
-        "{} of the weights do not change in a step: their updates are rounded away in {dtype}",
+        "{} of the {what} do not change in a step: their updates are rounded away in {dtype}",
         Percent(fraction)
     );
     let finding = RULE
@@ -89,7 +90,16 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
 }
 
 fn check(facts: &Facts) -> Verdict {
-    Ok(facts.tracks.iter().filter_map(|track| judge(facts, track)).collect())
+    let of_track = |track: &Track| {
+        let layers: Vec<_> = track.layers.iter().copied().filter(|layer| is_coarse(layer)).collect();
+        // A norm's weights are near 1, where the dtype's steps are far wider than among a matrix's small weights.
+        let is_stuck =
+            |own: &&Parameter| is_coarse(own) && !own.updates.is_empty() && own.updates.iter().all(Point::is_zero);
+        let stuck: Vec<_> = track.parameters.iter().copied().filter(is_stuck).collect();
+        let what = format!("elements of {}", counted(stuck.len(), "parameter"));
+        judge(facts, track, &layers, "weights").or_else(|| judge(facts, track, &stuck, &what))
+    };
+    Ok(facts.tracks.iter().filter_map(of_track).collect())
 }
 
 #[cfg(test)]

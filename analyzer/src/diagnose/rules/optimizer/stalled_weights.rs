@@ -44,15 +44,17 @@ const DIED_DOWN: f64 = 0.01;
 const TRAVELS: f64 = 1.7;
 const STEPS_TO_TRAVEL: usize = 30;
 
+/// A setting of a parameter's group. Of a pair, such as `betas`, it is the first.
+fn setting(run: &Run, parameter: &Parameter, name: &str) -> Option<f64> {
+    let value = run.optimizer_of(parameter)?.groups.get(parameter.state()?.group? as usize)?.get(name)?;
+    value.get(0).unwrap_or(value).as_f64()
+}
+
 /// The step from which a parameter has stood still whenever it should have moved.
 fn stalled_since(facts: &Facts, parameter: &Parameter) -> Option<u64> {
     let run = facts.run;
     let (scaling, rates, track) = (Scaling::of(run, parameter), run.rate_of(parameter), facts.track_of(parameter)?);
-    let group = run
-        .optimizer_of(parameter)
-        .zip(parameter.state()?.group)
-        .and_then(|(optimizer, group)| optimizer.groups.get(group as usize));
-    let decay = group.and_then(|group| group.get("weight_decay")?.as_f64()).unwrap_or(0.0);
+    let decay = setting(run, parameter, "weight_decay").unwrap_or(0.0);
     let verdict = |update: &Point| {
         let gradient = parameter
             .grad_at(update.step)
@@ -111,12 +113,16 @@ fn put_back(facts: &Facts) -> Option<Finding> {
     let track = facts.tracks.first().filter(|track| track.label.is_none() && !track.learning.has_learned())?;
     let reach = |layer: &&Parameter| {
         let norms = layer.weight_norms();
+        // Momentum adds up the gradients of so many steps. It builds up at first, and then makes the steps alike.
+        let momentum = ["momentum", "betas"].iter().find_map(|name| setting(facts.run, layer, name));
+        let memory = (1.0 - momentum.unwrap_or(0.0)).recip();
+        let settled = norms.tail(norms.len().saturating_sub((3.0 * (memory - 1.0)) as usize));
         let moves =
-            |lag: usize| median(norms.values().zip(norms.values().skip(lag)).map(|(from, to)| (to - from).abs()));
+            |lag: usize| median(settled.values().zip(settled.values().skip(lag)).map(|(from, to)| (to - from).abs()));
         let first = (norms.first()?.1 - layer.initial?.norm()?).abs();
         let one_step = moves(1).filter(|step| *step > 0.0)?;
-        let stays_near = norms.values().all(|norm| (norm - norms.0[0].1).abs() <= 20.0 * one_step.max(first));
-        (norms.len() >= STEPS_TO_TRAVEL && stays_near).then_some(moves(norms.len() / 2)? / one_step)
+        let stays_near = norms.values().all(|norm| (norm - norms.0[0].1).abs() <= 20.0 * memory * one_step.max(first));
+        (settled.len() >= STEPS_TO_TRAVEL && stays_near).then_some(moves(settled.len() / 2)? / one_step / memory.sqrt())
     };
     let farthest = track.layers.iter().map(reach).try_fold(0.0, |farthest, own| Some(own?.max(farthest)))?;
     let is_untrained = track.learning.state == State::AtChance;

@@ -11,7 +11,7 @@ pub const RULE: Rule = Rule {
     scope: Scope::MostRanks,
     needs: &[Need::Loss, Need::EvaluationLosses(LEAST_EVALUATIONS)],
     needs_to_rule_out: &[],
-    effects: Effects::NONE.showing(&[Effect::ScarceSignal, Effect::WorseLoss]),
+    effects: Effects::NONE.showing(&[Effect::ScarceSignal, Effect::WorseEvaluation, Effect::WorseLoss]),
     plot: Plot::Loss,
     about: About {
         meaning: "The validation loss rises while the training loss falls.",

@@ -10,7 +10,7 @@ pub const RULE: Rule = Rule {
     scope: Scope::AnyRank,
     needs: &[Need::Probe],
     needs_to_rule_out: &[],
-    effects: Effects::NONE.producing(&[Effect::ScarceSignal, Effect::WorseLoss]),
+    effects: Effects::NONE.producing(&[Effect::ScarceSignal, Effect::WorseLoss]).showing(&[Effect::MixedSamples]),
     plot: Plot::Loss,
     about: About {
         meaning: "One sample's output depends on the inputs of other samples in its batch.",

@@ -1,0 +1,94 @@
+//! A resumed run that is back where the first job began.
+
+use crate::diagnose::rule::prelude::*;
+use crate::model::facts::{Learning, Track, Trend};
+use crate::model::{Parameter, median};
+use crate::support::words::{Num, listed, some_of};
+
+pub const RULE: Rule = Rule {
+    id: RuleId::LostProgress,
+    check,
+    scope: Scope::MostRanks,
+    needs: &[Need::Loss, Need::NORMS],
+    needs_to_rule_out: &[],
+    effects: Effects::NONE.producing(&[Effect::LargeUpdates, Effect::Growth, Effect::WorseLoss]),
+    plot: Plot::Loss,
+    about: About {
+        meaning: "A resumed run has lost what it had learned.",
+        method: "After a resume, the loss is 70% of the way back to where the run began, and some layers' norms differ \
+                 from the step before by far more than a step changes them.",
+        quiet: "A rollback to a checkpoint, and other data for the same weights. A second job that does not continue \
+                the run's steps counts as a new trial.",
+        remedies: &[
+            "load_state_dict(strict=False) skips keys with another prefix, such as `module.` or `_orig_mod.`.",
+            "A loaded adapter is wrapped in get_peft_model again, which puts a new one in its place.",
+            "The weights are initialised after they have been loaded.",
+        ],
+    },
+};
+
+const LOST: f64 = 0.7;
+const RECENT: usize = 10;
+/// Times the usual change of a layer's norm from one measured step to the next.
+const LEAP: f64 = 10.0;
+
+fn leaps_at(layer: &Parameter, step: u64) -> bool {
+    let (norms, earlier) = (layer.weight_norms(), layer.weight_norms().within(..step).tail(RECENT));
+    let usual = median(earlier.0.windows(2).map(|pair| (pair[1].1 - pair[0].1).abs()));
+    let leap = norms.within(step..).first().zip(earlier.last()).map(|(after, before)| (after.1 - before.1).abs());
+    leap.zip(usual).is_some_and(|(leap, usual)| leap > LEAP * usual)
+}
+
+fn judge(facts: &Facts, track: &Track, resumed: u64) -> Option<Finding> {
+    let earlier = track.loss.within(..resumed);
+    let before = Trend::of(&earlier).filter(|_| Learning::of_series(&earlier).has_moved)?;
+    let after = track.loss.within(resumed..).head(3).median()?;
+    let is_back = after - before.end > (LOST * (before.start - before.end)).max(3.0 * before.noise);
+    let changed: Vec<_> =
+        track.layers.iter().filter(|own| is_back && leaps_at(own, resumed)).map(|own| &own.name).collect();
+    let headline = format!(
+        "after the resume at step {resumed}, the loss is back at {}: it began at {}, and had fallen to {}",
+        Num(after),
+        Num(before.start),
+        Num(before.end)
+    );
+    (!changed.is_empty()).then(|| {
+        RULE.finding(Severity::Error, facts.run.since(resumed), headline)
+            .at(&changed)
+            .line(format!("{} have other weights than before: {}", some_of(changed.len(), track.layers.len(), "layer"), listed(&changed)))
+            .evidence("loss_before", before.end)
+            .evidence("loss_after", after)
+            .hint("load the checkpoint with strict=True, and check that nothing initialises or wraps the model afterwards")
+    })
+}
+
+fn check(facts: &Facts) -> Verdict {
+    let tracks = facts.tracks.iter().filter(|track| !track.is_policy);
+    let resumes = tracks.flat_map(|track| facts.run.starts.iter().skip(1).map(move |step| (track, *step)));
+    Ok(resumes.filter_map(|(track, step)| judge(facts, track, step)).take(1).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnose::kit::*;
+
+    fn resumed_at_60(loss_restarts: bool, weights_restart: bool) -> TestRun {
+        let age = |step: u64, restarts: bool| (if restarts { step % 60 } else { step }) as f64;
+        TestRun::healthy(100)
+            .loss(|step| 0.2 + 2.1 * (-age(step, loss_restarts) / 20.0).exp())
+            .weights(&LAYERS, |step| normal(0.0, 0.1 + 5e-5 * age(step, weights_restart)))
+            .edit(|run| run.starts.push(60))
+    }
+
+    #[test]
+    fn a_resume_with_new_weights_fires() {
+        assert_fires(&RULE, "back", resumed_at_60(true, true));
+    }
+
+    #[test]
+    fn a_sound_resume_stays_quiet_on_the_same_data_and_on_other_data() {
+        assert_quiet(&RULE, resumed_at_60(false, false));
+        assert_quiet(&RULE, resumed_at_60(true, false));
+    }
+}
