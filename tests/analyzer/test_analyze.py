@@ -57,7 +57,13 @@ def test_a_symptom_names_its_cause():
 
 def test_what_a_run_lacks_is_named():
     reasons = {rule["rule"]: rule["reason"] for rule in report(HEALTHY)["not_checked"]}
-    assert set(reasons) == {"rank-divergence", "rank-duplicate-data", "eval-leak", "batch-mixing", "overfitting"}
+    need_an_evaluation = {"eval-leak", "eval-shift", "batch-norm-mismatch", "overfitting"}
+    assert set(reasons) == need_an_evaluation | {
+        "rank-divergence",
+        "rank-duplicate-data",
+        "batch-mixing",
+        "inert-loss-term",
+    }
     assert "evaluate while recording" in reasons["overfitting"]
 
 

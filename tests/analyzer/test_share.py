@@ -205,7 +205,8 @@ def test_no_byte_of_an_anonymized_bundle_holds_a_name_or_a_fingerprint(tmp_path)
     assert essence(bundle, key) == essence(path)
     assert {"batch-mixing", "not-in-optimizer", "eval-leak", "train-eval-mode"} <= {f["rule"] for f in essence(path)}
     anonymous = rows_of(bundle).filter(pl.col("name") != "counts")
-    assert anonymous["name"].replace(key).equals(original["name"])
+    restored = ["/".join(key.get(part, part) for part in name.split("/")) for name in anonymous["name"]]
+    assert restored == original["name"].to_list()
     assert_frame_equal(*(rows.select(pl.selectors.numeric()) for rows in (rows_of(bundle), rows_of(plain))))
     assert_frame_equal(*(rows.select(pl.selectors.numeric()).drop("min", "max") for rows in (anonymous, original)))
 

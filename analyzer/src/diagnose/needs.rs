@@ -254,7 +254,7 @@ impl Need {
                 format!("it needs at least {least} evaluations")
             }
             Self::EvaluationLosses(_) => {
-                "the trace has no validation loss; evaluate with a loss function of PyTorch's, or log one as val_loss"
+                "the trace has no validation loss; evaluate while recording, with a standard loss function, or log one as val_loss"
                     .into()
             }
             Self::Reward | Self::RewardSpread if Reward::name_in(run).is_none() => {

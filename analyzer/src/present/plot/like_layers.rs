@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 
-/// In fewer blocks, the layers are easy to follow in the order in which they run.
-const LEAST_BLOCKS: usize = 3;
+const LEAST_BLOCKS: usize = 2;
 
 /// The name without one of its numbers, for each of them.
 fn patterns(name: &str) -> impl Iterator<Item = Vec<&str>> {
@@ -37,6 +36,7 @@ mod tests {
         let blocks =
             ["0", "1.h.0.mlp.0", "1.h.0.mlp.2", "1.h.1.mlp.0", "1.h.1.mlp.2", "1.h.2.mlp.0", "1.h.2.mlp.2", "2"];
         assert_eq!(groups(&blocks), [&[0][..], &[1, 3, 5], &[2, 4, 6], &[7]]);
+        assert_eq!(groups(&["h.0.q", "h.0.v", "h.1.q", "h.1.v"]), [[0, 2], [1, 3]]);
         assert_eq!(groups(&["encoder.0", "encoder.2", "encoder.4", "head"]), [[0, 1, 2, 3]]);
     }
 }

@@ -7,6 +7,7 @@ from traintape import _torch
 from traintape._inspect.wrappers import DISTRIBUTED_TENSORS
 from traintape._measure import sparse
 from traintape._measure.backends import backend_of
+from traintape._native import is_tensor
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -74,6 +75,11 @@ def has_no_values(tensor: Tensor) -> bool:
 def is_ordinary(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested and not is_distributed(tensor)
     return is_dense and not has_no_values(tensor) and tensor.numel() > 0
+
+
+def as_ordinary(value: object) -> Tensor | None:
+    """The value as a tensor on which ops run none of the user's code, if it is such a tensor."""
+    return own if is_tensor(value) and not is_distributed(value) and is_ordinary(own := local(value)) else None
 
 
 def unexpanded(tensor: Tensor, first_axis: int = 0) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from traintape import _torch
 from traintape._measure.reduce import is_token_ids
-from traintape._measure.tensors import is_ordinary
+from traintape._measure.tensors import as_ordinary
 from traintape._native import Signal
 from traintape._runtime.events import InputsSeen
 from traintape._runtime.observers import Subscriber, on
@@ -32,7 +32,7 @@ class MaskedEnds(Subscriber):
         self._passes += 1
         self.listen(InputsSeen, self._passes < _PASSES)
         given = [(event.keywords or {}).get(name) for name in ("input_ids", "attention_mask", "labels")]
-        tensors = [own for own in given if type(own) is Tensor and is_ordinary(own)]
+        tensors = [own for own in map(as_ordinary, given) if own is not None]
         if len(tensors) == 3 and len({(own.shape, own.device) for own in tensors}) == 1 and is_token_ids(tensors[0]):
             with _torch.unobserved():
                 fraction = _masked_ends(*tensors)

@@ -1,10 +1,9 @@
 """How much the vectors that a model returns differ between samples."""
 
-from torch import Tensor
 from torch.nn.functional import normalize
 
 from traintape import _torch
-from traintape._measure.tensors import is_ordinary
+from traintape._measure.tensors import as_ordinary
 from traintape._native import Signal
 from traintape._runtime.events import OutputSeen
 from traintape._runtime.observers import Subscriber, on
@@ -28,7 +27,7 @@ class OutputSpread(Subscriber):
             return
         count, self._last_pass = self._passes, pass_.id
         self._passes = count + 1
-        if count % _INTERVAL or type(output) is not Tensor or not is_ordinary(output):
+        if count % _INTERVAL or (output := as_ordinary(output)) is None:
             return
         if output.dim() == 2 and min(output.shape) >= _LEAST_SIZE and output.is_floating_point():
             with _torch.unobserved():

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from traintape import _torch
 from traintape._measure.reduce import is_token_ids
-from traintape._measure.tensors import is_ordinary
+from traintape._measure.tensors import as_ordinary
 from traintape._native import Signal
 from traintape._runtime.context import Context
 from traintape._runtime.events import ForwardEnded, LossComputed, ModuleReturned, PassBegan
@@ -45,23 +45,24 @@ class TargetAlignment(Subscriber):
     def _begin(self, event: PassBegan) -> None:
         if event.pass_.is_differentiable:
             self._passes, self._pass, self._tokens = self._passes + 1, event.pass_.id, []
-            self.listen_to_all(self._passes <= _PASSES)
+            has_table = any("embedding" in layer.roles for layer in self.models.layers.values())
+            self.listen_to_all(has_table and self._passes <= _PASSES)
 
     @on(ModuleReturned)
     def _copy_tokens(self, event: ModuleReturned) -> None:
         if "embedding" not in event.layer.roles or event.pass_.id != self._pass or len(self._tokens) >= _MOST_INPUTS:
             return
-        tokens = event.args[0] if event.args else None
-        if type(tokens) is Tensor and is_ordinary(tokens) and is_token_ids(tokens) and tokens.shape[1] >= _LEAST_LENGTH:
+        tokens = as_ordinary(event.args[0]) if event.args else None
+        if tokens is not None and is_token_ids(tokens) and tokens.shape[1] >= _LEAST_LENGTH:
             with _torch.unobserved():
                 self._tokens.append(tokens.clone())
 
     @on(LossComputed)
     def _record(self, event: LossComputed) -> None:
-        targets = event.target
-        if event.pass_.id != self._pass or type(targets) is not Tensor or targets.dtype != torch.int64:
+        targets = as_ordinary(event.target) if event.pass_.id == self._pass else None
+        if targets is None or targets.dtype != torch.int64:
             return
-        if is_ordinary(targets) and (fitting := [tokens for tokens in self._tokens if _fits(targets, tokens)]):
+        if fitting := [tokens for tokens in self._tokens if _fits(targets, tokens)]:
             with _torch.unobserved():
                 best = torch.stack([_matches(targets, own, event.settings.ignore_index) for own in fitting]).amax(0)
                 fractions = best.unbind()

@@ -19,7 +19,7 @@ pub const RULE: Rule = Rule {
     about: About {
         meaning: "Batch norm's running statistics do not stand for the batches, so the model is far worse in eval mode.",
         method: "In the last evaluation, a batch norm layer gets the same input as in training, but its output differs \
-                 by a factor of 1.5, or by half a standard deviation. The evaluation loss is far above the training \
+                 by a factor of 1.3, or by half a standard deviation. The evaluation loss is far above the training \
                  loss.",
         quiet: "The first 100 steps, and statistics that have been recomputed, as after weight averaging.",
         remedies: &[
@@ -31,7 +31,7 @@ pub const RULE: Rule = Rule {
 
 /// Running statistics need some dozens of steps to catch up with the batches.
 const LEAST_STEPS: usize = 100;
-const STRETCHED: f64 = 1.5;
+const STRETCHED: f64 = 1.3;
 const SHIFTED: f64 = 0.5;
 /// The training passes that an evaluation is held against.
 const RECENT: usize = 30;

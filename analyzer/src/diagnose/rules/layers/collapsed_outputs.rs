@@ -42,8 +42,7 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let spreads = facts.run.signals.series(signals::OUTPUT_SPREAD)?.filter(|step, _| track.steps.contains(&step));
     let ((_, highest), (_, last)) = (spreads.peak()?, spreads.last()?);
     let collapsed = spreads.final_stretch(|spread| spread < COLLAPSED.min(SHRUNK * highest));
-    let (since, _) = collapsed.first().filter(|_| collapsed.len() >= LEAST_MEASUREMENTS)?;
-    let trend = track.trend.as_ref()?;
+    let trend = track.trend.as_ref().filter(|_| collapsed.len() >= LEAST_MEASUREMENTS)?;
     // A regression's outputs rightly point one way if its targets share a large offset, which the loss then loses.
     let outputs = facts.layers().last().and_then(|layer| layer.output).map_or(&[][..], |site| &site.points);
     let keeps_varying = |(first, latest): (&Point, &Point)| latest.rms() * last > SHRUNK * first.rms() * highest;
@@ -54,7 +53,8 @@ fn judge(facts: &Facts, track: &Track) -> Option<Finding> {
     let is_constant = track.loss.last_fraction(0.2).noise() < CONSTANT * trend.end.abs().max(trend.start.abs());
     let began = spreads.final_stretch(|spread| spread < highest / 2.0).first()?.0;
     is_constant.then(|| {
-        let headline = format!("the model gives every sample nearly the same output, from step {since} on");
+        let headline =
+            format!("the model gives every sample nearly the same output; the collapse begins by step {began}");
         RULE.finding(Severity::Error, facts.run.since(began), headline)
             .line(format!("the outputs differ by {} of their size, down from {}", Percent(last), Percent(highest)))
             .line(format!("{} settles at {}, whatever the batch", track.loss_name(), Num(trend.end)))

@@ -1,7 +1,7 @@
 //! Updates too small to matter, from the start or since a schedule collapsed.
 
 use crate::diagnose::rule::prelude::*;
-use crate::model::facts::{Scaling, Track};
+use crate::model::facts::{Learning, Scaling, Track};
 use crate::model::{Parameter, is_failure, median};
 use crate::support::words::{Num, Percent, counted};
 
@@ -91,8 +91,8 @@ fn from_the_start(facts: &Facts, track: &Track) -> Option<Finding> {
     let opening = track.update_ratio.head(LEAST_STEPS);
     let was_enough =
         opening.mean() > Some(AMPLE) && track.rate.first().map(|(_, rate)| rate / 2.0) <= track.rate.median();
-    // At chance, a fall that is within one step's noise is the luck of the first batch.
-    let is_luck = is_at_chance && track.trend.as_ref().is_some_and(|own| own.start - own.end < 3.0 * own.noise);
+    // Updates this small cannot bring the loss down in one step, so such a fall is the luck of the first batch.
+    let is_luck = is_at_chance && !Learning::of_series(&track.loss.within(track.first_step() + 1..)).has_moved;
     if !is_slow
         || was_enough
         || is_stalled
