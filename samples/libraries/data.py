@@ -29,7 +29,7 @@ def digits(is_sorted: bool = False) -> tuple[tuple[Tensor, Tensor], tuple[Tensor
 
 def _sentences(chapters: tuple[str, ...]) -> list[str]:
     text = " ".join(" ".join(topics[chapter] for chapter in chapters).split())
-    return list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][\w ,\"()'’*-]{40,200}\.", text)))
+    return list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][\w ,\"()'\u2019*-]{40,200}\.", text)))
 
 
 def sentences() -> list[str]:

@@ -2,7 +2,7 @@
 
 import sys
 
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from traintape import _torch
 from traintape._inspect.frames import program_frames, variables
@@ -16,7 +16,7 @@ SAMPLES_AT_HAND = Signal("samples_at_hand")
 def _shape(value: object) -> tuple[int, ...]:
     if is_tensor(value):
         with _torch.unobserved():
-            return () if value.is_nested or isinstance(value, UninitializedTensorMixin) else tuple(value.shape)
+            return () if value.is_nested or is_lazy(value) else tuple(value.shape)
     numpy = sys.modules.get("numpy")
     return tuple(getattr(value, "shape", ())) if numpy and type(value) in (numpy.ndarray, numpy.memmap) else ()
 
