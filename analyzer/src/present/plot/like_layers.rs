@@ -17,7 +17,9 @@ pub fn groups(names: &[&str]) -> Vec<Vec<usize>> {
     let mut counts = HashMap::<_, usize>::new();
     names.iter().flat_map(|name| patterns(name)).for_each(|pattern| *counts.entry(pattern).or_default() += 1);
     for (at, name) in names.iter().enumerate() {
-        let kind = patterns(name).find(|pattern| counts[pattern] >= LEAST_BLOCKS).unwrap_or(vec![name]);
+        // Two layers that are only numbered are more likely a stem and a head.
+        let repeats = |pattern: &Vec<&str>| counts[pattern] >= LEAST_BLOCKS + usize::from(pattern[0] == "*");
+        let kind = patterns(name).find(repeats).unwrap_or(vec![name]);
         let place = *places.entry(kind).or_insert(groups.len());
         groups.resize_with(places.len(), Vec::new);
         groups[place].push(at);
